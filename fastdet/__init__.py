@@ -1,0 +1,1 @@
+"""Fast kernels for object detection, and detectors built on them."""

@@ -1,0 +1,1 @@
+"""Each op in plain PyTorch: its definition, and the oracle of the tests."""
