@@ -1,0 +1,33 @@
+"""The `fastdet` command: lists the subcommands and turns a user's mistake into one message."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from fastdet.errors import FastdetError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.callback()
+def _fastdet() -> None:
+    """Fast kernels for object detection, and detectors built on them."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs one command and exits. Anything but bad input or a refusal by the system is a bug and keeps its traceback."""
+    try:
+        app(arguments, prog_name="fastdet")
+    except (FastdetError, OSError) as error:
+        if os.environ.get("FASTDET_TRACEBACK"):
+            raise
+        typer.echo(f"Error: {_describe(error)}", err=True)
+        sys.exit(1)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)
