@@ -17,7 +17,7 @@ def _fastdet() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Runs one command and exits. Anything but bad input or a refusal by the system is a bug and keeps its traceback."""
+    """Runs one command and exits. Only a bug keeps its traceback."""
     try:
         app(arguments, prog_name="fastdet")
     except (FastdetError, OSError) as error:
