@@ -1,0 +1,60 @@
+"""Training augmentations. They draw only from torch's global generator, so seeding it fixes the result."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+from fastdet.data.dataset import Target
+from fastdet.errors import FastdetError
+
+AugmentationName = Literal["ssd", "light", "flip", "none"]
+
+_MEAN_COLOUR = (124, 116, 104)  # ImageNet's, which the models normalise to zero
+_MAX_SIDE = 2048  # zooming a 12-megapixel photograph out 4× would take 576 MB, for detail that no model sees
+
+_STEPS: dict[str, Callable[[], list[v2.Transform]]] = {
+    "ssd": lambda: [
+        v2.RandomPhotometricDistort(),
+        v2.RandomZoomOut(fill=_MEAN_COLOUR),
+        v2.RandomIoUCrop(),
+        v2.RandomHorizontalFlip(),
+    ],
+    "light": lambda: [
+        v2.ColorJitter(brightness=0.15, contrast=0.15),
+        v2.RandomZoomOut(fill=_MEAN_COLOUR, side_range=(1.0, 1.25), p=0.3),
+        v2.RandomIoUCrop(min_scale=0.75, sampler_options=[0.0, 1.0]),  # any crop that holds an object, or no crop
+        v2.RandomHorizontalFlip(),
+    ],
+    "flip": lambda: [v2.RandomHorizontalFlip()],
+    "none": list,
+}
+
+
+class Augmentation:
+    """Maps `(image, target)` to a random variation: a uint8 image of any size, and the objects that remain in it.
+
+    `ssd` is SSD's photometric distortion, zoom-out to 4×, minimum-IoU crop and flip. `light` is a mild version for
+    short runs, and `flip` only mirrors.
+    """
+
+    def __init__(self, name: AugmentationName = "ssd") -> None:
+        if name not in _STEPS:
+            raise FastdetError(f"unknown augmentation {name!r}; choose from {', '.join(_STEPS)}")
+        self.steps = _STEPS[name]()
+
+    def __call__(self, image: Tensor, target: Target) -> tuple[Tensor, Target]:
+        if not self.steps:
+            return image, target
+        size = (image.shape[1], image.shape[2])
+        sample = tv_tensors.Image(image), tv_tensors.BoundingBoxes(target["boxes"], format="XYXY", canvas_size=size)
+        if max(size) > _MAX_SIDE:
+            sample = v2.Resize([max(1, round(side * _MAX_SIDE / max(size))) for side in size])(sample)
+        for step in self.steps:
+            sample = step(sample)
+        image, boxes = (part.as_subclass(torch.Tensor) for part in sample)
+        remains = (boxes[:, 2:] > boxes[:, :2]).all(1)  # a crop zeroes the boxes whose centres it loses
+        return image, {name: column[remains] for name, column in {**target, "boxes": boxes}.items()}

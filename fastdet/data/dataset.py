@@ -1,0 +1,155 @@
+"""A detection data set in memory, whatever format it was read from."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastdet.data.images import read_image, read_size
+from fastdet.errors import FastdetError
+
+Id = int | str
+Target = dict[str, Tensor]
+"""`boxes` float32 `[N, 4]` as `(x1, y1, x2, y2)` in pixels, `labels` int64 from 0, bool `difficult` and `iscrowd`."""
+
+LEFT_OUT = -1
+"""The label of a class that was not selected."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Record:
+    """One image's annotations, without its pixels. Arrays are NumPy's, which cross to loader workers cheaply."""
+
+    id: Id  # the annotation file's own, or else the image's name without its suffix
+    image: Path
+    source: Path  # the annotation file
+    stated_size: tuple[int, int] | None  # (height, width), where the annotation gives one
+    boxes: np.ndarray  # float64 [N, 4], as annotated, so they may overhang the image
+    labels: np.ndarray
+    difficult: np.ndarray
+    iscrowd: np.ndarray
+    area: np.ndarray  # COCO's mask area where there is one, else the box's
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """`(height, width)`, from the annotation or else from the image's header."""
+        return self.stated_size or read_size(self.image)
+
+    def require_size(self, size: tuple[int, int]) -> None:
+        """Raises if the boxes were drawn on an image of another size."""
+        if self.stated_size in (None, size):
+            return
+        height, width = self.size
+        message = f"{self.image} is {size[1]}×{size[0]}, but {self.source} says {width}×{height}"
+        if (width, height) == size:
+            message += (
+                ". Images are read with their EXIF rotation applied: if the boxes were drawn without it, remove the"
+                " image's orientation tag; otherwise correct the size"
+            )
+        raise FastdetError(message)
+
+    def keep(self, mask: np.ndarray) -> "Record":
+        """The record with only the masked objects."""
+        columns = ("boxes", "labels", "difficult", "iscrowd", "area")
+        return self if mask.all() else replace(self, **{name: getattr(self, name)[mask] for name in columns})
+
+    def target(self, size: tuple[int, int]) -> Target:
+        """The objects as tensors, clipped to an image of `(height, width)`."""
+        clipped = self.boxes.clip(0, size[::-1] * 2).astype(np.float32)
+        visible = (clipped[:, 2:] > clipped[:, :2]).all(1)
+        columns = {"boxes": clipped, "labels": self.labels, "difficult": self.difficult, "iscrowd": self.iscrowd}
+        return {name: torch.from_numpy(column[visible]) for name, column in columns.items()}
+
+
+class Category(NamedTuple):
+    """A class as the annotation files have it, and the label that it has here."""
+
+    id: Id
+    name: str
+    label: int
+
+
+class Note(NamedTuple):
+    """Something in a file that was left out or read in a particular way."""
+
+    reason: str
+    file: Path
+    amount: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
+    """A sequence of `(image, target)`, with uint8 `[3, H, W]` images. Methods return new data sets."""
+
+    format: str
+    class_names: list[str]
+    records: list[Record] = field(repr=False)
+    categories: list[Category] = field(repr=False)
+    notes: list[Note] = field(default_factory=list, repr=False)
+    undrawn: list[Record] = field(default_factory=list, repr=False)  # images that a subset or a split left behind
+    effect: Callable[[Tensor, Path], Tensor] | None = None  # applied to each image, given with its path
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Target]:
+        record = self.records[index]
+        image = read_image(record.image)
+        size = (image.shape[1], image.shape[2])
+        record.require_size(size)
+        return (self.effect(image, record.image) if self.effect else image), record.target(size)
+
+    @property
+    def category_ids(self) -> list[Id]:
+        """The annotation files' own id of each class. A class that they lack gets an unused number."""
+        own = {category.label: category.id for category in reversed(self.categories)}
+        unused = 1 + max((c.id for c in self.categories if isinstance(c.id, int)), default=-1)
+        return [own.get(label, unused + label) for label in range(len(self.class_names))]
+
+    def with_effect(self, effect: Callable[[Tensor, Path], Tensor] | None) -> "Dataset":
+        """The same set with an effect, such as `Fog`, on every image that it yields."""
+        return replace(self, effect=effect)
+
+    def relabel(self, class_names: Sequence[str], new_labels: Mapping[int, int]) -> "Dataset":
+        """The set with other classes. Objects whose label is not a key of `new_labels` are left out, and noted."""
+        table = np.array([new_labels.get(label, LEFT_OUT) for label in range(len(self.class_names))], np.int64)
+        records, notes = [], list(self.notes)
+        for record in self.records:
+            labels = table[record.labels]
+            dropped = labels == LEFT_OUT
+            if dropped.any():
+                notes.append(Note("boxes left out: their class is not selected", record.source, int(dropped.sum())))
+            records.append(replace(record, labels=labels).keep(~dropped))
+        categories = [c._replace(label=new_labels.get(c.label, LEFT_OUT)) for c in self.categories]
+        return replace(self, class_names=list(class_names), records=records, categories=categories, notes=notes)
+
+    def subset(self, count: int, seed: int = 0) -> "Dataset":
+        """`count` images drawn by `seed`, in their original order."""
+        if not 1 <= count <= len(self):
+            raise FastdetError(f"cannot draw a subset of {count} images from a set of {len(self)}")
+        return self._take(self._shuffled(f"subset {seed}")[:count])
+
+    def split(self, val_fraction: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
+        """Disjoint training and validation parts drawn by `seed`, each with at least one image."""
+        if not 0 < val_fraction < 1:
+            raise FastdetError(f"the validation fraction must lie between 0 and 1, not {val_fraction}")
+        if len(self) < 2:
+            raise FastdetError("cannot hold out validation images from a set of one image")
+        order = self._shuffled(f"split {seed}")
+        held_out = min(max(round(val_fraction * len(self)), 1), len(self) - 1)
+        return self._take(order[held_out:]), self._take(order[:held_out])
+
+    def _shuffled(self, seed: str) -> list[int]:
+        # Python promises the same `random()` stream in every version, which it does not for `shuffle`.
+        generator = random.Random(seed)
+        return sorted(range(len(self)), key=lambda _: generator.random())
+
+    def _take(self, indices: list[int]) -> "Dataset":
+        chosen = set(indices)
+        rest = [record for index, record in enumerate(self.records) if index not in chosen]
+        return replace(self, records=[self.records[i] for i in sorted(chosen)], undrawn=self.undrawn + rest)
