@@ -1,0 +1,3 @@
+"""Blocks, priors, box coding and losses."""
+
+from fastdet.nn.dilated_chain import DilatedConvChain as DilatedConvChain
