@@ -9,3 +9,10 @@ __all__ = [
     "roi_align",
     "upsample_concat",
 ]
+from fastdet.ops.reference.ciou import complete_box_iou_loss as complete_box_iou_loss
+from fastdet.ops.reference.matching import hard_negative_mask as hard_negative_mask
+from fastdet.ops.reference.matching import match_priors as match_priors
+from fastdet.ops.reference.nms import batched_nms as batched_nms
+from fastdet.ops.reference.nms import multiclass_nms as multiclass_nms
+from fastdet.ops.reference.nms import nms as nms
+from fastdet.ops.reference.nms import soft_nms as soft_nms
