@@ -1,0 +1,32 @@
+"""What every op's Python side is written with."""
+
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from fastdet.ops import _native
+
+library = torch.library.Library("fastdet", "DEF")
+
+
+def _refuse_cuda(*args: object, **kwargs: object) -> NoReturn:
+    raise RuntimeError(_native.NO_CUDA_KERNELS)
+
+
+def define(schema: str) -> None:
+    """Declares the op `torch.ops.fastdet.<name>`, whose kernels the extension modules supply."""
+    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    if _native.cuda is None:
+        library.impl(name, _refuse_cuda, "CUDA")
+
+
+def has_kernels(tensor: Tensor) -> bool:
+    """False on devices such as MPS, where an op runs its reference."""
+    return tensor.is_cpu or tensor.is_cuda or tensor.is_meta
+
+
+def layout_of(tensor: Tensor) -> torch.memory_format:
+    """The layout that an output made from `tensor` gets. `layout_of` in csrc/common/binding.h follows the same rule."""
+    channels_inside = tensor.dim() == 4 and not tensor.is_contiguous() and tensor.stride(1) == 1
+    return torch.channels_last if channels_inside else torch.contiguous_format

@@ -1,0 +1,83 @@
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests import builds
+from tests.emulator import Emulator
+
+_common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=25, derandomize=True, **_common)
+settings.register_profile("long", max_examples=1000, **_common)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backends",
+        help="run only the tests that take a back end, on these: cpu, emulated, cuda, cpu-portable, cpu-wide, "
+        "cpu-sanitized, emulated-sanitized (comma-separated)",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        chosen = metafunc.config.getoption("--backends")
+        default = ["cpu", "emulated", *(["cuda"] if torch.cuda.is_available() else [])]
+        metafunc.parametrize("backend", chosen.split(",") if chosen else default, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--backends"):
+        config.hook.pytest_deselected(items=[item for item in items if "backend" not in item.fixturenames])
+        items[:] = [item for item in items if "backend" in item.fixturenames]
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str  # cpu, emulated or cuda
+    device: torch.device
+
+
+@pytest.fixture
+def backend(request):
+    """Where the ops run. Emulated kernels take CPU tensors."""
+    installed = request.param in ("cpu", "cuda")
+    with contextlib.nullcontext() if installed else builds.using(builds.kernels(request.param)):
+        yield Backend(request.param.split("-")[0], torch.device("cuda" if request.param == "cuda" else "cpu"))
+
+
+@pytest.fixture
+def emulated():
+    """`with emulated() as emulator:` runs the ops inside it on the CUDA emulator."""
+
+    @contextlib.contextmanager
+    def scope():
+        with builds.using(module := builds.kernels("emulated")):
+            yield Emulator(module)
+
+    return scope
+
+
+@pytest.fixture
+def emulator(emulated):
+    """Runs the whole test's ops on the CUDA emulator, and counts their launches."""
+    with emulated() as counts:
+        yield counts
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = os.environ.get("FASTDET_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("FASTDET_TEST_DATA does not name a folder of real data")
+    return Path(folder)

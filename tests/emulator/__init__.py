@@ -1,0 +1,39 @@
+"""The CUDA emulator: it builds the real cuda.cu files with the host compiler and runs them on CPU tensors."""
+
+import ctypes
+from pathlib import Path
+
+from tools import extensions
+
+HERE = Path(__file__).parent
+
+
+def describe(torch, name="_emulated", files=None, flags=("-fsanitize=alignment",), linker=extensions.CXX):
+    """The extension module that runs `files`, by default every op's CUDA kernels."""
+    files = files or [file for file in extensions.sources("*cuda.cu") if file.parent.name != "common"]
+    include = f"-I{HERE}"  # ahead of csrc, so that our common/launch.h is the one found
+    kernels = extensions.host_objects(torch, files, name, ["-O1", "-x", "c++", include, *flags])
+    runtime_flags = ["-O2", include, *(flag for flag in flags if flag != "-fsanitize=alignment")]
+    runtime = extensions.host_objects(torch, [HERE / "scheduler.cpp", HERE / "device.cpp"], name, runtime_flags)
+    return extensions.module(torch, name, kernels + runtime, linker)
+
+
+class Emulator:
+    """Counts what the emulated device was asked to do since the last `reset`."""
+
+    def __init__(self, module):
+        self._library = ctypes.CDLL(module.__file__)
+        self.reset()
+
+    def reset(self, seed=0):
+        """Zeroes the counts, and seeds the order in which blocks and threads run."""
+        self._library.emulator_reset(seed)
+
+    @property
+    def launches(self):
+        return self._library.emulator_launches()
+
+    @property
+    def reads(self):
+        """How often the host waited for the device."""
+        return self._library.emulator_reads()

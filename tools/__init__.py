@@ -1,0 +1,1 @@
+"""Build scripts. They ship in the source package, not in the wheel."""

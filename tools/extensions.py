@@ -1,0 +1,128 @@
+"""Describes the extension modules and compiles them with ninja, for setup.py and for the tests."""
+
+import fcntl
+import os
+import platform
+import shlex
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import ninja
+import pybind11
+
+from tools.toolchain import Torch
+
+ROOT = Path(__file__).resolve().parent.parent
+CSRC = ROOT / "csrc"
+CXX = shlex.split(os.environ.get("CXX", "c++"))
+
+STANDARD = ["-std=c++20", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
+# No contraction: IoU is compared with thresholds, so it must round alike in every build.
+HOST = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
+WARNINGS = ["-Wall", "-Wno-psabi", "-Wno-unknown-pragmas"]
+INSTRUCTION_SETS = {
+    "portable": ["-DFASTDET_VECTOR_BYTES=16"],
+    "avx2": ["-DFASTDET_VECTOR_BYTES=32", "-mavx2", "-mfma", "-mf16c"],
+    "avx512": ["-DFASTDET_VECTOR_BYTES=64", "-mfma", "-mf16c", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"],
+}
+
+
+@dataclass(frozen=True)
+class Object:
+    source: Path
+    variant: str  # a source is compiled once for each variant
+    command: Sequence[str]
+
+    @property
+    def path(self) -> str:
+        return f"{self.variant}/{self.source.parent.name}/{self.source.stem}.o"
+
+
+@dataclass(frozen=True)
+class Module:
+    name: str
+    objects: Sequence[Object]
+    linker: Sequence[str]
+    libraries: Sequence[str]
+
+    @property
+    def path(self) -> str:
+        return self.name + sysconfig.get_config_var("EXT_SUFFIX")
+
+
+def sources(pattern: str) -> list[Path]:
+    return sorted(CSRC.glob(f"*/{pattern}"))
+
+
+def host_objects(torch: Torch, files: Iterable[Path], variant: str, flags: Sequence[str]) -> list[Object]:
+    command = [*CXX, *STANDARD, *HOST, *WARNINGS, *flags, f"-I{CSRC}", "-isystem", str(torch.include)]
+    return [Object(file, variant, command) for file in files]
+
+
+def module(torch: Torch, name: str, kernels: Sequence[Object], linker: Sequence[str] = CXX) -> Module:
+    """Joins one device's kernels with the bindings, which every module shares, and an entry point."""
+    python = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
+    entry = host_objects(torch, sources("module.cpp"), name, ["-O0", f"-DFASTDET_MODULE={name}", *python])
+    bindings = host_objects(torch, sources("binding.cpp"), "bindings", ["-O2"])
+    # libtorch brings in libtorch_cuda where there is one, so a CPU-only torch can build the CUDA module too.
+    keep = "--no-as-needed" if sys.platform == "linux" else "-undefined,dynamic_lookup"
+    libraries = [flag for part in keep.split(",") for flag in ("-Xlinker", part)]
+    return Module(name, [*kernels, *bindings, *entry], linker, [*libraries, f"-L{torch.lib}", "-ltorch_cpu", "-ltorch"])
+
+
+def cpu_module(torch: Torch, variant: str, flags: Sequence[str]) -> Module:
+    return module(torch, f"_cpu_{variant}", host_objects(torch, sources("*cpu.cpp"), variant, ["-O3", *flags]))
+
+
+def cpu_modules(torch: Torch) -> list[Module]:
+    """One module for each instruction set, so that no wider instruction can leak into a narrower build."""
+    names = INSTRUCTION_SETS if platform.machine() == "x86_64" else ["portable"]
+    return [cpu_module(torch, name, INSTRUCTION_SETS[name]) for name in names]
+
+
+def cuda_objects(torch: Torch, nvcc: str, architectures: Sequence[int], flags: Sequence[str] = ()) -> list[Object]:
+    targets = [f"-gencode=arch=compute_{code},code=sm_{code}" for code in architectures]
+    targets.append(f"-gencode=arch=compute_{max(architectures)},code=compute_{max(architectures)}")  # for later cards
+    command = [nvcc, *STANDARD, "-O3", "-DUSE_CUDA", "--expt-relaxed-constexpr", "-Wno-deprecated-gpu-targets"]
+    command += [f"-Xcompiler={','.join(HOST)}", *targets, *flags, f"-I{CSRC}", "-isystem", str(torch.include)]
+    variant = "sm_" + "_".join(map(str, architectures))
+    return [Object(file, variant, command) for file in sources("*cuda.cu")]
+
+
+def cuda_module(torch: Torch, nvcc: str, architectures: Sequence[int]) -> Module:
+    linker = [nvcc, "--cudart=static", "-Wno-deprecated-gpu-targets", "-Xlinker=--exclude-libs=ALL"]
+    return module(torch, "_cuda", cuda_objects(torch, nvcc, architectures), linker)
+
+
+def _write_rules(file: Path, modules: Sequence[Module], objects: Sequence[Object]) -> None:
+    with file.open("w") as stream:
+        writer = ninja.Writer(stream, width=10_000)
+        writer.rule("compile", "$run -MD -MF $out.d -c $in -o $out", "$out", depfile="$out.d", deps="gcc")
+        writer.rule("link", "$run -shared $in -o $out $libraries", "$out")
+        for item in {item.path: item for item in objects}.values():
+            writer.build(item.path, "compile", str(item.source), variables={"run": _quoted(item.command)})
+        for each in modules:
+            variables = {"run": _quoted(each.linker), "libraries": _quoted(each.libraries)}
+            writer.build(each.path, "link", [item.path for item in each.objects], variables=variables)
+
+
+def _quoted(words: Sequence[str]) -> str:
+    return ninja.escape(shlex.join(words))
+
+
+def build(targets: Sequence[Module | Object]) -> list[Path]:
+    """Brings the targets up to date under build/, and returns their files. `MAX_JOBS` limits the parallel compiles."""
+    folder = ROOT / "build" / f"native-{sys.implementation.cache_tag}"
+    folder.mkdir(parents=True, exist_ok=True)
+    modules = [target for target in targets if isinstance(target, Module)]
+    objects = [target for target in targets if isinstance(target, Object)]
+    jobs = os.environ.get("MAX_JOBS", str(os.cpu_count()))
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        _write_rules(folder / "build.ninja", modules, objects + [item for each in modules for item in each.objects])
+        subprocess.run([os.path.join(ninja.BIN_DIR, "ninja"), "-C", folder, "-j", jobs], check=True)
+    return [folder / target.path for target in targets]
