@@ -3,6 +3,7 @@
 import ctypes
 from pathlib import Path
 
+from fastdet.ops import _native
 from tools import extensions
 
 HERE = Path(__file__).parent
@@ -15,7 +16,11 @@ def describe(torch, name="_emulated", files=None, flags=("-fsanitize=alignment",
     kernels = extensions.host_objects(torch, files, name, ["-O1", "-x", "c++", include, *flags])
     runtime_flags = ["-O2", include, *(flag for flag in flags if flag != "-fsanitize=alignment")]
     runtime = extensions.host_objects(torch, [HERE / "scheduler.cpp", HERE / "device.cpp"], name, runtime_flags)
-    return extensions.module(torch, name, kernels + runtime, linker)
+    # Ops with no CUDA kernel keep their CPU one, since the emulator's tensors are on the CPU.
+    cpu_only = {file.parent for file in extensions.sources("binding_cpu.cpp")}
+    cpu = extensions.cpu_module(torch, _native.instruction_set, extensions.INSTRUCTION_SETS[_native.instruction_set])
+    borrowed = [item for item in cpu.objects if item.source.parent in cpu_only]
+    return extensions.module(torch, name, kernels + runtime + borrowed, linker)
 
 
 class Emulator:

@@ -10,6 +10,7 @@ __all__ = [
     "upsample_concat",
 ]
 from fastdet.ops.reference.ciou import complete_box_iou_loss as complete_box_iou_loss
+from fastdet.ops.reference.conv3x3 import conv3x3 as conv3x3
 from fastdet.ops.reference.matching import hard_negative_mask as hard_negative_mask
 from fastdet.ops.reference.matching import match_priors as match_priors
 from fastdet.ops.reference.nms import batched_nms as batched_nms

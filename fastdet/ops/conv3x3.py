@@ -1,0 +1,93 @@
+"""The 3×3 convolution that bounds every detector on a CPU, by Winograd's algorithm."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastdet.ops import _native, reference
+from fastdet.ops._library import library
+
+_PANEL = 16  # kPanel in csrc/conv3x3/conv3x3.h
+# With fewer pixels in the batch, preparing the weights costs more than the algorithm saves.
+_MIN_PIXELS_PACKED = 64
+_MIN_PIXELS = 256
+_MIN_CHANNELS = 8  # from RGB, the transforms cost more than the products that they save
+
+library.define("winograd(Tensor input, Tensor weight, Tensor packed, Tensor? bias, bool relu) -> Tensor")
+library.define("winograd_weight_backward(Tensor grad, Tensor input) -> Tensor")
+
+
+def conv3x3(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, *, relu: bool = False, packed: Tensor | None = None
+) -> Tensor:
+    """A stride-1, padding-1 convolution of `[B, C, H, W]` with `[K, C, 3, 3]`, and a ReLU if asked.
+
+    fp32 maps on an AVX2 or AVX-512 processor take fastdet's kernel and come back channels_last. The rest (GPUs, other
+    dtypes, tiny maps, under 8 channels, export) take `F.conv2d`. `packed`, from `pack_conv3x3(weight)`, saves reordering constant weights.
+    """
+    if weight.dim() != 4 or weight.shape[2:] != (3, 3):
+        raise RuntimeError(f"conv3x3: weight must have shape [*, *, 3, 3], got {list(weight.shape)}")
+    if not _kernel_pays(input, weight, _MIN_PIXELS if packed is None else _MIN_PIXELS_PACKED):
+        return reference.conv3x3(input, weight, bias, relu=relu)
+    return torch.ops.fastdet.winograd(input, weight, pack_conv3x3(weight) if packed is None else packed, bias, relu)
+
+
+def pack_conv3x3(weight: Tensor) -> Tensor:
+    """A copy of `weight` in the order in which the kernel reads it. It does not follow later changes to `weight`."""
+    weight = weight.detach()
+    if spare := -weight.shape[0] % _PANEL:
+        weight = F.pad(weight, (0, 0, 0, 0, 0, 0, 0, spare))
+    return weight.unflatten(0, (-1, _PANEL)).permute(0, 2, 3, 4, 1).contiguous().flatten(2, 3)
+
+
+def _kernel_pays(input: Tensor, weight: Tensor, min_pixels: int) -> bool:
+    return (
+        input.is_cpu
+        and input.dtype == weight.dtype == torch.float32
+        and _native.instruction_set != "portable"
+        and not torch.is_autocast_enabled("cpu")
+        and not torch.compiler.is_exporting()
+        and input.dim() == 4
+        and min(weight.shape[:2]) >= _MIN_CHANNELS
+        and input.numel() >= min_pixels * weight.shape[1]
+    )
+
+
+def _empty(like: Tensor, *shape: int) -> Tensor:
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
+
+
+@torch.library.register_fake("fastdet::winograd")
+def _fake(input: Tensor, weight: Tensor, packed: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+    return _empty(input, input.shape[0], weight.shape[0], *input.shape[2:])
+
+
+@torch.library.register_fake("fastdet::winograd_weight_backward")
+def _fake_weight_backward(grad: Tensor, input: Tensor) -> Tensor:
+    return _empty(input, grad.shape[1], input.shape[1], 3, 3)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    input, weight, _, _, relu = inputs
+    ctx.save_for_backward(input, weight, output if relu else None)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    input, weight, rectified = ctx.saved_tensors
+    if rectified is not None:
+        grad = torch.ops.aten.threshold_backward(grad, rectified, 0)
+    grad = grad.contiguous(memory_format=torch.channels_last)
+    grad_input = grad_weight = grad_bias = None
+    if ctx.needs_input_grad[0]:
+        mirrored = weight.flip(2, 3).transpose(0, 1)
+        grad_input = torch.ops.fastdet.winograd(grad, mirrored, pack_conv3x3(mirrored), None, False)
+    if ctx.needs_input_grad[1]:
+        grad_weight = torch.ops.fastdet.winograd_weight_backward(grad, input)
+    if ctx.needs_input_grad[3]:
+        grad_bias = grad.sum((0, 2, 3))
+    return grad_input, grad_weight, None, grad_bias, None
+
+
+torch.library.register_autograd("fastdet::winograd", _backward, setup_context=_save)
