@@ -6,6 +6,9 @@ from collections.abc import Sequence
 
 import typer
 
+from fastdet.cli.data import data
+from fastdet.cli.dehaze import dehaze, train_dehazer
+from fastdet.cli.fog import fog
 from fastdet.errors import FastdetError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -14,6 +17,12 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 @app.callback()
 def _fastdet() -> None:
     """Fast kernels for object detection, and detectors built on them."""
+
+
+app.command()(data)
+app.command()(fog)
+app.command()(dehaze)
+app.command()(train_dehazer)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,0 +1,69 @@
+"""`fastdet data`: what a data set holds, and whether it is fit to train on."""
+
+import json
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.box import SIMPLE
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from fastdet.cli import options
+
+if TYPE_CHECKING:
+    from fastdet.data import Summary
+
+_NAMED_FILES = 5
+
+
+def data(
+    path: Annotated[str, typer.Argument(help="A data set's folder, one annotation file, or demo.")],
+    split: Annotated[str | None, typer.Option(help="By default each split in turn; all is every image.")] = None,
+    classes: options.Classes = None,
+    rename: options.Rename = None,
+    subset: options.Subset = None,
+    val_fraction: options.ValFraction = None,
+    data_seed: options.DataSeed = 0,
+    image_folder: options.ImageFolder = None,
+    check_images: Annotated[bool, typer.Option(help="Decodes every image, and fails if any cannot be used.")] = True,
+    as_json: Annotated[bool, typer.Option("--json", help="Prints JSON, which names every file.")] = False,
+) -> None:
+    """Summarises a data set: its images, its boxes per class, and what was left out and why."""
+    from fastdet.data import DataSource, summarize
+
+    source = DataSource(path, options.data_options(classes, rename, subset, val_fraction, data_seed, image_folder))
+    summaries = {}
+    for name in [split] if split else source.overview_splits():
+        summaries[name] = summarize(source.open(name), read_images=check_images)
+        if not as_json:
+            print_summary(summaries[name], name)
+    if as_json:
+        typer.echo(json.dumps({name: _plain(summary) for name, summary in summaries.items()}, indent=2, default=str))
+    elif source.splits and not split:
+        typer.echo(f"Splits: {', '.join(source.splits)}")
+    for summary in summaries.values():
+        summary.raise_on_problems()
+
+
+def print_summary(summary: "Summary", title: str) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(
+        f"{title}: {summary.images:,} images ({summary.empty_images:,} without objects), {summary.boxes:,} boxes,"
+        f" {summary.format} format"
+    )
+    numbers = (Column(header, justify="right") for header in ("Id", "Images", "Boxes", "Difficult", "Crowds"))
+    table = Table(Column("Class", overflow="fold"), *numbers, box=SIMPLE)
+    for name, category_id, *counts in summary.classes:
+        table.add_row(Text(name), Text(str(category_id)), *(f"{count:,}" for count in counts))
+    console.print(table)
+    for reason, amount, files in summary.remarks:
+        more = [f"and {len(files) - _NAMED_FILES:,} more files"] if len(files) > _NAMED_FILES else []
+        console.print("\n  ".join([f"{reason} ({amount:,})", *map(str, files[:_NAMED_FILES]), *more]), soft_wrap=True)
+    if summary.remarks:
+        console.print()
+
+
+def _plain(summary: "Summary") -> dict[str, Any]:
+    classes, remarks = [row._asdict() for row in summary.classes], [row._asdict() for row in summary.remarks]
+    return vars(summary) | {"classes": classes, "remarks": remarks}

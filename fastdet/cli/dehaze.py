@@ -1,0 +1,62 @@
+"""`fastdet dehaze` and `fastdet train-dehazer`."""
+
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from fastdet.cli import options
+from fastdet.cli.rewriting import rewrite_images
+from fastdet.errors import FastdetError
+
+
+def dehaze(
+    images: options.Images,
+    out: Annotated[Path, typer.Option(help="The folder for the dehazed images.")],
+    method: Annotated[
+        str, typer.Option(metavar="dcp|WEIGHTS", help="The dark channel prior, or AOD-Net weights from train-dehazer.")
+    ] = "dcp",
+    device: options.Device = None,
+) -> None:
+    """Removes fog from images."""
+    from fastdet.data import list_images
+    from fastdet.dehaze import load_dehazer
+    from fastdet.devices import pick_device
+
+    dehazer = load_dehazer(method, pick_device(device))
+    rewrite_images(list_images(images), out, lambda image, _: dehazer([image])[0])
+
+
+def train_dehazer(
+    images: options.Images,
+    out: Annotated[Path, typer.Option(help="The file for the weights, such as aod.safetensors.")],
+    steps: Annotated[int, typer.Option(min=1, help="Each takes 8 crops.")] = 1000,
+    beta: options.FogBeta = None,
+    depth: options.DepthMaps = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Fixes the initial weights, crops and fog.")] = 0,
+    device: options.Device = None,
+) -> None:
+    """Trains AOD-Net to undo synthetic fog on clear photographs."""
+    from fastdet.data import Fog, list_images
+    from fastdet.dehaze import train_aod_net
+    from fastdet.devices import pick_device
+
+    if out.exists():
+        raise FastdetError(f"{out} exists already; --out names the new file for the weights")
+    paths, fog, losses = list_images(images), Fog(beta, depth=depth), []
+    fog.count_depth_maps(paths)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Training", total=steps)
+
+        def record(loss: float) -> None:
+            losses.append(loss)
+            progress.advance(task)
+
+        network = train_aod_net(paths, steps, fog=fog, seed=seed, device=pick_device(device), on_step=record)
+    network.save(out)
+    typer.echo(f"Wrote {out}. Mean squared error: {losses[0]:.4f} at first, {fmean(losses[-50:]):.4f} at the end")

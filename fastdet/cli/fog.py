@@ -1,0 +1,28 @@
+"""`fastdet fog`: foggy copies of images."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fastdet.cli import options
+from fastdet.cli.rewriting import rewrite_images
+
+
+def fog(
+    images: options.Images,
+    out: Annotated[Path, typer.Option(help="The folder for the foggy images.")],
+    beta: options.FogBeta = None,
+    airlight: Annotated[
+        float | None, typer.Option(help="The fog's brightness. By default drawn from 0.7 to 1.")
+    ] = None,
+    depth: options.DepthMaps = None,
+    seed: Annotated[int, typer.Option(help="With an image's name, fixes what is drawn for it.")] = 0,
+) -> None:
+    """Adds fog to images by the atmospheric scattering model."""
+    from fastdet.data import Fog, list_images
+
+    effect, paths = Fog(beta, airlight=airlight, seed=seed, depth=depth), list_images(images)
+    if stand_ins := len(paths) - effect.count_depth_maps(paths):
+        typer.echo(f"{stand_ins:,} images have no depth map: taking 150 m at the top, falling to 30 m at the bottom")
+    rewrite_images(paths, out, effect)

@@ -1,0 +1,69 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fastdet.errors import FastdetError
+
+if TYPE_CHECKING:
+    from fastdet.data import DataOptions
+
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")]
+Images = Annotated[list[Path], typer.Argument(help="Image files or folders, or demo.", show_default=False)]
+
+Classes = Annotated[
+    list[str] | None,
+    typer.Option("--classes", metavar="A,B", help="The classes to keep, in label order; rtts maps to RTTS's five."),
+]
+Rename = Annotated[
+    list[str] | None,
+    typer.Option("--rename", metavar="OLD=NEW", help="Renames a class, or merges it into another. Repeatable."),
+]
+Subset = Annotated[int | None, typer.Option("--subset", min=1, help="Draws this many images.")]
+ValFraction = Annotated[
+    float | None,
+    typer.Option("--val-fraction", help="Makes val this share of the training images, and train the rest."),
+]
+DataSeed = Annotated[int, typer.Option("--data-seed", help="The seed of --subset and --val-fraction.")]
+ImageFolder = Annotated[
+    Path | None, typer.Option("--image-folder", help="Where the images are, if not near the annotations.")
+]
+
+FogBeta = Annotated[
+    float | None,
+    typer.Option("--fog-beta", help="The fog's attenuation per metre. By default each image draws 0.005 to 0.02."),
+]
+DepthMaps = Annotated[
+    Path | None, typer.Option("--depth", help="A folder of depth maps for the fog, named as the images.")
+]
+Dehaze = Annotated[
+    str | None,
+    typer.Option("--dehaze", metavar="dcp|WEIGHTS", help="Dehazes first, by the dark channel prior or with AOD-Net."),
+]
+
+
+def data_options(
+    classes: list[str] | None,
+    rename: list[str] | None,
+    subset: int | None,
+    val_fraction: float | None,
+    data_seed: int,
+    image_folder: Path | None,
+) -> "DataOptions":
+    from fastdet.data import DataOptions
+
+    pairs = [[name.strip() for name in pair.split("=", 1)] for pair in _items(rename, marker="=")]
+    if bad := [pair for pair in pairs if len(pair) != 2 or not all(pair)]:
+        raise FastdetError(f"--rename takes OLD=NEW, not {'='.join(bad[0])!r}")
+    folder = str(image_folder.absolute()) if image_folder else None
+    names = {old: new for old, new in pairs}
+    return DataOptions(tuple(_items(classes)) or None, names, subset, val_fraction, data_seed, folder)
+
+
+def _items(values: list[str] | None, marker: str = "") -> list[str]:
+    """One value is a list with commas. Repeating the option instead lets a name hold a comma."""
+    if values and len(values) == 1 and all(marker in item for item in values[0].split(",")):
+        values = values[0].split(",")
+    return [value.strip() for value in values or [] if value.strip()]

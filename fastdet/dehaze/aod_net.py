@@ -1,0 +1,54 @@
+"""AOD-Net (Li, Peng, Wang, Xu and Feng, 2017), which folds transmission and airlight into one learnt map, K."""
+
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from fastdet.errors import FastdetError
+from fastdet.files import write_atomically
+
+_METADATA = {"fastdet_dehazer": "aod-net-1"}
+
+
+class AODNet(nn.Module):
+    """Dehazes `[B, 3, H, W]` RGB in 0 to 1 as `K · (hazy - 1) + 1`, with five convolutions of three filters each."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        shapes = ((3, 1), (3, 3), (6, 5), (6, 7), (12, 3))
+        convs = [nn.Conv2d(inputs, 3, kernel, padding=kernel // 2) for inputs, kernel in shapes]
+        # A layer this narrow cannot afford a dead ReLU, so every unit starts active, and K near 1: no change.
+        for conv, bias in zip(convs, (0.5, 0.5, 0.5, 0.5, 1.0), strict=True):
+            assert conv.bias is not None
+            nn.init.normal_(conv.weight, std=0.3 / conv.weight[0].numel() ** 0.5)
+            nn.init.constant_(conv.bias, bias)
+        self.convs = nn.ModuleList(convs)
+
+    def forward(self, images: Tensor) -> Tensor:
+        first = self.convs[0](images).relu()
+        second = self.convs[1](first).relu()
+        third = self.convs[2](torch.cat([first, second], 1)).relu()
+        fourth = self.convs[3](torch.cat([second, third], 1)).relu()
+        k = self.convs[4](torch.cat([first, second, third, fourth], 1)).relu()
+        clear = k * (images - 1) + 1
+        return clear if self.training else clear.clamp(0, 1)
+
+    def save(self, path: str | Path) -> None:
+        weights = {name: value.cpu().contiguous() for name, value in self.state_dict().items()}
+        write_atomically(Path(path), safetensors.torch.save(weights, _METADATA))
+
+    @classmethod
+    def load(cls, path: str | Path) -> "AODNet":
+        """The network that `save` wrote, in eval mode."""
+        network = cls()
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                if file.metadata() != _METADATA:
+                    raise ValueError("it holds another kind of model")
+            network.load_state_dict(safetensors.torch.load_file(path))
+        except (safetensors.SafetensorError, ValueError, RuntimeError) as error:
+            raise FastdetError(f"{path}: not AOD-Net weights from `fastdet train-dehazer`: {error}") from error
+        return network.eval()

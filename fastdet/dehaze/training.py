@@ -1,0 +1,62 @@
+"""Training AOD-Net on pairs made by fogging clear photographs."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchvision.transforms.v2.functional import resize
+
+from fastdet.data import Fog, read_image
+from fastdet.dehaze.aod_net import AODNet
+from fastdet.errors import FastdetError
+
+_BATCH = 8
+_CROP = 64
+_SHORT_SIDE = 256
+_CACHED_IMAGES = 2048  # about 500 MB
+_LEARNING_RATE = 5e-3
+
+
+def train_aod_net(
+    images: Sequence[Path],
+    steps: int = 1000,
+    *,
+    fog: Fog | None = None,
+    seed: int = 0,
+    device: torch.device | str = "cpu",
+    on_step: Callable[[float], None] | None = None,
+) -> AODNet:
+    """Minimises the squared error on random crops, each with fresh fog. `on_step` is told each step's loss."""
+    if steps < 1 or not images:
+        raise FastdetError("training a dehazer needs at least one image and one step")
+    fog, read = fog or Fog(), lru_cache(_CACHED_IMAGES)(_read_small)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        network = AODNet().to(device)
+        optimizer = torch.optim.Adam(network.parameters(), _LEARNING_RATE)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+        for _ in range(steps):
+            paths = [images[index] for index in torch.randint(len(images), (_BATCH,)).tolist()]
+            pairs = torch.stack([_crop(torch.stack([fog(read(path), path), read(path)])) for path in paths])
+            hazy, clear = (pairs.to(device) / 255).unbind(1)
+            loss = F.mse_loss(network(hazy), clear)
+            optimizer.zero_grad()
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(network.parameters(), 0.1)
+            optimizer.step()
+            schedule.step()
+            if on_step:
+                on_step(loss.item())
+    return network.eval()
+
+
+def _read_small(path: Path) -> Tensor:
+    return resize(read_image(path), [_SHORT_SIDE])
+
+
+def _crop(pair: Tensor) -> Tensor:
+    top, left = (int(torch.randint(side - _CROP + 1, ())) for side in pair.shape[-2:])
+    return pair[..., top : top + _CROP, left : left + _CROP]

@@ -1,0 +1,103 @@
+"""Scoring detections against a data set."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from statistics import fmean
+from typing import Any
+
+from fastdet.data.classes import match_classes
+from fastdet.data.dataset import Dataset
+from fastdet.errors import FastdetError
+from fastdet.evaluation.coco import coco_aps
+from fastdet.evaluation.pairs import Found, ImageDetections, Truth, by_class
+from fastdet.evaluation.voc import Curve, voc_curve
+
+
+@dataclass(frozen=True, kw_only=True)
+class _CocoScores:
+    ap: float | None = None
+    ap50: float | None = None
+    ap75: float | None = None
+    ap_small: float | None = None
+    ap_medium: float | None = None
+    ap_large: float | None = None
+
+
+@dataclass(frozen=True)
+class ClassScores(_CocoScores):
+    """One class's scores, as fractions. They are None if it has no object to find."""
+
+    name: str
+    objects: int
+    detections: int
+    voc07_ap: float | None = None
+    voc12_ap: float | None = None
+    curve: Curve | None = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Evaluation(_CocoScores):
+    """Means over the classes that have objects, as fractions. `iou` is the threshold of the two VOC figures."""
+
+    voc07_map: float
+    voc12_map: float
+    iou: float
+    images: int
+    unknown_classes: list[str]
+    """Classes with objects that the model has no name for. They score 0."""
+    classes: list[ClassScores] = field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the curves, ready for JSON."""
+        classes = [{"name": row.name} | {k: v for k, v in vars(row).items() if k != "curve"} for row in self.classes]
+        return vars(self) | {"classes": classes}
+
+
+def evaluate(
+    dataset: Dataset,
+    detections: Sequence[ImageDetections],
+    iou: float = 0.5,
+    *,
+    class_names: Sequence[str] | None = None,
+    by_size: bool = False,
+    coco: bool = True,
+) -> Evaluation:
+    """COCO's and the VOC devkit's average precisions. No image is read.
+
+    Args:
+        detections: A dict of `boxes`, `scores` and `labels` for each image, in the data set's order.
+        iou: The overlap that the VOC figures ask for. COCO's figures have their own.
+        class_names: The model's classes, which are matched to the set's by name. By default the labels are the set's.
+        by_size: Also scores small, medium and large objects, which takes about four times as long.
+        coco: False leaves out COCO's figures, and so needs no pycocotools.
+    """
+    if not 0 < iou <= 1:
+        raise FastdetError(f"the IoU threshold must be above 0 and at most 1, not {iou}")
+    if not any((~(record.difficult | record.iscrowd)).any() for record in dataset.records):
+        raise FastdetError("the data set has no objects to score against")
+    labels = range(len(dataset.class_names)) if class_names is None else match_classes(class_names, dataset)
+    pairs = zip(dataset.class_names, by_class(dataset, detections, labels), strict=True)
+    classes = [_score_class(name, truth, found, iou, coco, by_size) for name, (truth, found) in pairs]
+    known = set(labels)
+    return Evaluation(
+        voc07_map=fmean(row.curve.eleven_point for row in classes if row.curve),
+        voc12_map=fmean(row.curve.all_point for row in classes if row.curve),
+        iou=iou,
+        images=len(dataset),
+        unknown_classes=[row.name for label, row in enumerate(classes) if row.objects and label not in known],
+        classes=classes,
+        **{score.name: _mean([getattr(row, score.name) for row in classes]) for score in fields(_CocoScores)},
+    )
+
+
+def _score_class(name: str, truth: Truth, found: Found, iou: float, coco: bool, by_size: bool) -> ClassScores:
+    objects = int((~(truth.difficult | truth.iscrowd)).sum())
+    if not objects:
+        return ClassScores(name, 0, len(found.scores))
+    curve, aps = voc_curve(truth, found, iou), coco_aps(truth, found, by_size) if coco else {}
+    return ClassScores(name, objects, len(found.scores), curve.eleven_point, curve.all_point, curve, **aps)
+
+
+def _mean(values: list[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return fmean(present) if present else None

@@ -1,0 +1,154 @@
+"""COCO-style results: a JSON list with an `image_id`, `category_id`, `bbox` and `score` for each detection."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdet.data.classes import listing, match_classes
+from fastdet.data.dataset import LEFT_OUT, Dataset, Id, Record
+from fastdet.data.folders import fold, image_stem, parts
+from fastdet.data.parsing import id_key, parse_name, parse_number, parse_xywh, read_json, reading
+from fastdet.errors import FastdetError
+from fastdet.evaluation.pairs import ImageDetections
+
+
+def coco_results(
+    detections: Sequence[ImageDetections],
+    images: Sequence[Path],
+    class_names: Sequence[str],
+    *,
+    category_ids: Sequence[Id] | None = None,
+    dataset: Dataset | None = None,
+) -> list[dict[str, Any]]:
+    """Rows for `json.dump`. Each also has a `file_name` and a `category_name`, so they can be scored on any set.
+
+    With `dataset`, the ids are its annotation files' own, and classes that it lacks are left out. Without, an image's
+    id is its name without the suffix, as a number if it is one, and a class's is from `category_ids` or is its label.
+    """
+    image_ids, categories = _name_ids(images), dict(enumerate(category_ids or range(len(class_names))))
+    if dataset is not None:
+        positions = _match_files([image.as_posix() for image in images], dataset.records)
+        if strangers := [image for image in images if image.as_posix() not in positions]:
+            raise FastdetError(f"the data set has no id for these images: {listing(strangers, 5)}")
+        image_ids, own = [dataset.records[positions[image.as_posix()]].id for image in images], dataset.category_ids
+        categories = {old: own[new] for old, new in enumerate(match_classes(class_names, dataset)) if new != LEFT_OUT}
+    return [
+        {
+            "image_id": image_id,
+            "category_id": categories[label],
+            "bbox": [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)],
+            "score": score,
+            "file_name": image.as_posix(),
+            "category_name": class_names[label],
+        }
+        for found, image, image_id in zip(detections, images, image_ids, strict=True)
+        for (x1, y1, x2, y2), score, label in zip(
+            *(found[k].tolist() for k in ("boxes", "scores", "labels")), strict=True
+        )
+        if label in categories
+    ]
+
+
+def read_results(file: str | Path, dataset: Dataset) -> list[dict[str, Tensor]]:
+    """One dict of `boxes`, `scores` and `labels` for each of the set's images, ready for `evaluate`.
+
+    A row's `file_name` and `category_name` come before its ids. Names that the set lacks are skipped, since a model may
+    have seen more images and know more classes, but an unknown id means that the file is for another set, and raises.
+    """
+    rows = read_json(Path(file))
+    if not isinstance(rows, list):
+        raise FastdetError(f"{file}: results must be a JSON list of image_id, category_id, bbox and score")
+    with reading(file):
+        resolver = _Resolver(rows, dataset)
+    found: list[list[tuple[float, ...]]] = [[] for _ in dataset.records]
+    for number, row in enumerate(rows, 1):
+        with reading(f"{file}, detection number {number}"):
+            image, label, box = resolver.image(row), resolver.label(row), parse_xywh(row["bbox"])
+            if box[2] < box[0] or box[3] < box[1]:
+                raise ValueError(f"bbox {row['bbox']} has a negative width or height")
+            if LEFT_OUT not in (image, label):
+                found[image].append((*box, parse_number(row["score"]), label))
+    tables = (torch.tensor(values, dtype=torch.float64).reshape(-1, 6) for values in found)
+    return [{"boxes": table[:, :4], "scores": table[:, 4], "labels": table[:, 5].long()} for table in tables]
+
+
+class _Resolver:
+    """Finds a row's image and class in a data set."""
+
+    def __init__(self, rows: list[Any], dataset: Dataset) -> None:
+        files = list(dict.fromkeys(row["file_name"] for row in rows if row.get("file_name")))
+        self.files = _match_files(files, dataset.records)
+        if files and not self.files:
+            raise ValueError(f"none of its images is in the data set: {listing(files, 3)}")
+        names = list(dict.fromkeys(parse_name(row["category_name"]) for row in rows if row.get("category_name")))
+        self.names = dict(zip(names, match_classes(names, dataset), strict=True))
+        self.images = _image_keys(dataset)
+        self.labels = {id_key(key): label for label, key in enumerate(dataset.category_ids)}
+        self.labels |= {id_key(category.id): category.label for category in dataset.categories}
+
+    def image(self, row: dict[str, Any]) -> int:
+        if row.get("file_name"):
+            return self.files.get(row["file_name"], LEFT_OUT)
+        if (key := id_key(row["image_id"])) not in self.images:
+            raise ValueError(f"image_id {key} is not in the data set; are these results for another split?")
+        return self.images[key]
+
+    def label(self, row: dict[str, Any]) -> int:
+        if row.get("category_name"):
+            return self.names[parse_name(row["category_name"])]
+        if (key := id_key(row["category_id"])) not in self.labels:
+            raise ValueError(f"category_id {key} is not among the data set's: {listing(list(self.labels))}")
+        return self.labels[key]
+
+
+def _name_ids(images: Sequence[Path]) -> list[Id]:
+    ids = [int(image.stem) if image.stem.isdecimal() else image.stem for image in images]
+    uses = Counter(ids)
+    return [key if uses[key] == 1 else image.as_posix() for key, image in zip(ids, images, strict=True)]
+
+
+def _image_keys(dataset: Dataset) -> dict[str, int]:
+    """Each image's position by its id, and by what other tools make of its name where that is not ambiguous."""
+    records = [*enumerate(dataset.records), *((LEFT_OUT, record) for record in dataset.undrawn)]
+    aliases = defaultdict(set)
+    for position, record in records:
+        stem, digits = record.image.stem, record.image.stem.replace("_", "")
+        aliases[record.image.name].add(position)
+        if isinstance(record.id, str) or not stem.isdecimal():  # a set's own numbers are never mixed with others
+            aliases[stem].add(position)
+        if isinstance(record.id, str) and digits.isdecimal():
+            aliases[str(int(digits))].add(position)
+    unique = {alias: positions.pop() for alias, positions in aliases.items() if len(positions) == 1}
+    return unique | {id_key(record.id): position for position, record in records}
+
+
+def _match_files(names: Sequence[str], records: Sequence[Record]) -> dict[str, int]:
+    """The record that each file name means. Among equal names, the longest shared end of the path decides."""
+    ends = defaultdict(list)
+    for position, record in enumerate(records):
+        for end in _ends(os.path.abspath(record.image)):
+            ends[end].append(position)
+    claims = defaultdict(list)
+    for name in names:
+        end = next((end for end in _ends(name) if end in ends), None)
+        if end and len(ends[end]) > 1:
+            first, second = (records[position].image for position in ends[end][:2])
+            raise FastdetError(f"the image {name} could be either {first} or {second}")
+        if end:
+            claims[ends[end][0]].append((-end.count("/"), name))
+    for position, rivals in claims.items():
+        rivals.sort()
+        if len(rivals) > 1 and rivals[0][0] == rivals[1][0]:
+            raise FastdetError(f"both {rivals[0][1]} and {rivals[1][1]} could be the image {records[position].image}")
+    return {rivals[0][1]: position for position, rivals in claims.items()}
+
+
+def _ends(path: str) -> list[str]:
+    """`a/b/c.jpg`, `b/c.jpg`, `c.jpg`, then `c`, which lets a fogged or dehazed PNG stand for its JPEG."""
+    steps = parts(fold(path))[-4:]
+    return ["/" + "/".join(steps[start:]) for start in range(len(steps))] + [image_stem(step) for step in steps[-1:]]
