@@ -1,0 +1,65 @@
+"""Checks of what a caller hands to a detector. None of them waits for the device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fastdet.errors import FastdetError
+from fastdet.nn.boxes import Targets, is_filled
+
+
+def describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}"
+    return f"a {type(value).__name__}"
+
+
+def check_batch(batch: Tensor, image_sizes: Tensor | None, device: torch.device) -> None:
+    if not isinstance(batch, Tensor) or batch.ndim != 4 or batch.shape[1] != 3 or not batch.is_floating_point():
+        raise FastdetError(
+            f"batch must be a float tensor [B, 3, H, W] of RGB in 0 to 1, got {describe(batch)}. "
+            "For a list of uint8 images, use predict()"
+        )
+    if batch.shape[2] == 0 or batch.shape[3] == 0:
+        raise FastdetError(f"batch has no pixels: {describe(batch)}")
+    _check_device("batch", batch, device)
+    if image_sizes is not None:
+        _check_tensor("image_sizes", image_sizes, (batch.shape[0], 2), device)
+
+
+def checked_targets(targets: Targets, images: int, num_classes: int, device: torch.device) -> Targets:
+    """`targets` with fp32 boxes and int64 labels. Values are asserted where they lie: on a GPU, asynchronously."""
+    if not isinstance(targets, Targets):
+        raise FastdetError(f"targets must be a Targets, got {describe(targets)}. Targets.pad() makes one from dicts")
+    if not isinstance(targets.boxes, Tensor) or targets.boxes.ndim != 3:
+        raise FastdetError(f"targets.boxes must be a tensor [B, G, 4], got {describe(targets.boxes)}")
+    rows = targets.boxes.shape[1]
+    _check_tensor("targets.boxes", targets.boxes, (images, rows, 4), device)
+    _check_tensor("targets.labels", targets.labels, (images, rows), device)
+    _check_tensor("targets.counts", targets.counts, (images,), device)
+    labels, counts = targets.labels.long(), targets.counts.long()
+    known = ((labels >= 0) & (labels < num_classes)) | ~is_filled(counts, rows)
+    torch._assert_async(known.all(), f"targets.labels must be from 0 to {num_classes - 1}: background has no label")
+    torch._assert_async(((counts >= 0) & (counts <= rows)).all(), "targets.counts exceeds the rows of targets.boxes")
+    return Targets(targets.boxes.float(), labels, counts)
+
+
+def check_images(images: Sequence[Tensor]) -> None:
+    if isinstance(images, Tensor) and images.ndim != 4:
+        raise FastdetError(f"images must be a list of images, got one tensor, {describe(images)}. Pass [image]")
+    for index, image in enumerate(images):
+        shaped = isinstance(image, Tensor) and image.ndim == 3 and image.shape[0] == 3 and image.numel() > 0
+        if not shaped or image.dtype != torch.uint8:
+            raise FastdetError(f"image {index} must be a uint8 RGB tensor [3, H, W], got {describe(image)}")
+
+
+def _check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
+    if not isinstance(tensor, Tensor) or tensor.shape != shape:
+        raise FastdetError(f"{name} must be a tensor {list(shape)}, got {describe(tensor)}")
+    _check_device(name, tensor, device)
+
+
+def _check_device(name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise FastdetError(f"{name} is on {tensor.device} but the model is on {device}")

@@ -1,0 +1,185 @@
+"""What every detector does: detect, predict, give its losses, and be rebuilt with other options."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fastdet import ops
+from fastdet.errors import FastdetError
+from fastdet.models.checks import check_batch, checked_targets
+from fastdet.models.config import DetectorConfig
+from fastdet.models.optimized import OptimizedDetector
+from fastdet.models.predict import evaluating, predict_images
+from fastdet.models.transfer import transfer_weights
+from fastdet.nn.backbones import Backbone
+from fastdet.nn.boxes import BoxCoder, Candidates, Detections, Targets, at_least_float, clip_boxes, is_filled
+from fastdet.nn.constant import Constant
+from fastdet.nn.losses import Normalizer, at_least_one
+
+
+class Frozen(NamedTuple):
+    """What the backbone's frozen stages make of a batch."""
+
+    maps: list[Tensor]  # each [B, C, h, w]
+    size: tuple[int, int]  # the batch's (height, width)
+
+
+class Detector(nn.Module):
+    """A batch is `[B, 3, H, W]` RGB in 0 to 1. Boxes are `(x1, y1, x2, y2)` in the batch's pixels.
+
+    `image_sizes[B, 2]` gives the `(height, width)` of images that are padded at the right and the bottom.
+    The parameters under `backbone.` are the ones that ImageNet pretrains; all others are new.
+    """
+
+    backbone: Backbone
+    coder: BoxCoder  # decodes what `network` returns
+    top_k: int | None = None  # candidates per class that suppression looks at
+
+    def __init__(self, name: str, config: DetectorConfig, pretrained_backbone: bool = False) -> None:
+        super().__init__()
+        self.name = name
+        self.config = config
+        self.class_names = [str(label) for label in range(config.num_classes)]
+        self.mean = Constant([[[value]] for value in config.mean])
+        self.std = Constant([[[value]] for value in config.std])
+
+    @property
+    def class_names(self) -> list[str]:
+        return self._class_names
+
+    @class_names.setter
+    def class_names(self, names: Sequence[str]) -> None:
+        if isinstance(names, str) or len(names) != self.config.num_classes:
+            raise FastdetError(f"class_names must be a list of {self.config.num_classes} names, got {names!r}")
+        self._class_names = list(names)
+
+    @property
+    def device(self) -> torch.device:
+        return self.mean.value.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.backbone.parameters()).dtype
+
+    def forward(self, batch: Tensor, image_sizes: Tensor | None = None) -> Detections:
+        """Padded detections. Shapes are static and the host never waits for the device."""
+        if self.training:
+            raise FastdetError("model(batch) detects only in eval mode: call model.eval(), or model.loss() to train")
+        with torch.no_grad():
+            return self.postprocess(self.network(batch, image_sizes))
+
+    def network(self, batch: Tensor, image_sizes: Tensor | None = None) -> Candidates:
+        """The first part of `forward`: from pixels to deltas and logits."""
+        levels = self.pyramid(self.backbone([self.normalize(batch, image_sizes)]))
+        size = batch.shape[2], batch.shape[3]
+        return self._candidates(levels, size, self._sizes(image_sizes, batch.shape[0], size))
+
+    def postprocess(self, candidates: Candidates) -> Detections:
+        """The second part of `forward`: decoding, clipping, softmax and suppression."""
+        config = self.config
+        found = ops.multiclass_nms(
+            clip_boxes(self.coder.decode(candidates.deltas, candidates.priors), candidates.image_sizes),
+            at_least_float(candidates.logits).softmax(-1)[..., 1:],
+            score_threshold=config.score_threshold,
+            iou_threshold=config.nms_iou,
+            max_detections=config.max_detections,
+            method=config.nms,
+            min_score=min(1e-3, config.score_threshold),
+            top_k=self.top_k,
+        )
+        return Detections(*found)
+
+    def predict(self, images: Sequence[Tensor], batch_size: int | None = None) -> list[dict[str, Tensor]]:
+        """`boxes`, `scores` and `labels` for each uint8 `[3, H, W]` image, in its own pixels and on its own device.
+
+        Works in either mode and leaves the mode as it was. Only `batch_size` images are resized at a time.
+        """
+        with evaluating(self):
+            return predict_images(self, self, images, batch_size)
+
+    def loss(
+        self,
+        batch: Tensor | Frozen,
+        targets: Targets,
+        image_sizes: Tensor | None = None,
+        *,
+        normalizer: Normalizer = at_least_one,
+    ) -> dict[str, Tensor]:
+        """The weighted terms whose sum is the training loss. Shapes are static and the host never waits.
+
+        Each term is a sum over samples, divided by `normalizer(their count)`. For several processes to get the
+        gradient of one, pass a function that returns the count over all of them, at least 1, divided by their number.
+        """
+        maps, size = batch if isinstance(batch, Frozen) else self.run_frozen(batch, image_sizes)
+        images = maps[0].shape[0]
+        targets = checked_targets(targets, images, self.config.num_classes, self.device)
+        levels = self.pyramid(self.backbone(maps, start=self.backbone.frozen_stages))
+        return self._losses(levels, size, self._sizes(image_sizes, images, size), targets, normalizer)
+
+    def run_frozen(self, batch: Tensor, image_sizes: Tensor | None = None) -> Frozen:
+        """Runs the stages that never train. `loss` takes the result in place of the batch, so it can be cached."""
+        maps = self.backbone([self.normalize(batch, image_sizes)], stop=self.backbone.frozen_stages)
+        return Frozen(maps, (batch.shape[2], batch.shape[3]))
+
+    def normalize(self, batch: Tensor, image_sizes: Tensor | None = None) -> Tensor:
+        """The backbone's input: standardised, zero in the padding, channels_last, and of a size that it accepts."""
+        check_batch(batch, image_sizes, self.device)
+        pixels = (batch - self.mean.value) / self.std.value
+        if image_sizes is not None:
+            rows, columns = is_filled(image_sizes[:, 0], batch.shape[2]), is_filled(image_sizes[:, 1], batch.shape[3])
+            pixels = torch.where(rows[:, None, :, None] & columns[:, None, None, :], pixels, 0)
+        return self._fit(pixels).to(self.dtype).contiguous(memory_format=torch.channels_last)
+
+    def optimize(self, dtype: torch.dtype | None = None) -> OptimizedDetector:
+        """Returns a faster, inference-only snapshot of this model on its device. This model is left as it is."""
+        return OptimizedDetector(self, dtype)
+
+    def with_options(self, **options: Any) -> "Detector":
+        """A new model with some options changed and this one's weights.
+
+        Only the predictors may change shape. With another `num_classes` they keep their box rows and start their class
+        rows afresh.
+        """
+        model = type(self)(self.name, self.config.updated(options)).to(self.device, self.dtype)
+        transfer_weights(self, model)
+        if model.config.num_classes == self.config.num_classes:
+            model.class_names = self.class_names
+        return model.train(self.training)
+
+    def input_size(self, height: int, width: int) -> tuple[int, int]:
+        """The size that an image is resized to."""
+        raise NotImplementedError
+
+    def padded_size(self, height: int, width: int) -> tuple[int, int]:
+        """The size that a resized image is padded to."""
+        return height, width
+
+    def fit_priors(self, box_sizes: Tensor, labels: Tensor | None = None) -> dict[str, Any]:
+        """Options that suit the priors to boxes of `(width, height)`, `[N, 2]`, measured after resizing.
+
+        With `labels`, every class weighs the same, as it does in mAP.
+        """
+        raise NotImplementedError
+
+    def pyramid(self, maps: list[Tensor]) -> list[Tensor]:
+        """The maps that the heads read, finest first, from the backbone's."""
+        raise NotImplementedError
+
+    def _fit(self, pixels: Tensor) -> Tensor:
+        """Brings standardised pixels to a size that the network accepts."""
+        raise NotImplementedError
+
+    def _candidates(self, levels: list[Tensor], size: tuple[int, int], image_sizes: Tensor) -> Candidates:
+        raise NotImplementedError
+
+    def _losses(
+        self, levels: list[Tensor], size: tuple[int, int], image_sizes: Tensor, targets: Targets, normalizer: Normalizer
+    ) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def _sizes(self, image_sizes: Tensor | None, images: int, size: tuple[int, int]) -> Tensor:
+        # Filled on the device: a copy from the host cannot be captured in a CUDA graph.
+        whole = torch.stack([torch.full((images,), side, device=self.device) for side in size], 1)
+        return whole if image_sizes is None else torch.minimum(image_sizes, whole)

@@ -1,0 +1,56 @@
+"""Heat maps: where in an image a backbone stage or a pyramid level is most active."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastdet.errors import FastdetError
+from fastdet.models.checks import check_images
+from fastdet.models.detector import Detector
+from fastdet.models.predict import evaluating, make_batch
+from fastdet.nn.backbones import HRNet
+
+
+def feature_maps(model: Detector, batch: Tensor, image_sizes: Tensor | None = None) -> dict[str, Tensor]:
+    """Every map by name, from the input onwards.
+
+    `stageN` is the map that the backbone's Nth stage adds, `branchN` one of HRNet's outputs, finest first, and
+    `levelN` one of the maps that the heads read, finest first.
+    """
+    named, maps = {}, [model.normalize(batch, image_sizes)]
+    for index in range(len(model.backbone.stage_layers)):
+        maps = model.backbone.run_stage(index, maps)
+        named[f"stage{index + 1}"] = maps[-1]
+    if isinstance(model.backbone, HRNet):
+        named |= {f"branch{index + 1}": x for index, x in enumerate(maps)}
+    return named | {f"level{index + 1}": x for index, x in enumerate(model.pyramid(maps))}
+
+
+def heat_maps(model: Detector, image: Tensor, layers: Sequence[str] | None = None) -> dict[str, Tensor]:
+    """For each named map, or all: its activations' length over the channels, as `[H, W]` in 0 to 1 over the image."""
+    check_images([image])
+    with evaluating(model):
+        batch, sizes = make_batch(model, [image])
+        maps = feature_maps(model, batch, sizes)
+    names = [layers] if isinstance(layers, str) else list(layers or maps)
+    if unknown := [name for name in names if name not in maps]:
+        raise FastdetError(f"{model.name} has no map {unknown[0]!r}. It has: {', '.join(maps)}")
+    return {name: _heat(maps[name], batch, model.input_size(*image.shape[1:]), image) for name in names}
+
+
+def _heat(activations: Tensor, batch: Tensor, unpadded: tuple[int, int], image: Tensor) -> Tensor:
+    strength = torch.linalg.vector_norm(activations.float(), dim=1, keepdim=True)
+    strength = F.interpolate(strength, batch.shape[2:], mode="bilinear")[..., : unpadded[0], : unpadded[1]]
+    heat = F.interpolate(strength, image.shape[1:], mode="bilinear")[0, 0].to(image.device)
+    # The floor keeps a flat map, such as a 1×1 one, from showing its rounding errors at full contrast.
+    return (heat - heat.min()) / (heat.max() - heat.min()).clamp(min=1e-3 * heat.max() + 1e-12)
+
+
+def draw_heat_map(image: Tensor, heat: Tensor, opacity: float = 0.5) -> Tensor:
+    """The uint8 image under a heat map that runs from blue at 0 to red at 1."""
+    from matplotlib import colormaps
+
+    colours = torch.from_numpy(colormaps["turbo"](heat.cpu().numpy(), bytes=True)[..., :3]).permute(2, 0, 1)
+    return torch.lerp(image.cpu().float(), colours.float(), opacity).round().byte()

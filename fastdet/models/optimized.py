@@ -1,0 +1,79 @@
+"""A detector prepared for inference: batch norms folded, weights packed, and one CUDA graph on a GPU."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NoReturn
+
+import torch
+from torch import Tensor
+
+from fastdet.errors import FastdetError
+from fastdet.models.checks import check_batch
+from fastdet.models.cuda_graph import GraphCache
+from fastdet.models.predict import predict_images
+from fastdet.nn.boxes import Candidates, Detections
+from fastdet.nn.conv import fold_batch_norms, pack_weights
+
+if TYPE_CHECKING:
+    from fastdet.models.detector import Detector
+
+
+class OptimizedDetector:
+    """What `Detector.optimize()` returns. It detects as the model did at that moment, in `dtype`, on its device.
+
+    It is not an `nn.Module` on purpose. Its weights are a private copy that nothing can train, load, move or save,
+    so the folded and packed forms can neither go stale nor end up in a checkpoint.
+    """
+
+    def __init__(self, model: Detector, dtype: torch.dtype | None = None) -> None:
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise FastdetError(f"dtype must be a floating-point torch dtype, got {dtype!r}")
+        self.name, self.config, self.class_names = model.name, model.config, list(model.class_names)
+        self.device, self.dtype = model.device, dtype or model.dtype
+        with self._inference():
+            self._model = copy.deepcopy(model).eval().requires_grad_(False)
+            fold_batch_norms(self._model)
+            pack_weights(self._model.to(self.dtype))
+        self._graphs = GraphCache(self._model, self.device) if self.device.type == "cuda" else None
+
+    def __call__(self, batch: Tensor, image_sizes: Tensor | None = None) -> Detections:
+        """As the model's own call. The result is the caller's to keep: later calls do not overwrite it."""
+        check_batch(batch, image_sizes, self.device)
+        inputs = (batch,) if image_sizes is None else (batch, image_sizes)
+        with self._inference():
+            run = self._model if self._graphs is None or len(batch) == 0 else self._graphs
+            return Detections(*run(*inputs))
+
+    def predict(self, images: Sequence[Tensor], batch_size: int | None = None) -> list[dict[str, Tensor]]:
+        return predict_images(self._model, self, images, batch_size)
+
+    def network(self, batch: Tensor, image_sizes: Tensor | None = None) -> Candidates:
+        """The first part of a call, run outside any graph."""
+        with self._inference():
+            return self._model.network(batch, image_sizes)
+
+    def postprocess(self, candidates: Candidates) -> Detections:
+        """The second part of a call, run outside any graph."""
+        with self._inference():
+            return self._model.postprocess(candidates)
+
+    def input_size(self, height: int, width: int) -> tuple[int, int]:
+        return self._model.input_size(height, width)
+
+    def padded_size(self, height: int, width: int) -> tuple[int, int]:
+        return self._model.padded_size(height, width)
+
+    def state_dict(self) -> NoReturn:
+        raise FastdetError("an optimized detector cannot be saved or copied: use the model that it was made from")
+
+    def __getstate__(self) -> NoReturn:
+        self.state_dict()
+
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        """The same modes whatever the caller's, since a graph outlives the call that captured it."""
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            yield

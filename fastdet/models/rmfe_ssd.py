@@ -1,0 +1,51 @@
+"""RMFE-SSD (Jia, Peng and Dai): SSD with a residual block on every map, two fusions, and attention on both."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from torch import Tensor, nn
+
+from fastdet.models.config import Bounds, Count
+from fastdet.models.ssd import SSD, SSDConfig
+from fastdet.nn.attention import Attention, attention
+from fastdet.nn.enhancement import ContextBlock, DeconvFusion, EnhancedFeatureBlock
+
+
+@dataclass(frozen=True, kw_only=True)
+class RMFESSDConfig(SSDConfig):
+    priors_per_cell: tuple[Count, ...] = (6, 6, 6, 6, 4, 4)
+    efb: bool = True
+    efb_split: Annotated[float, Bounds(0.125, 1)] = 0.75  # the share of the channels that is convolved
+    fusion: Literal["sum", "concat", "none"] = "sum"  # "none" leaves the CFBs out too
+    cfb: Literal["stacked", "5x5", "none"] = "stacked"  # its widest branch: two 3×3, or one 5×5
+    attention: Attention = "dab"
+
+
+class RMFESSD(SSD):
+    config: RMFESSDConfig
+
+    def _build_neck(self, channels: list[int]) -> list[int]:
+        config = self.config
+        inputs = channels if config.fusion == "none" else [channels[0], self.backbone.channels[1], *channels[1:]]
+        self.efbs = nn.ModuleList(
+            EnhancedFeatureBlock(c, config.efb_split) if config.efb else nn.Identity() for c in inputs
+        )
+        if config.fusion == "none":
+            super()._build_neck(channels)
+        else:
+            cfb = nn.Identity if config.cfb == "none" else ContextBlock
+            self.cfbs = nn.ModuleList(cfb(width, stacked=config.cfb == "stacked") for width in inputs[:4])
+            fusions = [DeconvFusion(inputs[i], inputs[i + 1], concat=config.fusion == "concat") for i in (0, 2)]
+            self.fusions = nn.ModuleList(fusions)
+            channels = [fusion.channels for fusion in fusions] + channels[2:]
+        self.attentions = nn.ModuleList(attention(config.attention, width) for width in channels[:2])
+        return channels
+
+    def pyramid(self, maps: list[Tensor]) -> list[Tensor]:
+        if self.config.fusion == "none":
+            levels = [efb(x) for efb, x in zip(self.efbs, super().pyramid(maps), strict=True)]
+        else:
+            maps = [efb(x) for efb, x in zip(self.efbs, self._trunk(maps), strict=True)]
+            conv4_3, conv5_3, conv7, conv8_2 = (cfb(maps[i]) for i, cfb in enumerate(self.cfbs))
+            levels = [self.fusions[0](conv4_3, conv5_3), self.fusions[1](conv7, conv8_2), *maps[3:]]
+        return [attend(levels[i]) for i, attend in enumerate(self.attentions)] + levels[2:]

@@ -1,0 +1,201 @@
+"""VGG16, ResNet and HRNet as a series of stages, the first few of which can be frozen and run on their own."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastdet.errors import FastdetError
+from fastdet.nn.conv import Conv, ConvSequence, conv_block
+
+_IMAGENET_WEIGHTS = {
+    "vgg16": "vgg16.tv_in1k",
+    "resnet50": "resnet50.tv_in1k",
+    "hrnet_w18": "hrnet_w18.ms_aug_in1k",
+    "hrnet_w32": "hrnet_w32.ms_in1k",
+    "hrnet_w40": "hrnet_w40.ms_in1k",
+}
+
+
+class Backbone(nn.Module):
+    """Each stage takes the list of maps that the one before returned. The first takes `[pixels]`."""
+
+    channels: tuple[int, ...]  # of the last stage's maps
+    stage_layers: tuple[tuple[str, ...], ...]  # the children that make up each stage
+    frozen_stages = 0
+    frozen_bn = False
+
+    def run_stage(self, index: int, maps: list[Tensor]) -> list[Tensor]:
+        raise NotImplementedError
+
+    def forward(self, maps: list[Tensor], start: int = 0, stop: int | None = None) -> list[Tensor]:
+        for index in range(start, len(self.stage_layers) if stop is None else stop):
+            maps = self.run_stage(index, maps)
+        return maps
+
+    def freeze(self, stages: int, batch_norm: bool = False) -> None:
+        """Fixes the first `stages` stages and, with `batch_norm`, the running statistics of the others."""
+        self.frozen_stages, self.frozen_bn = stages, batch_norm
+        self.requires_grad_(True)
+        for layer in self._frozen_layers():
+            layer.requires_grad_(False)
+        self.train(self.training)
+
+    def train(self, mode: bool = True) -> "Backbone":
+        super().train(mode)
+        for layer in self.children() if self.frozen_bn else self._frozen_layers():
+            layer.eval()
+        return self
+
+    def _frozen_layers(self) -> list[nn.Module]:
+        return [self.get_submodule(name) for stage in self.stage_layers[: self.frozen_stages] for name in stage]
+
+
+class VGG16(Backbone):
+    """VGG16 as SSD alters it. Returns conv4_3, conv5_3 and conv7; the sixth stage is conv6 and conv7."""
+
+    channels = (512, 512, 1024)
+    stage_layers = tuple((f"stage{number}",) for number in range(1, 7))
+
+    def __init__(self, pretrained: bool = False) -> None:
+        super().__init__()
+        self.stage1 = _vgg_stage([], 3, 64, 2)
+        self.stage2 = _vgg_stage([nn.MaxPool2d(2)], 64, 128, 2)
+        self.stage3 = _vgg_stage([nn.MaxPool2d(2)], 128, 256, 3)
+        self.stage4 = _vgg_stage([nn.MaxPool2d(2, ceil_mode=True)], 256, 512, 3)
+        self.stage5 = _vgg_stage([nn.MaxPool2d(2)], 512, 512, 3)
+        conv6, conv7 = conv_block(512, 1024, 3, dilation=6), conv_block(1024, 1024, 1)
+        self.stage6 = ConvSequence(nn.MaxPool2d(3, 1, 1), *conv6, *conv7)
+        if pretrained:
+            self._load(_from_timm("vgg16", pretrained))
+
+    def run_stage(self, index: int, maps: list[Tensor]) -> list[Tensor]:
+        kept = maps if index > 3 else []
+        return [*kept, getattr(self, f"stage{index + 1}")(maps[-1])]
+
+    @torch.no_grad()
+    def _load(self, classifier: Any) -> None:
+        """Copies the 13 convolutions, and subsamples conv6 and conv7 from the two fully connected layers."""
+        fc6, fc7 = classifier.pre_logits.fc1, classifier.pre_logits.fc2
+        sources = [(layer.weight, layer.bias) for layer in classifier.features if isinstance(layer, nn.Conv2d)]
+        sources += [(fc6.weight[::4, :, ::3, ::3], fc6.bias[::4]), (fc7.weight[::4, ::4], fc7.bias[::4])]
+        convs = [layer for layer in self.modules() if isinstance(layer, Conv)]
+        for conv, (weight, bias) in zip(convs, sources, strict=True):
+            conv.load_state_dict({"weight": weight, "bias": bias})
+
+
+def _vgg_stage(pool: list[nn.Module], inputs: int, width: int, depth: int) -> ConvSequence:
+    convs = [layer for channels in [inputs] + [width] * (depth - 1) for layer in conv_block(channels, width, 3)]
+    return ConvSequence(*pool, *convs)
+
+
+class _TimmBackbone(Backbone):
+    """Takes over a timm network's layers, under timm's names, and runs them fused."""
+
+    def __init__(self, network: Any, pretrained: bool) -> None:
+        super().__init__()
+        self.channels = tuple(network.feature_info.channels())
+        for name in (name for stage in self.stage_layers for name in stage):
+            self.add_module(name, _fused(getattr(network, name)))
+        if not pretrained:
+            self._initialize()
+
+    def _initialize(self) -> None:
+        """Keeps activations near unit size even with frozen statistics, under which timm's HRNet overflows fp16."""
+        for name, layer in self.named_modules():
+            if isinstance(layer, Conv):
+                layer.reset_parameters()
+            elif isinstance(layer, ResidualBlock):
+                nn.init.constant_(layer.steps()[-1][1].weight, 0.2)
+            elif isinstance(layer, nn.BatchNorm2d) and "fuse_layers" in name:
+                nn.init.constant_(layer.weight, 0.2)
+
+
+class ResNet(_TimmBackbone):
+    """Returns the maps at strides 4, 8, 16 and 32. The stem belongs to the first stage."""
+
+    stage_layers = (("conv1", "bn1", "maxpool", "layer1"), ("layer2",), ("layer3",), ("layer4",))
+    conv1: Conv
+    bn1: nn.Module
+    maxpool: nn.Module
+    layer1: nn.Module
+
+    def __init__(self, name: str, pretrained: bool = False) -> None:
+        super().__init__(_from_timm(name, pretrained, features_only=True, out_indices=(1, 2, 3, 4)), pretrained)
+
+    def run_stage(self, index: int, maps: list[Tensor]) -> list[Tensor]:
+        if index == 0:
+            return [self.layer1(self.maxpool(self.conv1(maps[0], self.bn1, relu=True)))]
+        return [*maps, getattr(self, f"layer{index + 1}")(maps[-1])]
+
+
+class HRNet(_TimmBackbone):
+    """Returns the four branches, at strides 4, 8, 16 and 32. The stem belongs to the first stage."""
+
+    stage_layers = (
+        ("conv1", "bn1", "conv2", "bn2", "layer1"),
+        ("transition1", "stage2"),
+        ("transition2", "stage3"),
+        ("transition3", "stage4"),
+    )
+    conv1: Conv
+    bn1: nn.Module
+    conv2: Conv
+    bn2: nn.Module
+    layer1: nn.Module
+
+    def __init__(self, name: str, pretrained: bool = False) -> None:
+        # Without feature_location="", timm appends layers of its classifier to every branch.
+        network = _from_timm(name, pretrained, features_only=True, feature_location="", out_indices=(1, 2, 3, 4))
+        super().__init__(network, pretrained)
+
+    def run_stage(self, index: int, maps: list[Tensor]) -> list[Tensor]:
+        if index == 0:
+            return [self.layer1(self.conv2(self.conv1(maps[0], self.bn1, relu=True), self.bn2, relu=True))]
+        transitions, stage = (getattr(self, name) for name in self.stage_layers[index])
+        return stage([layer(x) for layer, x in zip(transitions, [*maps, maps[-1]], strict=True)])
+
+
+class ResidualBlock(nn.Module):
+    """timm's basic or bottleneck block, on the same layers."""
+
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        self.depth = 3 if hasattr(block, "conv3") else 2
+        for name in (f"{kind}{step + 1}" for step in range(self.depth) for kind in ("conv", "bn")):
+            self.add_module(name, _fused(block.get_submodule(name)))
+        self.downsample = _fused(block.downsample) if isinstance(block.downsample, nn.Module) else nn.Identity()
+
+    def steps(self) -> list[tuple[Conv, nn.BatchNorm2d]]:
+        return [(getattr(self, f"conv{step + 1}"), getattr(self, f"bn{step + 1}")) for step in range(self.depth)]
+
+    def forward(self, input: Tensor) -> Tensor:
+        output = input
+        for step, (conv, norm) in enumerate(self.steps()):
+            output = conv(output, norm, relu=step + 1 < self.depth)
+        return output.add_(self.downsample(input)).relu_()
+
+
+def _fused(layer: nn.Module) -> nn.Module:
+    """Turns timm's convolutions, sequences and residual blocks into ours, with their weights and names."""
+    from timm.models.resnet import BasicBlock, Bottleneck
+
+    if isinstance(layer, BasicBlock | Bottleneck):
+        return ResidualBlock(layer)
+    children: Iterable[tuple[str, nn.Module]] = list(layer.named_children())
+    for name, child in children:
+        setattr(layer, name, _fused(child))
+    layer.__class__ = {nn.Conv2d: Conv, nn.Sequential: ConvSequence}.get(type(layer), type(layer))
+    return layer
+
+
+def _from_timm(name: str, pretrained: bool, **options: Any) -> Any:
+    import timm  # takes seconds, and an SSD loaded from a checkpoint never needs it
+
+    try:
+        return timm.create_model(_IMAGENET_WEIGHTS[name], pretrained=pretrained, **options)
+    except (OSError, RuntimeError) as error:
+        if not pretrained:
+            raise
+        raise FastdetError(f"could not get the ImageNet weights timm/{_IMAGENET_WEIGHTS[name]}: {error}") from error

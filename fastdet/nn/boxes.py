@@ -1,0 +1,108 @@
+"""Box coding and the padded forms in which boxes travel. Boxes are `(x1, y1, x2, y2)` in pixels, with no +1."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+_MAX_LOG_SCALE = math.log(1000 / 16)
+
+
+class Detections(NamedTuple):
+    """A batch's detections, best first. Rows past `counts[b]` hold zeros and label -1."""
+
+    boxes: Tensor  # [B, K, 4]
+    scores: Tensor  # [B, K]
+    labels: Tensor  # [B, K], from 0
+    counts: Tensor  # [B]
+
+
+class Targets(NamedTuple):
+    """A batch's ground truth. Rows past `counts[b]` are padding and may hold anything."""
+
+    boxes: Tensor  # [B, G, 4], in the batch's pixels
+    labels: Tensor  # [B, G], from 0
+    counts: Tensor  # [B]
+
+    @classmethod
+    def pad(cls, targets: Sequence[Mapping[str, Tensor]]) -> "Targets":
+        """Stacks one dict of `boxes` and `labels` per image."""
+        boxes = pad_sequence([target["boxes"].reshape(-1, 4).float() for target in targets], batch_first=True)
+        labels = pad_sequence([target["labels"].long() for target in targets], batch_first=True)
+        return cls(boxes, labels, torch.tensor([len(target["labels"]) for target in targets], device=boxes.device))
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "Targets":
+        return Targets(*(tensor.to(device, non_blocking=non_blocking) for tensor in self))
+
+
+class Candidates(NamedTuple):
+    """What a network predicts, before decoding and suppression."""
+
+    priors: Tensor  # [N, 4] or [B, N, 4]: the boxes that `deltas` move
+    deltas: Tensor  # [B, N, 4]
+    logits: Tensor  # [B, N, 1 + classes], background first
+    image_sizes: Tensor  # [B, 2], (height, width)
+
+
+@dataclass(frozen=True)
+class BoxCoder:
+    """Writes a box as its offset from a prior's centre and the log of its relative size, each over a deviation.
+
+    Decoding grows a side by at most 62.5 times. With `limit_shrink` it also shrinks one by at most that much.
+    """
+
+    centre_std: float = 1.0
+    size_std: float = 1.0
+    limit_shrink: bool = True
+
+    def encode(self, boxes: Tensor, priors: Tensor) -> Tensor:
+        centres, sizes = _centres_and_sizes(boxes)
+        prior_centres, prior_sizes = _centres_and_sizes(priors)
+        offsets = (centres - prior_centres) / prior_sizes
+        return torch.cat([offsets / self.centre_std, (sizes / prior_sizes).log() / self.size_std], -1)
+
+    def decode(self, deltas: Tensor, priors: Tensor) -> Tensor:
+        deltas = at_least_float(deltas)
+        prior_centres, prior_sizes = _centres_and_sizes(priors)
+        centres = prior_centres + deltas[..., :2] * self.centre_std * prior_sizes
+        lowest = -_MAX_LOG_SCALE if self.limit_shrink else None
+        halves = 0.5 * prior_sizes * (deltas[..., 2:] * self.size_std).clamp(lowest, _MAX_LOG_SCALE).exp()
+        return torch.cat([centres - halves, centres + halves], -1)
+
+
+def _centres_and_sizes(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    return 0.5 * (boxes[..., :2] + boxes[..., 2:]), boxes[..., 2:] - boxes[..., :2]
+
+
+def at_least_float(tensor: Tensor) -> Tensor:
+    """Half precision resolves a pixel only up to 2,048 (256 in bf16), so boxes and scores leave it."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def clip_boxes(boxes: Tensor, image_sizes: Tensor) -> Tensor:
+    """Clips `[B, N, 4]` boxes to each image's `(height, width)`."""
+    return torch.minimum(boxes.clamp(min=0), image_sizes.flip(-1).repeat(1, 2)[:, None].to(boxes.dtype))
+
+
+def has_area(boxes: Tensor) -> Tensor:
+    return (boxes[..., 2:] > boxes[..., :2]).all(-1)
+
+
+def take_rows(rows: Tensor, indices: Tensor) -> Tensor:
+    """`rows[b, indices[b, k]]`, for rows `[B, N, D]` and indices `[B, K]`."""
+    return rows.gather(1, indices[..., None].expand(-1, -1, rows.shape[-1]))
+
+
+def is_filled(counts: Tensor, length: int) -> Tensor:
+    """`[B, length]`: which rows of a padded tensor are real."""
+    return torch.arange(length, device=counts.device) < counts[:, None]
+
+
+def as_rois(boxes: Tensor, valid: Tensor) -> Tensor:
+    """`[B × N, 5]` RoIs from `[B, N, 4]` boxes. Rows that are not `valid` get image -1, which RoIAlign skips."""
+    images = torch.arange(boxes.shape[0], device=boxes.device, dtype=boxes.dtype)[:, None]
+    return torch.cat([torch.where(valid, images, -1)[..., None], boxes], -1).flatten(0, 1)
