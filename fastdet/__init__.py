@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from fastdet import data, dehaze, evaluation, interop, models, nn, ops, training
     from fastdet.loading import load
 
+__version__ = "0.1.0"
 __all__ = ["data", "dehaze", "evaluation", "interop", "load", "models", "nn", "ops", "training"]
 
 
@@ -14,8 +15,6 @@ def __getattr__(name: str) -> Any:
     # Imported on first use, so that someone who wants only the ops does not wait for torchvision and timm.
     if name == "load":
         return importlib.import_module("fastdet.loading").load
-    if name == "__version__":
-        return importlib.import_module("importlib.metadata").version("fastdet")
     if name in __all__:
         return importlib.import_module(f"fastdet.{name}")
     raise AttributeError(f"module 'fastdet' has no attribute {name!r}")

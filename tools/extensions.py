@@ -67,7 +67,9 @@ def module(torch: Torch, name: str, kernels: Sequence[Object], linker: Sequence[
     """Joins one device's kernels with the bindings, which every module shares, and an entry point."""
     python = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
     entry = host_objects(torch, sources("module.cpp"), name, ["-O0", f"-DFASTDET_MODULE={name}", *python])
-    bindings = host_objects(torch, sources("binding.cpp"), "bindings", ["-O2"])
+    folders = {CSRC / "common", *(item.source.parent for item in kernels)}
+    files = [file for file in sources("binding.cpp") if file.parent in folders]
+    bindings = host_objects(torch, files, "bindings", ["-O2"])
     # libtorch brings in libtorch_cuda where there is one, so a CPU-only torch can build the CUDA module too.
     keep = "--no-as-needed" if sys.platform == "linux" else "-undefined,dynamic_lookup"
     libraries = [flag for part in keep.split(",") for flag in ("-Xlinker", part)]
@@ -89,7 +91,7 @@ def cuda_objects(torch: Torch, nvcc: str, architectures: Sequence[int], flags: S
     targets.append(f"-gencode=arch=compute_{max(architectures)},code=compute_{max(architectures)}")  # for later cards
     command = [nvcc, *STANDARD, "-O3", "-DUSE_CUDA", "--expt-relaxed-constexpr", "-Wno-deprecated-gpu-targets"]
     command += [f"-Xcompiler={','.join(HOST)}", *targets, *flags, f"-I{CSRC}", "-isystem", str(torch.include)]
-    variant = "sm_" + "_".join(map(str, architectures))
+    variant = "_".join(["sm", *map(str, architectures)]) + ("_checked" if flags else "")
     return [Object(file, variant, command) for file in sources("*cuda.cu")]
 
 

@@ -63,9 +63,13 @@ def _parse_architectures(text: str) -> list[int]:
     return architectures
 
 
+def known_architectures(nvcc: str) -> list[int]:
+    return sorted(int(code) for code in re.findall(r"sm_(\d+)\b", _output(nvcc, "--list-gpu-code")))
+
+
 def choose_architectures(nvcc: str) -> list[int]:
     """Those of `TORCH_CUDA_ARCH_LIST`, else those of this machine's GPUs, else the common ones."""
-    known = sorted(int(code) for code in re.findall(r"sm_(\d+)\b", _output(nvcc, "--list-gpu-code")))
+    known = known_architectures(nvcc)
     if not known:
         raise SystemExit(f"{nvcc} does not run, or is too old. Set CUDA_HOME to a CUDA 12 or 13 toolkit.")
     wanted = _parse_architectures(os.environ.get("TORCH_CUDA_ARCH_LIST", "")) or _installed_gpus()

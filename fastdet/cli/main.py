@@ -6,9 +6,12 @@ from collections.abc import Sequence
 
 import typer
 
+from fastdet.cli.check import check
 from fastdet.cli.data import data
 from fastdet.cli.dehaze import dehaze, train_dehazer
 from fastdet.cli.fog import fog
+from fastdet.cli.info import info
+from fastdet.cli.train import train
 from fastdet.errors import FastdetError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -19,6 +22,11 @@ def _fastdet() -> None:
     """Fast kernels for object detection, and detectors built on them."""
 
 
+app.command()(info)
+app.command()(check)
+
+
+app.command()(train)
 app.command()(data)
 app.command()(fog)
 app.command()(dehaze)

@@ -25,7 +25,8 @@ def conv3x3(
     """A stride-1, padding-1 convolution of `[B, C, H, W]` with `[K, C, 3, 3]`, and a ReLU if asked.
 
     fp32 maps on an AVX2 or AVX-512 processor take fastdet's kernel and come back channels_last. The rest (GPUs, other
-    dtypes, tiny maps, under 8 channels, export) take `F.conv2d`. `packed`, from `pack_conv3x3(weight)`, saves reordering constant weights.
+    dtypes, tiny maps, under 8 channels, export) take `F.conv2d`. `packed`, from `pack_conv3x3(weight)`, saves
+    reordering constant weights on each call.
     """
     if weight.dim() != 4 or weight.shape[2:] != (3, 3):
         raise RuntimeError(f"conv3x3: weight must have shape [*, *, 3, 3], got {list(weight.shape)}")

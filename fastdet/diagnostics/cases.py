@@ -1,0 +1,106 @@
+"""A small, seeded call of every op, written once for both `fastdet.ops` and `fastdet.ops.reference`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from fastdet.ops import ChainLayer, ChainNorm
+
+
+@dataclass
+class Inputs:
+    """Draws the same values whatever the device and dtype, so that the reference can get them in float64."""
+
+    device: torch.device
+    stored: torch.dtype  # the dtype under test, whose rounding the values carry
+    dtype: torch.dtype
+    layout: torch.memory_format
+
+    def __post_init__(self) -> None:
+        self.generator = torch.Generator().manual_seed(0)
+        self.leaves: list[Tensor] = []
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.generator).to(self.device)
+
+    def integers(self, below: int, *shape: int) -> Tensor:
+        return (self.uniform(*shape) * below).long()
+
+    def normal(self, *shape: int, scale: float = 1.0) -> Tensor:
+        values = (torch.randn(shape, generator=self.generator) * scale).to(self.stored).to(self.device, self.dtype)
+        return values.contiguous(memory_format=self.layout) if len(shape) == 4 else values
+
+    def boxes(self, *shape: int) -> Tensor:
+        corner = self.uniform(*shape, 2) * 100
+        return torch.cat([corner, corner + 4 + self.uniform(*shape, 2) * 60], -1)
+
+    def rois(self, count: int) -> Tensor:
+        return torch.cat([self.integers(2, count, 1), self.boxes(count)], 1)
+
+    def leaf(self, tensor: Tensor) -> Tensor:
+        """Marks a tensor whose gradient is compared too."""
+        self.leaves.append(tensor.requires_grad_())
+        return tensor
+
+    def features(self, *shape: int, scale: float = 1.0) -> Tensor:
+        return self.leaf(self.normal(*shape, scale=scale))
+
+
+Case = Callable[[ModuleType, Inputs], Tensor | tuple[Tensor, ...]]
+
+
+def _multiclass_nms(ops: ModuleType, x: Inputs, method: str) -> tuple[Tensor, ...]:
+    boxes, scores = x.boxes(2, 700), x.uniform(2, 700, 3)
+    return ops.multiclass_nms(boxes, scores, score_threshold=0.4, iou_threshold=0.45, max_detections=60, method=method)
+
+
+def _match_priors(ops: ModuleType, x: Inputs, force: str) -> Tensor:
+    counts = torch.tensor([9, 0, 4], device=x.device)
+    return ops.match_priors(x.boxes(1500), x.boxes(3, 9), counts, positive_iou=0.6, negative_iou=0.4, force=force)
+
+
+def _multiscale_roi_align(ops: ModuleType, x: Inputs) -> Tensor:
+    levels = [x.features(2, 24, 160 // stride, 168 // stride) for stride in (4, 8, 16)]
+    return ops.multiscale_roi_align(levels, x.rois(30), 7, [4, 8, 16], finest_scale=12)
+
+
+def _chain(ops: ModuleType, x: Inputs, training: bool) -> Tensor:
+    def norm(channels: int) -> ChainNorm:
+        mean, variance = x.normal(channels, scale=0.1), x.normal(channels).abs() + 0.5
+        return ChainNorm(mean, variance, x.features(channels), x.features(channels), training)
+
+    layers = [
+        ChainLayer(
+            norm(width), x.features(48, width, 1, 1, scale=0.1), norm(48), x.features(12, 48, 3, 3, scale=0.05), i
+        )
+        for i, width in enumerate((40, 52, 64), start=1)
+    ]
+    return ops.dilated_conv_chain(x.features(2, 40, 9, 10), layers, x.features(40, 76, 1, 1, scale=0.1), x.features(40))
+
+
+# Their reference runs in float32 too, since which box passes a threshold depends on the precision.
+BOX_CASES: dict[str, Case] = {
+    "nms": lambda ops, x: ops.nms(x.boxes(1500), x.uniform(1500), 0.5),
+    "batched_nms": lambda ops, x: ops.batched_nms(x.boxes(700), x.uniform(700), x.integers(5, 700), 0.5),
+    "soft_nms": lambda ops, x: ops.soft_nms(x.boxes(300), x.uniform(300), 0.3, min_score=0.05),
+    "multiclass_nms, hard": partial(_multiclass_nms, method="hard"),
+    "multiclass_nms, linear": partial(_multiclass_nms, method="linear"),
+    "match_priors, bipartite": partial(_match_priors, force="bipartite"),
+    "match_priors, best": partial(_match_priors, force="best"),
+    "hard_negative_mask": lambda ops, x: ops.hard_negative_mask(x.uniform(2, 3000), x.integers(21, 2, 3000) // 20 - 1),
+    "complete_box_iou_loss": lambda ops, x: ops.complete_box_iou_loss(x.leaf(x.boxes(300)), x.leaf(x.boxes(300))),
+}
+
+# Checked in each layout, in full and in half precision.
+FEATURE_CASES: dict[str, Case] = {
+    "roi_align": lambda ops, x: ops.roi_align(x.features(2, 24, 40, 42), x.rois(30), 7, 0.25, 2),
+    "multiscale_roi_align": _multiscale_roi_align,
+    "upsample_concat": lambda ops, x: ops.upsample_concat([x.features(2, 16, 19, 19), x.features(2, 24, 10, 10)]),
+    "dilated_conv_chain, running statistics": partial(_chain, training=False),
+    "dilated_conv_chain, batch statistics": partial(_chain, training=True),
+    "conv3x3": lambda ops, x: ops.conv3x3(x.features(2, 18, 13, 14), x.features(20, 18, 3, 3), x.features(20)),
+}
