@@ -6,6 +6,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from fastdet.ops._library import layout_of
+
 
 def promoted(maps: Sequence[Tensor], name: str) -> list[Tensor]:
     """`maps` in their common dtype, as `torch.cat` would choose it. Under autocast, layers return different ones."""
@@ -23,8 +25,8 @@ def promoted(maps: Sequence[Tensor], name: str) -> list[Tensor]:
 def is_channels_last(maps: Sequence[Tensor]) -> bool:
     """The layout of the first map that has one: a single channel or pixel fits both. The bindings use the same rule."""
     for x in maps:
-        if x.dim() == 4 and x.shape[1] > 1 and x.shape[2] * x.shape[3] > 1:
-            return bool(x.stride(1) < x.stride(3 if x.shape[3] > 1 else 2))
+        if x.shape[1] > 1 and (x.shape[2] > 1 or x.shape[3] > 1):
+            return layout_of(x) == torch.channels_last
     return False
 
 
