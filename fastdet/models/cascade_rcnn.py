@@ -50,6 +50,14 @@ class CascadeConfig(DetectorConfig):
         if self.short_side > self.long_side:
             raise FastdetError(f"short_side ({self.short_side}) must not exceed long_side ({self.long_side})")
 
+    def input_size(self, height: int, width: int) -> tuple[int, int]:
+        scale = min(self.short_side / min(height, width), self.long_side / max(height, width))
+        return max(1, int(height * scale + 0.5)), max(1, int(width * scale + 0.5))
+
+    def padded_size(self, height: int, width: int) -> tuple[int, int]:
+        """Multiples of the backbone's stride, and at least one cell of the coarsest level."""
+        return max(64, (height + 31) // 32 * 32), max(64, (width + 31) // 32 * 32)
+
 
 class CascadeRCNN(Detector):
     """Takes batches of any size, and pads them as `padded_size` says."""
@@ -68,14 +76,6 @@ class CascadeRCNN(Detector):
 
     def pyramid(self, maps: list[Tensor]) -> list[Tensor]:
         return self.neck(maps)
-
-    def input_size(self, height: int, width: int) -> tuple[int, int]:
-        scale = min(self.config.short_side / min(height, width), self.config.long_side / max(height, width))
-        return max(1, int(height * scale + 0.5)), max(1, int(width * scale + 0.5))
-
-    def padded_size(self, height: int, width: int) -> tuple[int, int]:
-        """Multiples of the backbone's stride, and at least one cell of the coarsest level."""
-        return max(64, (height + 31) // 32 * 32), max(64, (width + 31) // 32 * 32)
 
     def fit_priors(self, box_sizes: Tensor, labels: Tensor | None = None) -> dict[str, Any]:
         return {"anchor_sizes": fit_sizes(self.config.anchor_sizes, self._shapes, STRIDES, box_sizes, labels)}

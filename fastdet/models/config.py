@@ -42,6 +42,14 @@ class DetectorConfig:
         for field in fields(self):
             object.__setattr__(self, field.name, _checked(field.name, getattr(self, field.name), hints[field.name]))
 
+    def input_size(self, height: int, width: int) -> tuple[int, int]:
+        """The size that an image is resized to."""
+        raise NotImplementedError
+
+    def padded_size(self, height: int, width: int) -> tuple[int, int]:
+        """The size that a resized image is padded to."""
+        return height, width
+
     def updated(self: Config, options: Mapping[str, Any]) -> Config:
         """A copy with some options changed."""
         known = [field.name for field in fields(self)]

@@ -136,25 +136,26 @@ class Detector(nn.Module):
         """Returns a faster, inference-only snapshot of this model on its device. This model is left as it is."""
         return OptimizedDetector(self, dtype)
 
-    def with_options(self, **options: Any) -> "Detector":
-        """A new model with some options changed and this one's weights.
+    def with_options(self, *, class_names: Sequence[str] | None = None, **options: Any) -> "Detector":
+        """A new model with other classes or options, and this one's weights.
 
-        Only the predictors may change shape. With another `num_classes` they keep their box rows and start their class
-        rows afresh.
+        Only the predictors may change shape. They keep their box rows and the rows of classes that keep their name.
         """
+        if class_names is not None:
+            options.setdefault("num_classes", len(class_names))
         model = type(self)(self.name, self.config.updated(options)).to(self.device, self.dtype)
-        transfer_weights(self, model)
-        if model.config.num_classes == self.config.num_classes:
-            model.class_names = self.class_names
+        if class_names is None and model.config.num_classes == self.config.num_classes:
+            class_names = self.class_names
+        if class_names is not None:
+            model.class_names = class_names
+        transfer_weights(self, model, class_names or [])
         return model.train(self.training)
 
     def input_size(self, height: int, width: int) -> tuple[int, int]:
-        """The size that an image is resized to."""
-        raise NotImplementedError
+        return self.config.input_size(height, width)
 
     def padded_size(self, height: int, width: int) -> tuple[int, int]:
-        """The size that a resized image is padded to."""
-        return height, width
+        return self.config.padded_size(height, width)
 
     def fit_priors(self, box_sizes: Tensor, labels: Tensor | None = None) -> dict[str, Any]:
         """Options that suit the priors to boxes of `(width, height)`, `[N, 2]`, measured after resizing.

@@ -44,6 +44,9 @@ class SSDConfig(DetectorConfig):
                 f"priors_per_cell must be {maps} numbers out of {list(allowed)}, got {self.priors_per_cell}"
             )
 
+    def input_size(self, height: int, width: int) -> tuple[int, int]:
+        return self.size, self.size
+
 
 class SSD(Detector):
     """A batch of another size than `config.size` is stretched to it; boxes stay in the batch's pixels."""
@@ -73,9 +76,6 @@ class SSD(Detector):
     def pyramid(self, maps: list[Tensor]) -> list[Tensor]:
         conv4_3, _, *deeper = self._trunk(maps)
         return [self.norm(conv4_3), *deeper]
-
-    def input_size(self, height: int, width: int) -> tuple[int, int]:
-        return self.config.size, self.config.size
 
     def fit_priors(self, box_sizes: Tensor, labels: Tensor | None = None) -> dict[str, Any]:
         steps = _STEPS[self.config.size]

@@ -1,7 +1,8 @@
-"""Carries weights over to a model with other options."""
+"""Carries weights over to a model with other classes or options."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,18 +14,29 @@ if TYPE_CHECKING:
 
 
 @torch.no_grad()
-def transfer_weights(source: Detector, target: Detector) -> None:
+def transfer_weights(source: Detector, target: Detector, class_names: Sequence[str]) -> None:
     """Copies every weight, except the rows of a predictor whose meaning has changed."""
+    old_rows, new_rows = _shared_rows(source.class_names, class_names)
     old_weights, new_weights = source.state_dict(), target.state_dict()
     for key in sorted(old_weights.keys() | new_weights.keys()):
         old, new = old_weights.get(key), new_weights.get(key)
-        if old is None or new is None or old.shape[".predictor" in key :] != new.shape[".predictor" in key :]:
+        fixed = slice(1 if ".predictor" in key else 0, None)
+        if old is None or new is None or old.shape[fixed] != new.shape[fixed]:
             raise FastdetError(f"these options change the layers of {source.name}, so its weights do not fit: {key}")
-        if not key.startswith("head.") or ".predictor" not in key:
-            if old.shape == new.shape:  # a proposal network with more anchors starts afresh
-                new.copy_(old)
-            continue
-        old, new = (x.unflatten(0, (-1, 5 + model.config.num_classes)) for x, model in ((old, source), (new, target)))
-        if len(old) == len(new):  # the same priors in a cell
-            rows = slice(None if old.shape == new.shape else 4)
-            new[:, rows] = old[:, rows]
+        if key.startswith("head.") and ".predictor" in key:
+            old = old.unflatten(0, (-1, 5 + source.config.num_classes))
+            new = new.unflatten(0, (-1, 5 + target.config.num_classes))
+            if len(old) == len(new):  # with other priors in a cell, the whole predictor starts afresh
+                new[:, new_rows] = old[:, old_rows]
+        elif old.shape == new.shape:  # as does a proposal network's, with other anchors
+            new.copy_(old)
+
+
+def _shared_rows(old_names: Sequence[str], new_names: Sequence[str]) -> tuple[list[int], list[int]]:
+    """Where a prior's deltas and kept classes lie before and after. The background is kept if any class is."""
+    if list(old_names) == list(new_names):  # by position, as a name may be repeated
+        return list(range(5 + len(old_names))), list(range(5 + len(old_names)))
+    labels = {name: label for label, name in enumerate(old_names)}
+    kept = [(5 + labels[name], 5 + label) for label, name in enumerate(new_names) if name in labels]
+    common = list(range(5 if kept else 4))
+    return common + [old for old, _ in kept], common + [new for _, new in kept]

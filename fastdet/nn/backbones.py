@@ -1,6 +1,5 @@
 """VGG16, ResNet and HRNet as a series of stages, the first few of which can be frozen and run on their own."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -76,10 +75,13 @@ class VGG16(Backbone):
 
     @torch.no_grad()
     def _load(self, classifier: Any) -> None:
-        """Copies the 13 convolutions, and subsamples conv6 and conv7 from the two fully connected layers."""
+        """Copies the 13 convolutions, and subsamples conv6 and conv7 from the two fully connected layers.
+
+        The weights that remain are scaled up by the share left out, or conv7 would be too faint to learn from.
+        """
         fc6, fc7 = classifier.pre_logits.fc1, classifier.pre_logits.fc2
         sources = [(layer.weight, layer.bias) for layer in classifier.features if isinstance(layer, nn.Conv2d)]
-        sources += [(fc6.weight[::4, :, ::3, ::3], fc6.bias[::4]), (fc7.weight[::4, ::4], fc7.bias[::4])]
+        sources += [(fc6.weight[::4, :, ::3, ::3] * 49 / 9, fc6.bias[::4]), (fc7.weight[::4, ::4] * 4, fc7.bias[::4])]
         convs = [layer for layer in self.modules() if isinstance(layer, Conv)]
         for conv, (weight, bias) in zip(convs, sources, strict=True):
             conv.load_state_dict({"weight": weight, "bias": bias})
@@ -95,7 +97,6 @@ class _TimmBackbone(Backbone):
 
     def __init__(self, network: Any, pretrained: bool) -> None:
         super().__init__()
-        self.channels = tuple(network.feature_info.channels())
         for name in (name for stage in self.stage_layers for name in stage):
             self.add_module(name, _fused(getattr(network, name)))
         if not pretrained:
@@ -122,7 +123,9 @@ class ResNet(_TimmBackbone):
     layer1: nn.Module
 
     def __init__(self, name: str, pretrained: bool = False) -> None:
-        super().__init__(_from_timm(name, pretrained, features_only=True, out_indices=(1, 2, 3, 4)), pretrained)
+        network = _from_timm(name, pretrained)
+        super().__init__(network, pretrained)
+        self.channels = tuple(info["num_chs"] for info in network.feature_info[1:])
 
     def run_stage(self, index: int, maps: list[Tensor]) -> list[Tensor]:
         if index == 0:
@@ -146,8 +149,9 @@ class HRNet(_TimmBackbone):
     layer1: nn.Module
 
     def __init__(self, name: str, pretrained: bool = False) -> None:
-        # Without feature_location="", timm appends layers of its classifier to every branch.
-        network = _from_timm(name, pretrained, features_only=True, feature_location="", out_indices=(1, 2, 3, 4))
+        # The classifier's layers are dropped either way, but timm warns of every weight that it has no layer for.
+        network = _from_timm(name, pretrained, head="classification" if pretrained else "")
+        self.channels = tuple(network.stage4_cfg["num_channels"])
         super().__init__(network, pretrained)
 
     def run_stage(self, index: int, maps: list[Tensor]) -> list[Tensor]:
@@ -183,8 +187,7 @@ def _fused(layer: nn.Module) -> nn.Module:
 
     if isinstance(layer, BasicBlock | Bottleneck):
         return ResidualBlock(layer)
-    children: Iterable[tuple[str, nn.Module]] = list(layer.named_children())
-    for name, child in children:
+    for name, child in list(layer.named_children()):
         setattr(layer, name, _fused(child))
     layer.__class__ = {nn.Conv2d: Conv, nn.Sequential: ConvSequence}.get(type(layer), type(layer))
     return layer
