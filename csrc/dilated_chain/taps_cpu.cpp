@@ -1,0 +1,56 @@
+// The shifts that turn a stage's nine sets of outputs into a dilated 3×3 convolution. Each pixel gathers its own row.
+#include "common/cpu.h"
+#include "dilated_chain/dilated_chain.h"
+
+namespace fastdet::dilated_chain {
+namespace {
+
+constexpr int kGrain = 512;
+
+// Calls `body(pixel, neighbours)` for every pixel.
+template <class Body>
+void for_each_pixel(const Taps& p, const Body& body) {
+  parallel_for(p.pixels, kGrain, [&](int64_t begin, int64_t end) {
+    for (int pixel = begin; pixel < end; ++pixel) {
+      const int y = pixel / p.width % p.height, x = pixel % p.width;
+      int64_t neighbours[kTaps];
+#pragma GCC unroll 9
+      for (int tap = 0; tap < kTaps; ++tap) neighbours[tap] = p.neighbour(pixel, y, x, tap);
+      body(int64_t{pixel}, neighbours);
+    }
+  });
+}
+
+}  // namespace
+
+void run(const SumTaps& p, Context&) {
+  dispatch_math(p.math, [&]<class M>(M) {
+    for_each_pixel(p, [&, growth = p.growth](int64_t pixel, const int64_t* neighbours) {
+      M* __restrict__ target = static_cast<M*>(p.grown) + pixel * p.grown_stride;
+      std::fill_n(target, growth, M{0});
+      for (int tap = 0; tap < kTaps; ++tap) {
+        if (neighbours[tap] < 0) continue;
+        const M* __restrict__ source = static_cast<const M*>(p.taps) + (neighbours[tap] * kTaps + tap) * growth;
+        for (int g = 0; g < growth; ++g) target[g] += source[g];
+      }
+    });
+  });
+}
+
+void run(const SpreadTaps& p, Context&) {
+  dispatch_math(p.math, [&]<class M>(M) {
+    for_each_pixel(p, [&, growth = p.growth](int64_t pixel, const int64_t* neighbours) {
+      M* target = static_cast<M*>(p.taps) + pixel * kTaps * growth;
+      for (int tap = 0; tap < kTaps; ++tap, target += growth) {
+        const int64_t reader = neighbours[kTaps - 1 - tap];
+        if (reader < 0) {
+          std::fill_n(target, growth, M{0});
+        } else {
+          std::copy_n(static_cast<const M*>(p.grown) + reader * p.grown_stride, growth, target);
+        }
+      }
+    });
+  });
+}
+
+}  // namespace fastdet::dilated_chain

@@ -1,0 +1,208 @@
+"""The torch op behind `dilated_conv_chain`: fused kernels for the layers, and the library for the last convolution.
+
+csrc/dilated_chain/dilated_chain.h describes the flat `parameters` and `running`. Besides the output, the op returns what
+its backward needs: the table of folded norms, every bottleneck before its norm, and the grown channels.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastdet.ops import triton
+from fastdet.ops._library import define, layout_of, library
+
+TABLE_ROWS, MEAN_ROW, VARIANCE_ROW = 5, 0, 4
+AUTO, NATIVE, TRITON = range(3)
+
+
+class Plan(NamedTuple):
+    """The last arguments of every op here. `training` and `eps` have an entry per norm."""
+
+    growth: int
+    bottleneck: int
+    dilations: list[int]
+    training: list[int]
+    eps: list[float]
+
+
+_PLAN = "int growth, int bottleneck, int[] dilations, int[] training, float[] eps"
+_START = "Tensor input, Tensor parameters"
+define(f"_chain_fold({_START}, Tensor running, {_PLAN}) -> Tensor")
+define(f"_chain_shares({_START}, Tensor table, {_PLAN}) -> Tensor")
+define(f"_chain_grow({_START}, Tensor(a!) table, Tensor(b!) hidden, {_PLAN}) -> Tensor")
+define(
+    f"_chain_backward({_START}, Tensor table, Tensor hidden, Tensor grown, Tensor(a!) grad_input, "
+    f"Tensor(b!) grad_grown, {_PLAN}) -> Tensor"
+)
+library.define(
+    f"dilated_conv_chain({_START}, Tensor running, Tensor weight, Tensor? bias, int kernel, {_PLAN}) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+library.define(
+    f"dilated_conv_chain_backward(Tensor grad, {_START}, Tensor weight, Tensor table, Tensor hidden, Tensor grown, "
+    f"{_PLAN}) -> (Tensor, Tensor, Tensor, Tensor)",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+
+
+def check(
+    name: str, tensor: Tensor, shape: tuple[int | None, ...], like: Tensor, dtype: torch.dtype | None = None
+) -> None:
+    """Raises unless `tensor` is a float tensor of `shape`, where None is any size, on `like`'s device."""
+    if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or dtype not in (None, tensor.dtype):
+        got = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise TypeError(f"dilated_conv_chain: {name} must be a {dtype or 'floating-point'} tensor, got {got}")
+    sizes = tensor.shape
+    if sizes != shape and (
+        len(sizes) != len(shape) or any(n is not None and n != m for n, m in zip(shape, sizes, strict=True))
+    ):
+        wanted = ", ".join("*" if n is None else str(n) for n in shape)
+        raise ValueError(f"dilated_conv_chain: {name} must have shape [{wanted}], got {list(sizes)}")
+    if tensor.device != like.device:
+        raise ValueError(f"dilated_conv_chain: {name} must be on {like.device} like input, got {tensor.device}")
+
+
+def _check_projection(input: Tensor, weight: Tensor, plan: Plan) -> None:
+    check("input", input, (None,) * 4, input)
+    check("weight", weight, (None, input.shape[1] + len(plan.dilations) * plan.growth, 1, 1), input)
+
+
+def uses_triton(kernel: int, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the Triton kernel reads the input, when convolutions run in `dtype`."""
+    if kernel not in (AUTO, NATIVE, TRITON):
+        raise ValueError(f"dilated_conv_chain: kernel must be 0, 1 or 2, got {kernel}")
+    if kernel == AUTO:
+        # Full fp32 costs tensor cores three passes, which leaves them little lead over the CUDA kernel.
+        return (
+            device.type == "cuda"
+            and not triton.obstacle(device, dtype)
+            and (dtype != torch.float32 or triton.allows_tf32())
+        )
+    if kernel == TRITON and (obstacle := triton.obstacle(device, dtype)):
+        raise ValueError(f'dilated_conv_chain: implementation="triton" {obstacle}')
+    return kernel == TRITON
+
+
+def _forward(
+    input: Tensor, parameters: Tensor, running: Tensor, weight: Tensor, bias: Tensor | None, kernel: int, *rest: Any
+) -> tuple[Tensor, ...]:
+    plan = Plan(*rest)
+    _check_projection(input, weight, plan)
+    if bias is not None:
+        check("bias", bias, (weight.shape[0],), input, weight.dtype)
+    if input.numel() == 0:
+        return tuple(x.zero_() for x in _forward_outputs(input, parameters, running, weight, bias, kernel, *plan))
+    layout = layout_of(input)
+    input = input.contiguous(memory_format=layout)
+    table = torch.ops.fastdet._chain_fold(input, parameters, running, *plan)
+    if uses_triton(kernel, input.device, weight.dtype):
+        from fastdet.ops.triton.dilated_chain import input_shares
+
+        hidden = input_shares(input, table, parameters, plan.growth, plan.bottleneck, len(plan.dilations), weight.dtype)
+    else:
+        hidden = torch.ops.fastdet._chain_shares(input, parameters, table, *plan)
+    grown = torch.ops.fastdet._chain_grow(input, parameters, table, hidden, *plan)
+
+    images, channels = input.shape[:2]
+    with torch.autocast(input.device.type, enabled=False):
+        # As a convolution, not a matmul, so that it has TF32 exactly when the unfused form does.
+        output = F.conv2d(input.to(weight.dtype), weight[:, :channels], bias).contiguous(memory_format=layout)
+        new = grown.to(weight.dtype).view(images, -1, grown.shape[1])
+        output.flatten(2).baddbmm_(weight[:, channels:, 0, 0].expand(images, -1, -1), new.mT)
+    return output, table, hidden, grown
+
+
+def _backward(
+    grad: Tensor,
+    input: Tensor,
+    parameters: Tensor,
+    weight: Tensor,
+    table: Tensor,
+    hidden: Tensor,
+    grown: Tensor,
+    *rest: Any,
+) -> tuple[Tensor, ...]:
+    plan = Plan(*rest)
+    _check_projection(input, weight, plan)
+    images, channels, height, width = input.shape
+    check("grad", grad, (images, weight.shape[0], height, width), input, weight.dtype)
+    if input.numel() == 0:
+        return tuple(x.zero_() for x in _backward_outputs(grad, input, parameters, weight))
+    layout = layout_of(input)
+    input, grad = input.contiguous(memory_format=layout), grad.contiguous(memory_format=layout)
+    with torch.autocast(input.device.type, enabled=False):
+        # cuDNN's own backward convolutions may add with atomics. Its forward ones and the GEMMs repeat bit for bit.
+        grad_input = (
+            F.conv2d(grad, weight[:, :channels].transpose(0, 1)).to(input.dtype).contiguous(memory_format=layout)
+        )
+        grad_grown = torch.bmm(grad.flatten(2).mT, weight[:, channels:, 0, 0].expand(images, -1, -1))
+        grad_grown = grad_grown.flatten(0, 1).to(parameters.dtype)
+        grad_parameters = torch.ops.fastdet._chain_backward(
+            input, parameters, table, hidden, grown, grad_input, grad_grown, *plan
+        )
+        new = grown.reshape(images, height, width, -1).permute(0, 3, 1, 2)
+        grad_weight = torch.cat([_weight_gradient(grad, x.to(grad.dtype)) for x in (input, new)], dim=1)
+        return grad_input, grad_parameters, grad_weight[:, :, None, None], grad.sum((0, 2, 3))
+
+
+def _weight_gradient(grad: Tensor, features: Tensor) -> Tensor:
+    """`[grad's channels, features' channels]`, without transposing either in memory."""
+    if grad.is_contiguous(memory_format=torch.channels_last):
+        return grad.movedim(1, -1).flatten(0, 2).T @ features.movedim(1, -1).flatten(0, 2)
+    return torch.bmm(grad.flatten(2), features.flatten(2).mT).sum(0)
+
+
+def _forward_outputs(
+    input: Tensor, parameters: Tensor, running: Tensor, weight: Tensor, bias: Tensor | None, kernel: int, *rest: Any
+) -> tuple[Tensor, ...]:
+    plan = Plan(*rest)
+    images, _, height, width = input.shape
+    layers, pixels = len(plan.dilations), images * height * width
+    return (
+        _empty_map(input, weight.shape[0], weight.dtype),
+        parameters.new_empty(TABLE_ROWS, running.shape[0] // 2),
+        parameters.new_empty(layers, pixels, plan.bottleneck),
+        parameters.new_empty(pixels, layers * plan.growth),
+    )
+
+
+def _backward_outputs(
+    grad: Tensor, input: Tensor, parameters: Tensor, weight: Tensor, *rest: Any
+) -> tuple[Tensor, ...]:
+    return (
+        _empty_map(input, input.shape[1], input.dtype),
+        parameters.new_empty(parameters.shape),
+        weight.new_empty(weight.shape),
+        weight.new_empty(weight.shape[0]),
+    )
+
+
+def _empty_map(input: Tensor, channels: int, dtype: torch.dtype) -> Tensor:
+    shape = (input.shape[0], channels, *input.shape[2:])
+    return torch.empty(shape, dtype=dtype, device=input.device, memory_format=layout_of(input))
+
+
+def _setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
+    input, parameters, _, weight, bias, _, *ctx.plan = inputs
+    ctx.has_bias = bias is not None
+    ctx.save_for_backward(input, parameters, weight, *output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, grad: Tensor | None, *unused: Tensor | None) -> tuple:
+    if grad is None:
+        return (None,) * (6 + len(ctx.plan))
+    input, parameters, weight, bias = torch.ops.fastdet.dilated_conv_chain_backward(grad, *ctx.saved_tensors, *ctx.plan)
+    return input, parameters, None, weight, bias if ctx.has_bias else None, None, *[None] * len(ctx.plan)
+
+
+for _key in ("CPU", "CUDA"):
+    library.impl("dilated_conv_chain", _forward, _key)
+    library.impl("dilated_conv_chain_backward", _backward, _key)
+torch.library.register_fake("fastdet::dilated_conv_chain", _forward_outputs)
+torch.library.register_fake("fastdet::dilated_conv_chain_backward", _backward_outputs)
+torch.library.register_autograd("fastdet::dilated_conv_chain", _gradients, setup_context=_setup_context)
