@@ -1,0 +1,153 @@
+// Selecting and sorting ranks within one CUDA block. Every thread of the block must call each function, with the same
+// arguments. Shared memory may be handed straight from one call to the next.
+#pragma once
+
+#include "common/cuda.h"
+#include "common/rank.h"
+
+namespace fastdet {
+
+inline constexpr int kSelectThreads = 512;  // the block size, unless a function says otherwise
+inline constexpr int kSelectWarps = kSelectThreads / kWarpSize;
+
+__device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
+__device__ __forceinline__ int warp_index() { return threadIdx.x / kWarpSize; }
+
+// Where a selection of the largest values ends: it takes every bin above `bin`, and `wanted` of the `size` in that one.
+struct Cut {
+  int bin, wanted, size;
+};
+
+inline constexpr int kCutThreads = 256;
+
+struct CutShared {
+  int warp_sums[kCutThreads / kWarpSize];
+  Cut cut;
+};
+
+// The histogram must hold at least `wanted`, which is at least 1. The block needs kCutThreads threads or more.
+template <int Bins>
+__device__ __forceinline__ Cut find_cut(const int* sizes, int wanted, CutShared& shared) {
+  constexpr int kBinsPerThread = Bins / kCutThreads;
+  const bool takes_part = threadIdx.x < kCutThreads;
+  int bin = Bins - 1 - static_cast<int>(threadIdx.x) * kBinsPerThread, own = 0, through = 0;
+  if (takes_part) {
+    for (int i = 0; i < kBinsPerThread; ++i) own += sizes[bin - i];
+    through = own;
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      const int earlier = __shfl_up_sync(kFullWarp, through, distance);
+      if (lane_index() >= distance) through += earlier;
+    }
+    if (lane_index() == kWarpSize - 1) shared.warp_sums[warp_index()] = through;
+  }
+  __syncthreads();
+  if (takes_part) {
+    wanted -= through - own;
+    for (int warp = 0; warp < warp_index(); ++warp) wanted -= shared.warp_sums[warp];
+    if (wanted > 0 && wanted <= own) {
+      while (wanted > sizes[bin]) wanted -= sizes[bin--];
+      shared.cut = {bin, wanted, sizes[bin]};
+    }
+  }
+  __syncthreads();
+  return shared.cut;
+}
+
+struct SelectShared {
+  int sizes[kCutThreads];
+  CutShared cut;
+};
+
+// A value that exactly the best `wanted` of the ranks reach. Radix select: a pass for each leading byte, until the bin
+// in which the selection ends is wanted whole. Distinct fp32 scores take about three.
+template <class R>
+__device__ __forceinline__ R floor_of_best(const R* ranks, int count, int wanted, SelectShared& shared) {
+  if (wanted == 0) return ~R{0};
+  if (wanted >= count) return 1;
+  R floor = 0;
+  for (int shift = kRankBits<R> - 8;; shift -= 8) {
+    if (threadIdx.x < kCutThreads) shared.sizes[threadIdx.x] = 0;
+    __syncthreads();
+    for (int i = threadIdx.x; i < count; i += kSelectThreads) {
+      const R digit = (ranks[i] ^ floor) >> shift;
+      if (digit < 256) atomicAdd(&shared.sizes[static_cast<int>(digit)], 1);
+    }
+    __syncthreads();
+    const Cut cut = find_cut<256>(shared.sizes, wanted, shared.cut);
+    floor |= static_cast<R>(cut.bin) << shift;
+    if (cut.wanted == cut.size) return floor;
+    wanted = cut.wanted;
+  }
+}
+
+template <class R>
+struct SortShared {
+  R unsorted[kSelectThreads], sorted[kSelectThreads];
+  int count;
+};
+
+// Each thread gets its own place of the first `count` of `shared.unsorted` in descending order, or 0 past them.
+// A rank's place is how many beat it. For one rank a thread, that costs no more than a sorting network's 45 barriers.
+template <class R>
+__device__ __forceinline__ R sort_ranks(int count, SortShared<R>& shared) {
+  const bool has_rank = static_cast<int>(threadIdx.x) < count;
+  if (has_rank) {
+    const R rank = shared.unsorted[threadIdx.x];
+    int place = 0;
+#pragma unroll 8
+    for (int i = 0; i < count; ++i) place += shared.unsorted[i] > rank;
+    shared.sorted[place] = rank;
+  }
+  __syncthreads();
+  return has_rank ? shared.sorted[threadIdx.x] : 0;
+}
+
+// As `sort_ranks`, of the ranks from `floor` to below `ceiling`, of which there are at most kSelectThreads.
+template <class R>
+__device__ __forceinline__ R sort_between(const R* ranks, int count, R floor, R ceiling, SortShared<R>& shared) {
+  if (threadIdx.x == 0) shared.count = 0;
+  __syncthreads();
+  for (int i = threadIdx.x; i < count; i += kSelectThreads) {
+    if (const R rank = ranks[i]; rank >= floor && rank < ceiling) shared.unsorted[atomicAdd(&shared.count, 1)] = rank;
+  }
+  __syncthreads();
+  return sort_ranks(shared.count, shared);
+}
+
+template <class R>
+__device__ __forceinline__ R warp_best(R rank) {
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    R other = __shfl_xor_sync(kFullWarp, static_cast<unsigned long long>(rank), distance);
+    if constexpr (sizeof(R) > 8)
+      other |= R{__shfl_xor_sync(kFullWarp, static_cast<unsigned>(rank >> 64), distance)} << 64;
+    rank = other > rank ? other : rank;
+  }
+  return rank;
+}
+
+// The best of each thread's rank, round after round, with one barrier a round: rounds use two buffers in turn.
+template <class R>
+class BlockBest {
+ public:
+  struct Shared {
+    R by_warp[2][kSelectWarps];
+  };
+
+  __device__ explicit BlockBest(Shared& shared) : shared_(shared) {}
+
+  __device__ __forceinline__ R operator()(R rank) {
+    R* by_warp = shared_.by_warp[turn_ ^= 1];
+    if (__any_sync(kFullWarp, rank != 0)) rank = warp_best(rank);
+    if (lane_index() == 0) by_warp[warp_index()] = rank;
+    __syncthreads();
+#pragma unroll
+    for (int warp = 0; warp < kSelectWarps; ++warp) rank = by_warp[warp] > rank ? by_warp[warp] : rank;
+    return rank;
+  }
+
+ private:
+  Shared& shared_;
+  int turn_ = 0;
+};
+
+}  // namespace fastdet

@@ -1,0 +1,88 @@
+"""The complete IoU loss, as one kernel each way."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from fastdet.ops import reference
+from fastdet.ops._arguments import choice
+from fastdet.ops._library import define, has_kernels
+from fastdet.ops.reference.boxes import box_precision
+from fastdet.ops.reference.ciou import Reduction
+
+_UNREDUCED, _MEAN = 0, 1
+
+define("complete_box_iou_loss(Tensor boxes1, Tensor boxes2, int reduction, float eps, Tensor? weight) -> Tensor")
+define(
+    "complete_box_iou_loss_backward(Tensor grad, Tensor boxes1, Tensor boxes2, int reduction, float eps, "
+    "Tensor? weight, bool wants1, bool wants2) -> (Tensor, Tensor)"
+)
+
+
+def complete_box_iou_loss(
+    boxes1: Tensor, boxes2: Tensor, reduction: Reduction = "none", eps: float = 1e-7, *, weight: Tensor | None = None
+) -> Tensor:
+    """`1 - IoU + ρ²/c² + αv` for each pair of `(x1, y1, x2, y2)` boxes `[..., 4]`, in fp32 unless a box is fp64.
+
+    Gradients reach both boxes, with α held constant. `eps` is a floor under each denominator. `weight[...]` multiplies
+    each pair's loss, and where it is 0, loss and gradient are 0 whatever the boxes hold. `"mean"` divides by the number
+    of pairs.
+    """
+    number = choice("reduction", reduction, ("none", "mean", "sum"))
+    if not has_kernels(boxes1):
+        return reference.complete_box_iou_loss(boxes1, boxes2, reduction, eps, weight=weight)
+    dtype = box_precision(boxes1, boxes2)
+    boxes1, boxes2 = boxes1.to(dtype), boxes2.to(dtype)
+    if boxes1.shape[-1:] == boxes2.shape[-1:]:
+        boxes2 = _expanded(boxes2, boxes1.shape)
+        boxes1 = _expanded(boxes1, boxes2.shape)
+    if weight is not None:
+        weight = _expanded(weight.to(dtype), boxes1.shape[:-1])
+    return torch.ops.fastdet.complete_box_iou_loss(boxes1, boxes2, number, eps, weight)
+
+
+def _expanded(tensor: Tensor, shape: torch.Size) -> Tensor:
+    """Broadcast to `shape` where that is possible. The op refuses a tensor that keeps another shape."""
+    if tensor.dim() > len(shape) or tensor.shape == shape:
+        return tensor
+    fits = all(own == size or own == 1 for own, size in zip(tensor.shape[::-1], shape[::-1], strict=False))
+    return tensor.expand(shape) if fits else tensor
+
+
+@torch.library.register_fake("fastdet::complete_box_iou_loss")
+def _fake(boxes1: Tensor, boxes2: Tensor, reduction: int, eps: float, weight: Tensor | None) -> Tensor:
+    return boxes1.new_empty(boxes1.shape[:-1] if reduction == _UNREDUCED else ())
+
+
+@torch.library.register_fake("fastdet::complete_box_iou_loss_backward")
+def _fake_backward(
+    grad: Tensor, boxes1: Tensor, boxes2: Tensor, reduction: int, eps: float, weight: Tensor | None, *wants: bool
+) -> tuple[Tensor, ...]:
+    return tuple(boxes1.new_empty(boxes1.shape if wanted else (0,)) for wanted in wants)
+
+
+def _setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    boxes1, boxes2, ctx.reduction, ctx.eps, weight = inputs
+    ctx.save_for_backward(boxes1, boxes2, weight)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple:
+    boxes1, boxes2, weight = ctx.saved_tensors
+    wants1, wants2, _, _, wants_weight = ctx.needs_input_grad
+    grad1, grad2 = torch.ops.fastdet.complete_box_iou_loss_backward(
+        grad, boxes1, boxes2, ctx.reduction, ctx.eps, weight, wants1, wants2
+    )
+    grad_weight = None
+    if wants_weight:
+        losses = torch.ops.fastdet.complete_box_iou_loss(boxes1, boxes2, _UNREDUCED, ctx.eps, None)
+        grad_weight = torch.where(weight != 0, grad * losses / (weight.numel() if ctx.reduction == _MEAN else 1), 0)
+    return grad1 if wants1 else None, grad2 if wants2 else None, None, None, grad_weight
+
+
+def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> NoReturn:
+    raise RuntimeError("complete_box_iou_loss has no second derivative; its twin in fastdet.ops.reference has")
+
+
+torch.library.register_autograd("fastdet::complete_box_iou_loss", _backward, setup_context=_setup_context)
+torch.library.register_autograd("fastdet::complete_box_iou_loss_backward", _refuse_second_derivative)

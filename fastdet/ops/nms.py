@@ -1,0 +1,167 @@
+"""Non-maximum suppression: hard and soft, of one list of boxes or of a whole batch."""
+
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastdet.ops import reference
+from fastdet.ops._arguments import choice, constant
+from fastdet.ops._library import define, has_kernels
+from fastdet.ops.reference.boxes import box_precision
+from fastdet.ops.reference.nms import SoftMethod, SuppressionMethod, result_type
+
+Array = TypeVar("Array", Tensor, np.ndarray)
+
+METHODS = ("hard", "linear", "gaussian", "naive")
+
+define("nms(Tensor boxes, Tensor scores, float iou_threshold) -> Tensor")
+define("batched_nms(Tensor boxes, Tensor scores, Tensor idxs, float iou_threshold) -> Tensor")
+define(
+    "soft_nms(Tensor boxes, Tensor scores, float iou_threshold, float sigma, float min_score, int method, int offset, "
+    "Tensor? idxs, SymInt? max_output) -> (Tensor scores, Tensor keep)"
+)
+define(
+    "multiclass_nms(Tensor boxes, Tensor scores, float score_threshold, float iou_threshold, SymInt max_detections, "
+    "int method, float sigma, float min_score, SymInt? top_k) "
+    "-> (Tensor boxes, Tensor scores, Tensor labels, Tensor counts)"
+)
+
+
+def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+    """Indices of the boxes that no better kept box overlaps by more than `iou_threshold`, best first.
+
+    `boxes` are `[N, 4]` as `(x1, y1, x2, y2)`, and `scores` are `[N]`. Equal scores go by index. A box with a NaN score
+    or a non-finite coordinate is never kept and suppresses nothing.
+    """
+    if not has_kernels(boxes):
+        return reference.nms(boxes, scores, iou_threshold)
+    return torch.ops.fastdet.nms(constant(boxes), constant(scores, torch.float64), iou_threshold)
+
+
+def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+    """As `nms`, but boxes suppress each other only where their `idxs[N]` are equal."""
+    if boxes.shape == (0,):  # as from torch.tensor([]), which torchvision takes
+        boxes = boxes.reshape(0, 4)
+    if not has_kernels(boxes):
+        return reference.batched_nms(boxes, scores, idxs, iou_threshold)
+    return torch.ops.fastdet.batched_nms(constant(boxes), constant(scores, torch.float64), _labels(idxs), iou_threshold)
+
+
+def soft_nms(
+    boxes: Array,
+    scores: Array,
+    iou_threshold: float = 0.3,
+    sigma: float = 0.5,
+    min_score: float = 1e-3,
+    method: SoftMethod = "linear",
+    offset: int = 0,
+    *,
+    idxs: Array | None = None,
+    max_output: int | None = None,
+) -> tuple[Array, Array]:
+    """Soft-NMS: `(dets[K, 5], keep[K])` in the order picked, with each box's decayed score in the last column.
+
+    Each pick multiplies the other scores by `1 - IoU` (`"linear"`) or 0 (`"naive"`) where IoU is at least
+    `iou_threshold`, or by `exp(-IoU² / sigma)` everywhere (`"gaussian"`). A box goes once its score is below `min_score`.
+    `offset=1` adds a pixel to widths and heights. With `idxs[N]`, a pick affects only its own class. `max_output` stops
+    after that many picks. NumPy boxes give NumPy results.
+    """
+    number = 1 + choice("method", method, METHODS[1:])
+    corners, values = constant(_tensor(boxes)), _tensor(scores)
+    classes = None if idxs is None else _tensor(idxs)
+    if has_kernels(corners):
+        labels = None if classes is None else _labels(classes)
+        decayed, keep = torch.ops.fastdet.soft_nms(
+            corners,
+            constant(values, torch.float64),
+            iou_threshold,
+            sigma,
+            min_score,
+            number,
+            offset,
+            labels,
+            max_output,
+        )
+        dtype = torch.promote_types(corners.dtype, result_type(values))
+        dets = torch.cat([corners.index_select(0, keep).to(dtype), decayed[:, None].to(dtype)], dim=1)
+    else:
+        dets, keep = reference.soft_nms(
+            corners, values, iou_threshold, sigma, min_score, method, offset, idxs=classes, max_output=max_output
+        )
+    return (dets.numpy(), keep.numpy()) if isinstance(boxes, np.ndarray) else (dets, keep)
+
+
+def multiclass_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    *,
+    score_threshold: float,
+    iou_threshold: float,
+    max_detections: int,
+    method: SuppressionMethod = "hard",
+    sigma: float = 0.5,
+    min_score: float = 1e-3,
+    top_k: int | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """A batch's detections, with static shapes: `(boxes[B, M, 4], scores[B, M], labels[B, M], counts[B])`.
+
+    `boxes` are `[B, N, 4]` or `[B, N, C, 4]`, and `scores` are `[B, N, C]` with no background column. Each class keeps
+    its best `top_k` scores above `score_threshold` and goes through `nms` (`"hard"`) or `soft_nms`. Each image returns its
+    best `M = max_detections`, padded with zeros and label -1. `sigma` and `min_score` are those of `soft_nms`.
+    """
+    number = choice("method", method, METHODS)
+    if not has_kernels(boxes):
+        return reference.multiclass_nms(
+            boxes,
+            scores,
+            score_threshold=score_threshold,
+            iou_threshold=iou_threshold,
+            max_detections=max_detections,
+            method=method,
+            sigma=sigma,
+            min_score=min_score,
+            top_k=top_k,
+        )
+    corners, values = constant(boxes), constant(scores, torch.float64)
+    best_boxes, best_scores, labels, counts = torch.ops.fastdet.multiclass_nms(
+        corners, values, score_threshold, iou_threshold, max_detections, number, sigma, min_score, top_k
+    )
+    return best_boxes.to(corners.dtype), best_scores.to(result_type(scores)), labels, counts
+
+
+def _tensor(values: Tensor | np.ndarray) -> Tensor:
+    return torch.from_numpy(values.copy()) if isinstance(values, np.ndarray) else values
+
+
+def _labels(idxs: Tensor) -> Tensor:
+    """An int64 for each class. Float classes, as in YOLO's rows, are told apart by their bits; adding 0 makes -0 into 0."""
+    return (idxs.detach().double() + 0.0).view(torch.int64) if idxs.is_floating_point() else idxs.long()
+
+
+def _fake_keep(boxes: Tensor, *_: object) -> Tensor:
+    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+
+
+torch.library.register_fake("fastdet::nms", _fake_keep)
+torch.library.register_fake("fastdet::batched_nms", _fake_keep)
+
+
+@torch.library.register_fake("fastdet::soft_nms")
+def _fake_soft(boxes: Tensor, scores: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    keep = _fake_keep(boxes)
+    return scores.new_empty(keep.shape, dtype=box_precision(scores)), keep
+
+
+@torch.library.register_fake("fastdet::multiclass_nms")
+def _fake_multiclass(
+    boxes: Tensor, scores: Tensor, score_threshold: float, iou_threshold: float, max_detections: int, *_: object
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    shape = (scores.shape[0], max_detections)
+    return (
+        boxes.new_empty((*shape, 4), dtype=box_precision(boxes)),
+        scores.new_empty(shape, dtype=box_precision(scores)),
+        scores.new_empty(shape, dtype=torch.int64),
+        scores.new_empty(shape[0], dtype=torch.int64),
+    )
