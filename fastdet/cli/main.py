@@ -9,7 +9,11 @@ import typer
 from fastdet.cli.check import check
 from fastdet.cli.data import data
 from fastdet.cli.dehaze import dehaze, train_dehazer
+from fastdet.cli.detect import detect
+from fastdet.cli.eval import eval_command
+from fastdet.cli.export import export
 from fastdet.cli.fog import fog
+from fastdet.cli.heatmap import heatmap
 from fastdet.cli.info import info
 from fastdet.cli.train import train
 from fastdet.errors import FastdetError
@@ -27,6 +31,10 @@ app.command()(check)
 
 
 app.command()(train)
+app.command()(detect)
+app.command("eval")(eval_command)
+app.command()(heatmap)
+app.command()(export)
 app.command()(data)
 app.command()(fog)
 app.command()(dehaze)

@@ -11,6 +11,10 @@ if TYPE_CHECKING:
     from fastdet.data import DataOptions
 
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")]
+CHECKPOINT_HELP = "A run's folder, a checkpoint file, or a short name such as ssd300-coco."
+
+Checkpoint = Annotated[str, typer.Argument(help=CHECKPOINT_HELP, show_default=False)]
+Data = Annotated[str, typer.Option("--data", metavar="PATH", help="A data set's folder, one annotation file, or demo.")]
 Images = Annotated[list[Path], typer.Argument(help="Image files or folders, or demo.", show_default=False)]
 
 Classes = Annotated[
@@ -24,7 +28,7 @@ Rename = Annotated[
 Subset = Annotated[int | None, typer.Option("--subset", min=1, help="Draws this many images.")]
 ValFraction = Annotated[
     float | None,
-    typer.Option("--val-fraction", help="Makes val this share of the training images, and train the rest."),
+    typer.Option("--val-fraction", help="Holds out this share of the training images as val."),
 ]
 DataSeed = Annotated[int, typer.Option("--data-seed", help="The seed of --subset and --val-fraction.")]
 ImageFolder = Annotated[
@@ -35,9 +39,7 @@ FogBeta = Annotated[
     float | None,
     typer.Option("--fog-beta", help="The fog's attenuation per metre. By default each image draws 0.005 to 0.02."),
 ]
-DepthMaps = Annotated[
-    Path | None, typer.Option("--depth", help="A folder of depth maps for the fog, named as the images.")
-]
+DepthMaps = Annotated[Path | None, typer.Option("--depth", help="A folder of depth maps, named as the images.")]
 Dehaze = Annotated[
     str | None,
     typer.Option("--dehaze", metavar="dcp|WEIGHTS", help="Dehazes first, by the dark channel prior or with AOD-Net."),
@@ -58,7 +60,7 @@ def data_options(
     if bad := [pair for pair in pairs if len(pair) != 2 or not all(pair)]:
         raise FastdetError(f"--rename takes OLD=NEW, not {'='.join(bad[0])!r}")
     folder = str(image_folder.absolute()) if image_folder else None
-    names = {old: new for old, new in pairs}
+    names = {pair[0]: pair[1] for pair in pairs}
     return DataOptions(tuple(_items(classes)) or None, names, subset, val_fraction, data_seed, folder)
 
 

@@ -1,0 +1,75 @@
+"""`fastdet train`: trains a detector into a folder."""
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fastdet.cli import options
+from fastdet.errors import FastdetError
+
+
+def train(
+    model: Annotated[str, typer.Argument(help="Such as afe-ssd300, rmfe-ssd300 or hr-cascade-rcnn-w18.")],
+    data: options.Data,
+    out: Annotated[Path, typer.Option(help="The run's folder. One that holds a run is never overwritten.")],
+    recipe: Annotated[str | None, typer.Option(metavar="quick|paper", help="By default quick.")] = None,
+    weights: Annotated[str | None, typer.Option(help=f"Fine-tunes this. {options.CHECKPOINT_HELP}")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continues the run in --out exactly.")] = False,
+    steps: Annotated[int | None, typer.Option(help="The run's length in optimiser steps.")] = None,
+    epochs: Annotated[float | None, typer.Option(help="The run's length in passes over the data.")] = None,
+    batch_size: Annotated[int | None, typer.Option(help="Images per step, over all processes.")] = None,
+    accumulate: Annotated[int | None, typer.Option(help="Splits each batch into so many passes.")] = None,
+    lr: Annotated[float | None, typer.Option(help="The learning rate.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Fixes the new weights, the order and the augmentation.")] = None,
+    pretrained: Annotated[bool | None, typer.Option(help="Starts from an ImageNet backbone, by default.")] = None,
+    precision: Annotated[str | None, typer.Option(metavar="auto|fp32|bf16|fp16", help="By default auto.")] = None,
+    fog: Annotated[float | None, typer.Option(metavar="SHARE", help="Fogs this share of the training images.")] = None,
+    workers: Annotated[int | None, typer.Option(help="Loader processes.")] = None,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Any setting or model option. Repeatable.")
+    ] = None,
+    split: Annotated[str | None, typer.Option(help="The split to train on. By default train.")] = None,
+    val_split: Annotated[str | None, typer.Option(help="By default val, or else a tenth of the images.")] = None,
+    val_data: Annotated[str | None, typer.Option(metavar="PATH", help="Validates on another data set.")] = None,
+    classes: options.Classes = None,
+    rename: options.Rename = None,
+    subset: options.Subset = None,
+    val_fraction: options.ValFraction = None,
+    data_seed: options.DataSeed = 0,
+    image_folder: options.ImageFolder = None,
+    device: options.Device = None,
+) -> None:
+    """Trains a detector. For several GPUs or machines, start it as torchrun -m fastdet train."""
+    from fastdet import load, training
+    from fastdet.cli.train_report import TrainingReport
+    from fastdet.training.datasets import open_sets
+    from fastdet.training.fields import parse_assignments
+    from fastdet.training.folder import RunFolder
+
+    flags = {"steps": steps, "epochs": epochs, "batch_size": batch_size, "accumulate": accumulate, "lr": lr}
+    more = {"seed": seed, "pretrained": pretrained, "precision": precision, "fog": fog, "workers": workers}
+    given = {name: value for name, value in (flags | more).items() if value is not None}
+    overrides = parse_assignments(assignments or [])
+    if twice := given.keys() & overrides.keys():
+        raise FastdetError(f"{min(twice)} is given twice, by its own option and by --set")
+    selection = options.data_options(classes, rename, subset, val_fraction, data_seed, image_folder)
+    origin = {"data": data, "split": split, "val_data": val_data, "val_split": val_split, "weights": weights}
+    folder = RunFolder(out)
+    with TrainingReport() as report:
+        training.train(
+            model,
+            *open_sets(data, split, val_data, val_split, selection),
+            out,
+            recipe=recipe,
+            overrides={**overrides, **given},
+            weights=load(weights) if weights and not (resume and folder.last.exists()) else None,
+            resume=resume,
+            device=device,
+            reporter=report,
+            origin=origin | asdict(selection),
+        )
+    if os.environ.get("RANK", "0") == "0":
+        typer.echo(f"Finished. {out} stands for {folder.checkpoint()}")

@@ -1,0 +1,116 @@
+"""The batches of a run. Which images a step sees, and how they are augmented, depends on the step's number alone."""
+
+import signal
+from collections.abc import Generator
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from fastdet.data import Augmentation, Dataset, Fog
+from fastdet.errors import FastdetError
+from fastdet.models import DetectorConfig, Targets
+from fastdet.models.predict import resize
+from fastdet.training import distributed
+from fastdet.training.seeds import Draw, seed_for
+from fastdet.training.settings import Settings
+
+
+class View(NamedTuple):
+    """One augmented version of one image."""
+
+    image: int
+    number: int
+
+
+class Batch(NamedTuple):
+    """What one process sends through the model at once."""
+
+    pixels: Tensor  # uint8 [B, H, W, 3], padded at the right and the bottom
+    image_sizes: Tensor
+    targets: Targets
+    views: list[View]
+
+    def to(self, device: torch.device) -> "Batch":
+        pixels, sizes = (tensor.to(device, non_blocking=True) for tensor in self[:2])
+        return Batch(pixels, sizes, self.targets.to(device, non_blocking=True), self.views)
+
+    def images(self) -> Tensor:
+        """`[B, 3, H, W]` in 0 to 1."""
+        return self.pixels.permute(0, 3, 1, 2) / 255
+
+
+class Batches(torch.utils.data.Dataset[list[Batch] | Exception]):
+    """Item `step` is this process's share of that step, in `settings.accumulate` parts."""
+
+    def __init__(self, dataset: Dataset, config: DetectorConfig, settings: Settings) -> None:
+        self.dataset = dataset.with_effect(Fog(probability=settings.fog)) if settings.fog else dataset
+        self.settings = settings
+        self.config = config
+        self.augment = Augmentation(settings.augmentation)
+        self.max_boxes = max(len(record.labels) for record in dataset.records)  # one shape for the whole run
+        self.part_size = settings.images_per_pass(distributed.processes())
+        self.offset = distributed.rank() * settings.accumulate * self.part_size
+
+    def __getitem__(self, step: int) -> list[Batch] | Exception:
+        first = step * self.settings.batch_size + self.offset
+        starts = (first + part * self.part_size for part in range(self.settings.accumulate))
+        try:
+            return [self._batch([self.view_at(start + i) for i in range(self.part_size)]) for start in starts]
+        except (FastdetError, OSError) as error:  # raised in a worker, it would arrive with a traceback as its message
+            return error
+
+    def view_at(self, position: int) -> View:
+        """The `position`-th image that the run sees. Epochs follow each other with no short batch between."""
+        epoch, place = divmod(position, len(self.dataset))
+        order = _permutation(len(self.dataset), seed_for(self.settings.seed, Draw.ORDER, epoch))
+        return View(order[place], epoch % self.settings.views if self.settings.views else epoch)
+
+    def load(self, first_step: int, device: torch.device) -> Generator[list[Batch], None, None]:
+        """The steps from `first_step` on, prepared by loader workers."""
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            sampler=range(first_step, self.settings.steps),
+            num_workers=self.settings.workers,
+            pin_memory=device.type == "cuda",
+            worker_init_fn=_ignore_ctrl_c,
+        )
+        for parts in loader:
+            if isinstance(parts, Exception):
+                raise parts
+            yield [part.to(device) for part in parts]
+
+    def _batch(self, views: list[View]) -> Batch:
+        samples = [self._sample(view) for view in views]
+        sizes = torch.tensor([image.shape[1:] for image, _, _ in samples])
+        pixels = torch.zeros(len(views), *self.config.padded_size(*sizes.amax(0).tolist()), 3, dtype=torch.uint8)
+        counts = torch.tensor([len(labels) for _, _, labels in samples])
+        shape = len(views), self.max_boxes
+        targets = Targets(torch.zeros(*shape, 4), torch.zeros(shape, dtype=torch.int64), counts)
+        for row, (image, boxes, labels) in enumerate(samples):
+            pixels[row, : image.shape[1], : image.shape[2]] = image.permute(1, 2, 0)
+            targets.boxes[row, : len(labels)] = boxes
+            targets.labels[row, : len(labels)] = labels
+        return Batch(pixels, sizes, targets, views)
+
+    def _sample(self, view: View) -> tuple[Tensor, Tensor, Tensor]:
+        torch.default_generator.manual_seed(seed_for(self.settings.seed, Draw.AUGMENTATION, *view))
+        image, target = self.dataset[view.image]
+        single = ~target["iscrowd"]  # a crowd's box is no object's
+        image, target = self.augment(image, {name: column[single] for name, column in target.items()})
+        height, width = self.config.input_size(image.shape[1], image.shape[2])
+        scale = torch.tensor([width / image.shape[2], height / image.shape[1]] * 2)
+        return resize(image, (height, width)), target["boxes"] * scale, target["labels"]
+
+
+@lru_cache(maxsize=2)
+def _permutation(count: int, seed: int) -> list[int]:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def _ignore_ctrl_c(worker: int) -> None:
+    """The terminal signals every process, and the workers must outlive the main one's last step."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -1,0 +1,68 @@
+"""A run's folder: its record, its checkpoints and its validation scores."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fastdet.errors import FastdetError
+from fastdet.files import write_json
+
+# A killed run's loader workers share its lock, and take up to five seconds to notice.
+_LOCK_SECONDS = 8.0
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.record = self.path / "run.json"
+        self.scores = self.path / "validation.json"
+        self.best = self.path / "best.safetensors"
+        self.last = self.path / "last.safetensors"
+
+    def holds_a_run(self) -> bool:
+        return any(file.exists() for file in (self.record, self.scores, self.best, self.last))
+
+    def require_unused(self) -> None:
+        if self.holds_a_run():
+            raise FastdetError(f"{self.path} already holds a run: continue it with --resume, or choose another --out")
+
+    def checkpoint(self) -> Path:
+        """The checkpoint that the folder stands for: the best, or the last when nothing was validated."""
+        for file in (self.best, self.last):
+            if file.exists():
+                return file
+        raise FastdetError(f"{self.path} is a folder with neither {self.best.name} nor {self.last.name} in it")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps a second run out. The system drops the lock however the process ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / ".lock", timeout=_LOCK_SECONDS)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise FastdetError(f"another run is still training in {self.path}") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def read_record(self) -> dict[str, Any]:
+        return _read_json(self.record)
+
+    def read_scores(self) -> list[dict[str, float]]:
+        return _read_json(self.scores) if self.scores.exists() else []
+
+    def add_score(self, score: dict[str, float]) -> None:
+        write_json(self.scores, [*self.read_scores(), score])
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise FastdetError(f"{path} is damaged: {error}") from None

@@ -1,0 +1,159 @@
+"""Starts or resumes a run."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fastdet.data import Dataset, check_dataset
+from fastdet.errors import FastdetError
+from fastdet.files import write_json
+from fastdet.models import Detector
+from fastdet.training import distributed
+from fastdet.training.batches import Batches
+from fastdet.training.checkpoint import load_model, load_state, saved_step
+from fastdet.training.folder import RunFolder
+from fastdet.training.interruption import deferred_interrupts
+from fastdet.training.loop import Loop
+from fastdet.training.plan import Plan, make_plan, split_overrides
+from fastdet.training.reporter import Reporter
+from fastdet.training.trainer import Trainer, choose_precision
+
+
+def train(
+    model: str,
+    train_set: Dataset,
+    val_set: Dataset,
+    out: str | Path,
+    *,
+    recipe: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    weights: Detector | None = None,
+    resume: bool = False,
+    device: str | None = None,
+    reporter: Reporter | None = None,
+    origin: Mapping[str, Any] | None = None,
+) -> Detector:
+    """Trains the model of that name into the folder `out`, and returns it as the last step left it, in eval mode.
+
+    Args:
+        recipe: By default `quick`, or on `resume` the run's own.
+        overrides: Values for any of `Settings`, for `epochs`, or for the model's options.
+        weights: A detector to fine-tune. For other classes, only its class predictions start afresh.
+        resume: Continues the run in `out`, or starts it if there is none yet.
+        origin: JSON facts for the run's record, such as where the data came from.
+    """
+    folder, overrides = RunFolder(out), overrides or {}
+    split_overrides(model, overrides)  # a typing mistake should not wait for the check of the data
+    if weights and weights.name != model:
+        raise FastdetError(f"the weights are those of {weights.name}, so they cannot start {model}")
+    with distributed.joined(device) as own_device, ExitStack() as held:
+        reporter = reporter if reporter and distributed.rank() == 0 else Reporter()
+        record = distributed.on_first(lambda: _open(folder, resume, held))
+        facts = {"data": _fingerprint(train_set, val_set), "fine_tuned": weights is not None}
+        distributed.on_first(lambda: _check_data(train_set, val_set, reporter))
+        if record:
+            plan = _recorded_plan(folder, record, model, recipe, facts).resumed(overrides, len(train_set))
+        else:
+            plan = make_plan(model, recipe or "quick", train_set, overrides, weights, own_device)
+        facts["machine"] = _machine(plan, own_device)
+        if record and record.get("machine") != facts["machine"]:
+            reporter.note(f"The run began on {record.get('machine')}, so here its weights will round differently.")
+        val_set = _validation_images(val_set, plan)
+        trainer, step = _start(plan, folder, train_set.class_names, weights, own_device)
+        batches = Batches(train_set, plan.config, plan.settings)
+        if not record:
+            record = {**asdict(plan), "class_names": train_set.class_names, **facts, "origin": origin or {}}
+            distributed.on_first(lambda: write_json(folder.record, record))
+        held.enter_context(torch.backends.cudnn.flags(True, benchmark=False, deterministic=True))
+        with deferred_interrupts() as stop:
+            try:
+                Loop(trainer, batches, val_set, folder, reporter, stop).run(step)
+            except torch.OutOfMemoryError:
+                raise FastdetError("the device ran out of memory; start again with a larger --accumulate") from None
+    return trainer.model.eval()
+
+
+def _open(folder: RunFolder, resume: bool, held: ExitStack) -> dict[str, Any] | None:
+    """Takes the folder for this run, and returns the record of the run to continue, if any."""
+    if not resume:
+        folder.require_unused()  # before waiting for the lock, and again once no other run can start
+    held.enter_context(folder.locked())
+    if resume and folder.holds_a_run():
+        return folder.read_record()
+    folder.require_unused()
+    return None
+
+
+def _check_data(train_set: Dataset, val_set: Dataset, reporter: Reporter) -> None:
+    reporter.checked("Training", check_dataset(train_set))
+    reporter.checked("Validation", check_dataset(val_set))
+    if val_set.class_names != train_set.class_names:
+        raise FastdetError("the validation set must have the training set's classes, in the same order")
+    if all(record.target(record.size)["iscrowd"].all() for record in train_set.records):
+        raise FastdetError("the training set has no objects to learn from")
+
+
+def _recorded_plan(
+    folder: RunFolder, record: dict[str, Any], model: str, recipe: str | None, facts: dict[str, Any]
+) -> Plan:
+    try:
+        plan, data, fine_tuned = Plan.from_record(record), record["data"], record["fine_tuned"]
+    except (KeyError, TypeError, AttributeError, FastdetError) as error:
+        raise FastdetError(f"{folder.record} is not a run's record as fastdet wrote it: {error}") from None
+    if (model, recipe or plan.recipe) != (plan.model, plan.recipe):
+        raise FastdetError(f"{folder.path} holds a run of {plan.model} with the {plan.recipe} recipe")
+    if data != facts["data"]:
+        raise FastdetError(f"the data differs from what the run began with, which {folder.record} shows under origin")
+    if fine_tuned != facts["fine_tuned"] and not folder.last.exists():
+        raise FastdetError(f"the run has no checkpoint yet, and began {'with' if fine_tuned else 'without'} --weights")
+    return plan
+
+
+def _start(
+    plan: Plan, folder: RunFolder, class_names: list[str], weights: Detector | None, device: torch.device
+) -> tuple[Trainer, int]:
+    """The trainer as it was at the last checkpoint, or else new, and the number of steps that it has done."""
+    plan.settings.images_per_pass(distributed.processes())  # raises now, not after a download
+    if len(set(distributed.gather(folder.last.exists()))) > 1:
+        raise FastdetError(f"to resume on several machines, each needs the run's folder {folder.path}")
+    step = saved_step(folder.last) if folder.last.exists() else 0
+    model = load_model(folder.last) if step else plan.build(class_names, weights)
+    trainer = Trainer(model.to(device), plan.settings)
+    if 0 < step < plan.settings.steps:
+        load_state(folder.last, trainer.state())
+    return trainer, step
+
+
+def _validation_images(val_set: Dataset, plan: Plan) -> Dataset:
+    if 0 < plan.settings.val_images < len(val_set):
+        val_set = val_set.subset(plan.settings.val_images)
+    if plan.settings.validations and all((record.difficult | record.iscrowd).all() for record in val_set.records):
+        raise FastdetError("the validation images have no objects: give others, or train with --set validations=0")
+    return val_set
+
+
+def _fingerprint(train_set: Dataset, val_set: Dataset) -> dict[str, Any]:
+    """Follows the annotations and the images' names, but not where they lie, so that a run can move."""
+    digest = hashlib.sha256(json.dumps(train_set.class_names).encode())
+    for record in (*train_set.records, *val_set.records):
+        digest.update(json.dumps(record.image.name).encode())
+        digest.update(record.boxes.tobytes() + record.labels.tobytes() + record.iscrowd.tobytes())
+    return {"train_images": len(train_set), "val_images": len(val_set), "sha256": digest.hexdigest()}
+
+
+def _machine(plan: Plan, device: torch.device) -> dict[str, Any]:
+    """What, beside the plan and the data, decides the last bits of the weights."""
+    kind = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()}-thread CPU"
+    precision = choose_precision(plan.settings.precision, device)
+    return {
+        "device": kind,
+        "processes": distributed.processes(),
+        "precision": precision,
+        "torch": str(torch.__version__),
+    }

@@ -1,0 +1,93 @@
+"""One training step: forward, backward and update, with static shapes and without waiting for the device."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from fastdet.errors import FastdetError
+from fastdet.models import Detector
+from fastdet.training import distributed
+from fastdet.training.batches import Batch
+from fastdet.training.frozen_cache import FrozenCache
+from fastdet.training.optimizer import GuardedOptimizer
+from fastdet.training.seeds import Draw, seed_for
+from fastdet.training.settings import Settings
+
+EXPLODED_LOSS = 1e4  # an untrained detector's is below 100
+_FORGIVEN_PER_GOOD_STEP = 0.25
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_precision(precision: str, device: torch.device) -> str:
+    """`auto` is half precision only where tensor cores make it faster."""
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    if precision == "auto":
+        return "bf16" if capability >= (8, 0) else "fp16" if capability >= (7, 0) else "fp32"
+    if precision == "bf16" and device.type == "cuda" and capability < (8, 0):
+        raise FastdetError("this GPU has no bf16; use --precision auto")
+    return precision
+
+
+class Trainer:
+    def __init__(self, model: Detector, settings: Settings) -> None:
+        self.model, self.settings = model.train(), settings
+        self.dtype = _DTYPES[choose_precision(settings.precision, model.device)]
+        self.optimizer = GuardedOptimizer(model, settings, scale_loss=self.dtype == torch.float16)
+        self.skipped = torch.zeros((), device=model.device)  # steps that changed nothing
+        self.strikes = torch.zeros((), device=model.device)  # recent diverged steps
+        norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d) and layer.training]
+        self.statistics = [buffer for norm in norms for buffer in norm.buffers()]
+        self._loss: Any = _Loss(model, settings)
+        if distributed.processes() > 1:  # batch statistics need no running ones, which are shared before validation
+            self._loss = DistributedDataParallel(self._loss, broadcast_buffers=False)
+
+    def step(self, step: int, parts: list[Batch]) -> dict[str, Tensor]:
+        """Trains on one batch and returns its losses. If anything is not finite, the model stays as it was."""
+        before = [buffer.clone() for buffer in self.statistics]
+        passes = [self._backward(step, part, last=part is parts[-1]) for part in parts]
+        terms = torch.stack([torch.stack(list(losses.values())).detach() for losses in passes]).mean(0)
+        finite = [buffer.isfinite().all() for buffer in self.statistics if buffer.is_floating_point()]
+        if finite:  # a variance can overflow while the loss stays finite
+            terms = torch.where(torch.stack(finite).all(), terms, torch.nan)
+        total = distributed.average(terms).sum()
+        expected_overflow = self.optimizer.loss_scale > 1  # is how fp16 finds its scale
+        applied = self.optimizer.step(step, total.isfinite())
+        for buffer, old in zip(self.statistics, before, strict=True):
+            buffer.copy_(torch.where(applied, buffer, old))
+        sound = (total < EXPLODED_LOSS) & (applied | expected_overflow)
+        self.strikes.add_(torch.where(sound, -_FORGIVEN_PER_GOOD_STEP, 1.0)).clamp_(min=0)
+        self.skipped.add_(~applied)
+        return {"total": total, **dict(zip(passes[0], terms, strict=True))}
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors that, with the model's, make up a run's state."""
+        return {"skipped": self.skipped, "strikes": self.strikes, **self.optimizer.state()}
+
+    def _backward(self, step: int, part: Batch, last: bool) -> dict[str, Tensor]:
+        torch.manual_seed(seed_for(self.settings.seed, Draw.SAMPLING, step))
+        with nullcontext() if last or distributed.processes() == 1 else self._loss.no_sync():
+            with torch.autocast(self.model.device.type, self.dtype, enabled=self.dtype != torch.float32):
+                losses = self._loss(part)
+            (sum(losses.values()) * self.optimizer.loss_scale / self.settings.accumulate).backward()
+        return losses
+
+
+class _Loss(nn.Module):
+    """Makes the loss a `forward`, which is all that DistributedDataParallel can wrap."""
+
+    def __init__(self, model: Detector, settings: Settings) -> None:
+        super().__init__()
+        self.model = model
+        cached = settings.views > 0 and model.config.frozen_stages > 0 and model.device.type == "cpu"
+        self.inputs = FrozenCache(model, settings.cache_gb) if cached else Batch.images
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        return self.model.loss(self.inputs(batch), batch.targets, batch.image_sizes, normalizer=_shared_divisor)
+
+
+def _shared_divisor(count: Tensor) -> Tensor:
+    """Averaging the processes' gradients then divides by the whole batch's count, as one process would."""
+    return distributed.average(count.float()).clamp(min=1 / distributed.processes())

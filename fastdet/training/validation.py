@@ -1,0 +1,53 @@
+"""Running a detector over a data set, and scoring it during a run."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from fastdet.data import Dataset
+from fastdet.evaluation import evaluate
+from fastdet.models import Detector
+from fastdet.training import distributed
+
+Found = dict[str, Tensor]
+
+_IMAGES_HELD = 8
+
+
+def predict_each(
+    predict: Callable[[list[Tensor]], list[Found]],
+    images: Iterable[Tensor],
+    prepare: Callable[[list[Tensor]], list[Tensor]] | None = None,
+) -> Iterator[tuple[Tensor, Found]]:
+    """Each image, as `prepare` leaves it, with its detections. Only a few are in memory at a time."""
+    remaining = iter(images)
+    while chunk := list(islice(remaining, _IMAGES_HELD)):
+        chunk = prepare(chunk) if prepare else chunk
+        for image, found in zip(chunk, predict(chunk), strict=True):
+            yield image, {name: column.cpu() for name, column in found.items()}
+
+
+def no_detections(images: int) -> list[Found]:
+    return [
+        {"boxes": torch.empty(0, 4), "scores": torch.empty(0), "labels": torch.empty(0, dtype=torch.int64)}
+    ] * images
+
+
+def validate(model: Detector, dataset: Dataset, after_image: Callable[[], None]) -> dict[str, float]:
+    """Every process detects in its own share of the images, none twice, and all return the same scores."""
+    processes = distributed.processes()
+    images = (dataset[index][0] for index in range(distributed.rank(), len(dataset), processes))
+    share = []
+    for _, found in predict_each(model.predict, images):
+        share.append(found)
+        after_image()
+    shares = distributed.gather(share)
+    detections = [shares[index % processes][index // processes] for index in range(len(dataset))]
+    return distributed.on_first(lambda: _scores(dataset, detections))
+
+
+def _scores(dataset: Dataset, detections: list[Found]) -> dict[str, float]:
+    scores = evaluate(dataset, detections).to_dict()
+    return {"images": len(detections), **{name: scores[name] for name in ("ap50", "ap", "voc07_map", "voc12_map")}}
