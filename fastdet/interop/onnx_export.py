@@ -1,0 +1,112 @@
+"""Writes a detector, from pixels through suppression, as one file of standard ONNX."""
+
+import copy
+import importlib.util
+import json
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastdet.errors import FastdetError
+from fastdet.files import write_atomically
+from fastdet.models import Detections, Detector
+from fastdet.models.cascade_rcnn import CascadeRCNN
+from fastdet.nn import DilatedConvChain
+from fastdet.nn.conv import fold_batch_norms
+
+MAX_PIXELS = 1 << 28  # in a batch
+
+
+def export_onnx(
+    model: Detector, path: str | Path, size: tuple[int, int] | None = None, batch: int = 1
+) -> dict[str, list[int]]:
+    """Writes `model` in fp32 for `batch` images of `(height, width)`, and returns the shapes of the graph's inputs.
+
+    `size` is by default the largest landscape input that `model.predict` makes. The inputs and outputs are those of
+    `model(images, image_sizes)`. An SSD stretches its images and so takes no `image_sizes`.
+    """
+    path = Path(path)
+    _check_destination(path)
+    if missing := [name for name in ("onnx", "onnxscript") if importlib.util.find_spec(name) is None]:
+        raise FastdetError(f"export needs packages that are not installed: pip install {' '.join(missing)}")
+    inputs = _example_inputs(model, size, batch)
+    exported = to_onnx(_for_tracing(model), inputs, Detections._fields)
+    for key, value in {"model": model.name, "class_names": json.dumps(model.class_names)}.items():
+        exported.metadata_props.add(key=key, value=value)
+    write_atomically(path, exported.SerializeToString())
+    return {name: list(tensor.shape) for name, tensor in inputs.items()}
+
+
+def to_onnx(module: nn.Module, inputs: dict[str, Tensor], output_names: Sequence[str]) -> Any:
+    """The `onnx.ModelProto` of a module that may call the ops in `onnx_ops`."""
+    from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
+
+    from fastdet.interop.onnx_ops import OPSET, TRANSLATIONS
+
+    with _quiet():
+        program = torch.onnx.export(
+            module,
+            tuple(inputs.values()),
+            input_names=list(inputs),
+            output_names=list(output_names),
+            opset_version=OPSET,
+            custom_translation_table=TRANSLATIONS,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    ClearMetadataAndDocStringPass()(program.model)  # every node's stack trace, with the paths of this machine
+    return program.model_proto
+
+
+def _check_destination(path: Path) -> None:
+    """Before the slow part. The suffix also keeps swapped arguments from replacing a checkpoint."""
+    if path.suffix.lower() != ".onnx" or path.is_dir():
+        raise FastdetError(f"the output must be a file whose name ends in .onnx, got {path}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _example_inputs(model: Detector, size: tuple[int, int] | None, batch: int) -> dict[str, Tensor]:
+    if isinstance(model, CascadeRCNN):
+        height, width = size or model.padded_size(model.config.short_side, model.config.long_side)
+    else:
+        height, width = model.input_size(1, 1)
+        if size is not None and tuple(size) != (height, width):
+            raise FastdetError(f"{model.name} takes {height}×{width} images only, got a size of {size[0]}×{size[1]}")
+    if min(batch, height, width) < 1 or batch * height * width > MAX_PIXELS:
+        raise FastdetError(
+            f"batch and size must be positive, with at most {MAX_PIXELS:,} pixels in all; got {batch}×{height}×{width}"
+        )
+    inputs = {"images": torch.empty(batch, 3, height, width)}  # only traced, never read
+    if isinstance(model, CascadeRCNN):
+        inputs["image_sizes"] = torch.tensor([[height, width]] * batch)
+    return inputs
+
+
+def _for_tracing(model: Detector) -> Detector:
+    plain = copy.deepcopy(model).to("cpu", torch.float32).eval().requires_grad_(False)
+    fold_batch_norms(plain)
+    for layer in plain.modules():
+        if isinstance(layer, DilatedConvChain):
+            layer.implementation = "reference"  # its definition in plain layers is its ONNX form
+    return plain
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter logs notes and deprecations about its own insides, on which a user cannot act."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            yield
+    finally:
+        logger.setLevel(level)
