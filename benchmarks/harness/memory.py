@@ -1,0 +1,52 @@
+"""Memory that a call takes from PyTorch's allocator, beyond what was live before it."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Result = TypeVar("Result")
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Usage:
+    peak_bytes: int
+    kept_bytes: int  # still allocated when the call returned
+
+
+def track(call: Callable[[], Result], device: torch.device) -> tuple[Result, Usage]:
+    """The result of `call`, and the memory it used on `device`."""
+    if device.type == "cuda":
+        before = torch.cuda.memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        result = call()
+        return result, Usage(
+            torch.cuda.max_memory_allocated(device) - before, torch.cuda.memory_allocated(device) - before
+        )
+    # The CPU allocator keeps no statistics, but it tells the profiler of every allocation and release.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or else it logs each start and stop
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        result = call()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    levels = list(itertools.accumulate((event.nbytes() for event in events), initial=0))
+    return result, Usage(max(levels), levels[-1])
+
+
+def saved_bytes(forward: Callable[[], Any], weights: Iterable[Tensor]) -> int:
+    """Bytes that autograd keeps for the backward of `forward`, counting each storage once and `weights` not at all."""
+    storages = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        forward()
+    excluded = {weight.untyped_storage().data_ptr() for weight in weights}
+    return sum(storage.nbytes() for address, storage in storages.items() if address not in excluded)
