@@ -11,7 +11,7 @@ from fastdet.nn.boxes import at_least_float
 
 
 class Conv(nn.Conv2d):
-    """An `nn.Conv2d`, with the same state dict, whose plain 3×3 form runs on `fastdet.ops.conv3x3`."""
+    """An `nn.Conv2d`, with the same state dict, whose 3×3 form at stride 1 runs on `fastdet.ops.conv3x3`."""
 
     packed: Tensor | None = None
 
@@ -21,8 +21,8 @@ class Conv(nn.Conv2d):
             nn.init.zeros_(self.bias)
 
     @property
-    def is_plain_3x3(self) -> bool:
-        return (self.kernel_size, self.stride, self.padding, self.dilation) == ((3, 3), (1, 1), (1, 1), (1, 1))
+    def keeps_size_3x3(self) -> bool:
+        return self.kernel_size == (3, 3) and self.stride == (1, 1) and self.padding == self.dilation
 
     def forward(self, input: Tensor, norm: nn.Module | None = None, relu: bool = False) -> Tensor:
         if norm is None or isinstance(norm, nn.Identity):
@@ -42,10 +42,31 @@ class Conv(nn.Conv2d):
         return (self.weight * scale[:, None, None, None]).to(dtype), (norm.bias - mean * scale).to(dtype)
 
     def _convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
-        if self.is_plain_3x3:
+        if self.keeps_size_3x3 and self.dilation == (1, 1):
             return ops.conv3x3(input, weight, bias, relu=relu, packed=self.packed)
+        if self.keeps_size_3x3 and _suits_cpu_kernel(weight) and not torch.compiler.is_exporting():
+            grids = ops.conv3x3(_split_grids(input, self.dilation), weight, bias, relu=relu, packed=self.packed)
+            return _merge_grids(grids, self.dilation, input)
         output = F.conv2d(input, weight, bias, self.stride, self.padding, self.dilation)
         return output.relu_() if relu else output
+
+
+def _suits_cpu_kernel(weight: Tensor) -> bool:
+    return weight.device.type == "cpu" and weight.dtype == torch.float32
+
+
+def _split_grids(x: Tensor, dilation: tuple[int, ...]) -> Tensor:
+    """The interleaved grids of a map, as a batch. A dilated convolution is a plain one on each."""
+    dy, dx = dilation
+    rows = F.pad(x.permute(0, 2, 3, 1), (0, 0, 0, -x.shape[3] % dx, 0, -x.shape[2] % dy))
+    rows = rows.unflatten(2, (rows.shape[2] // dx, dx)).unflatten(1, (rows.shape[1] // dy, dy))
+    return rows.permute(0, 2, 4, 1, 3, 5).flatten(0, 2).permute(0, 3, 1, 2)
+
+
+def _merge_grids(grids: Tensor, dilation: tuple[int, ...], like: Tensor) -> Tensor:
+    rows = grids.permute(0, 2, 3, 1).unflatten(0, (like.shape[0], *dilation))
+    rows = rows.permute(0, 3, 1, 4, 2, 5).flatten(3, 4).flatten(1, 2)
+    return rows[:, : like.shape[2], : like.shape[3]].contiguous().permute(0, 3, 1, 2)
 
 
 class ConvSequence(nn.Sequential):
@@ -95,5 +116,5 @@ def pack_weights(model: nn.Module) -> None:
     for conv in model.modules():
         if isinstance(conv, Conv):
             conv.weight.data = conv.weight.contiguous(memory_format=torch.channels_last)
-            if conv.is_plain_3x3:
+            if conv.keeps_size_3x3 and _suits_cpu_kernel(conv.weight):
                 conv.packed = ops.pack_conv3x3(conv.weight)
