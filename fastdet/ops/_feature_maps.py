@@ -1,7 +1,8 @@
 """The dtype and layout of what an op makes from several feature maps."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -39,9 +40,8 @@ def empty_map(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor
 
 
 def as_pair(size: int | Sequence[int], name: str) -> tuple[int, int]:
-    """`(height, width)` from one number or two."""
-    if not isinstance(size, Sequence):
-        return size, size
-    if len(size) != 2:
+    """`(height, width)` from one integer or two."""
+    pair = tuple(size) if isinstance(size, Iterable) and getattr(size, "ndim", 1) > 0 else (size, size)
+    if len(pair) != 2 or any(isinstance(side, float) or not hasattr(side, "__index__") for side in pair):
         raise ValueError(f"{name} must be an int or (height, width), got {size}")
-    return size[0], size[1]
+    return cast(tuple[int, int], pair)

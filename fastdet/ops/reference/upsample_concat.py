@@ -21,6 +21,6 @@ def upsample_concat(
 def _resize(x: Tensor, size: tuple[int, int], align_corners: bool) -> Tensor:
     if x.shape[2:] == size:
         return x
-    if x.shape[0] * x.shape[1] == 0:  # F.interpolate refuses a tensor with no channels
-        return x.reshape(*x.shape[:2], *size)
+    if 0 in (*x.shape[:2], *size):  # F.interpolate refuses most empty results
+        return x.flatten()[:0].reshape(*x.shape[:2], *size)
     return F.interpolate(x, size=size, mode="bilinear", align_corners=align_corners)

@@ -1,0 +1,46 @@
+import re
+
+import pytest
+
+from tests.build.cuda import disassembly
+
+PACKS = {"float": 4, "double": 2, "c10::Half": 8, "c10::BFloat16": 8}
+
+
+def widths(code, instruction):
+    """The sizes in bytes of a kernel's global loads (LDG) or stores (STG)."""
+    found = set()
+    for modifiers in re.findall(rf"\b{instruction}(\.\S+)", code):
+        bits = re.search(r"\.[US]?(8|16|64|128)\b", modifiers)
+        found.add(int(bits[1]) // 8 if bits else 4)
+    return found
+
+
+def kernel(folder, name):
+    (code,) = (code for full_name, code in disassembly(90, folder).items() if name in full_name)
+    return code
+
+
+@pytest.mark.parametrize(("dtype", "pack"), PACKS.items())
+def test_channels_last_upsampling_moves_nothing_but_16_bytes_at_a_time(dtype, pack):
+    for name in f"join_pixels_kernel<{dtype}, {pack}>", f"gather_kernel<{dtype}, true>":
+        code = kernel("upsample_concat", name)
+        assert widths(code, "LDG") == widths(code, "STG") == {16}
+
+
+@pytest.mark.parametrize(("dtype", "pack"), PACKS.items())
+def test_nchw_upsampling_copies_and_stores_16_bytes_at_a_time(dtype, pack):
+    code = kernel("upsample_concat", f"join_planes_kernel<{dtype}, {pack}>")
+    assert 16 in widths(code, "LDG") and widths(code, "STG") == {16}
+    assert widths(kernel("upsample_concat", f"join_planes_kernel<{dtype}, 1>"), "STG") == {16 // pack}
+
+
+@pytest.mark.parametrize("dtype", PACKS)
+def test_roi_align_moves_features_16_bytes_at_a_time_with_no_atomics(dtype):
+    forward, backward = (
+        kernel("roi_align", f"pool_kernel<{dtype}, true>"),
+        kernel("roi_align", f"spread_kernel<{dtype}>"),
+    )
+    assert 16 in widths(forward, "LDG") and widths(forward, "STG") == {16}
+    assert 16 in widths(backward, "LDG") & widths(backward, "STG")
+    assert not re.search(r"\b(ATOM[GS]?|REDG?)\.", backward)
