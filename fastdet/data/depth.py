@@ -52,9 +52,7 @@ def read_depth(file: Path, height: int, width: int) -> Tensor:
     if values.ndim != 2 or values.dtype.itemsize < 2 or values.dtype.kind not in "fiu" or not values.size:
         raise FastdetError(f"{file}: a depth map needs one channel of 16-bit or floating-point values")
     if abs(values.shape[0] * width / (values.shape[1] * height) - 1) > 0.05:
-        raise FastdetError(
-            f"{file} is {values.shape[1]}×{values.shape[0]}, not the shape of its {width}×{height} image"
-        )
+        raise FastdetError(f"{file} is {values.shape[1]}×{values.shape[0]}, but its image is {width}×{height}")
     depth = torch.from_numpy(values.astype(np.float32))
     if file.stem.lower().endswith("disparity"):
         depth = _CITYSCAPES_BASELINE_TIMES_FOCAL * 256 / (depth - 1)

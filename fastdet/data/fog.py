@@ -1,4 +1,4 @@
-"""Synthetic fog by the atmospheric scattering model: `foggy = clear · t + airlight · (1 - t)`, `t = exp(-β · depth)`."""
+"""Fog by the atmospheric scattering model: `foggy = clear · t + airlight · (1 - t)`, `t = exp(-β · depth)`."""
 
 import math
 import random

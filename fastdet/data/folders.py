@@ -37,11 +37,17 @@ def image_stem(name: str) -> str:
     return stem if suffix.lower() in IMAGE_SUFFIXES else name
 
 
+def _is_visible(entry: os.DirEntry[str]) -> bool:
+    """Not hidden, and not a pipe or a device, which would block. A broken link stays, to be reported as missing."""
+    hidden = entry.name.startswith(".") or entry.name == "__MACOSX"
+    return not hidden and (entry.is_file() or entry.is_dir() or entry.is_symlink())
+
+
 class _Listing:
     def __init__(self, folder: Path) -> None:
         try:
             with os.scandir(folder) as scan:
-                entries = sorted((e.name, e.is_dir()) for e in scan if e.name[0] != "." and e.name != "__MACOSX")
+                entries = sorted((entry.name, entry.is_dir()) for entry in scan if _is_visible(entry))
         except (OSError, ValueError):
             entries = []
         self.folders = [name for name, is_folder in entries if is_folder]
@@ -119,16 +125,18 @@ class Folders:
         sample = names[:: len(names) // _SAMPLE + 1]
         candidates = list(dict.fromkeys(filter(None, self._image_homes(near, hints))))
         # Ties go to the first, and so to the split's own folder: splits often reuse file names.
-        return max(candidates, key=lambda folder: sum(self._holds(folder, name) for name in sample))
+        hits = {folder: sum(self.has_image(folder, name) for name in sample) for folder in candidates}
+        if any(hits.values()):
+            return max(candidates, key=hits.__getitem__)
+        return next((folder for folder in candidates if folder != near and folder not in near.parents), candidates[0])
 
-    def _holds(self, folder: Path, name: str) -> bool:
+    def has_image(self, folder: Path, name: str) -> bool:
         try:
             return self.find_image(folder, name) is not None
-        except FastdetError:
+        except FastdetError:  # it has two
             return True
 
     def _image_homes(self, near: Path, hints: Sequence[str]) -> Iterator[Path | None]:
-        near = Path(os.path.abspath(near))
         roots = [self.image_folder] if self.image_folder else [near, *near.parents[:3]]
         for root in roots:
             for hint in hints:

@@ -17,6 +17,8 @@ MAX_JSON_BYTES = 16 << 30
 MAX_MAGNITUDE = 1e15
 
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+")
+_INVISIBLE = re.compile(r"[\ufeff\u200b]")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
@@ -48,6 +50,12 @@ def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
         raise FastdetError(f"{path}: larger than the limit of {limit >> 20:,} MiB for a file of its kind")
     with reading(path):
         return path.read_bytes()
+
+
+def read_head(path: Path) -> bytes:
+    """Enough of a file, in lower case, to tell its kind: a set's files together can run to gigabytes."""
+    with reading(path), path.open("rb") as file:
+        return file.read(1 << 16).replace(b"\0", b"").lower()
 
 
 def read_text(path: Path) -> str:
@@ -97,7 +105,10 @@ def parse_name(value: object) -> str:
     """A class name, without the padding and the Unicode variations that cannot be seen."""
     if isinstance(value, bool) or not isinstance(value, str | int | float) or not str(value).strip():
         raise ValueError("a class name is empty or is not text")
-    return unicodedata.normalize("NFC", " ".join(str(value).split()))
+    name = " ".join(_INVISIBLE.sub("", str(value)).split())
+    if _CONTROL.search(name):
+        raise ValueError(f"the class name {name!r} holds a control character")
+    return unicodedata.normalize("NFC", name)
 
 
 def parse_id(value: object) -> Id:

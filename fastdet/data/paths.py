@@ -24,7 +24,7 @@ def list_images(sources: Iterable[str | Path]) -> list[Path]:
 def output_paths(images: Sequence[Path], folder: Path, suffix: str | None = None) -> list[Path]:
     """A new path in `folder` for each image: its own name, with a number added if that is taken.
 
-    No path is an existing file's, and so none is an input's. Formats other than JPEG become PNG unless `suffix` is given.
+    No path is an existing file's, and so none is an input's. Without `suffix`, formats other than JPEG become PNG.
     """
     taken = _names_in(folder)
     numbered: dict[str, Iterator[str]] = {}

@@ -156,7 +156,7 @@ class DataSource:
         if self.splits:
             raise FastdetError(f"{self.name} has no split {split!r}; it has: {listing(self.splits)}")
         raise FastdetError(
-            f"{self.name} has no splits, so no {split!r}: give no split for every image, or draw one with --val-fraction"
+            f"{self.name} has no splits, so no {split!r}: leave the split out, or draw one with --val-fraction"
         )
 
 
@@ -174,7 +174,7 @@ def _join(sets: list[Dataset]) -> Dataset:
         return sets[0]
     names = sets[0].class_names
     for dataset in sets[1:]:
-        names = names + [name for name in dataset.class_names if name not in set(names)]
+        names = names + sorted(set(dataset.class_names) - set(names))
     sets = [align_classes(dataset, names) for dataset in sets]
     return replace(
         sets[0],

@@ -7,6 +7,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from fastdet.dehaze.dark_channel import estimate_airlight
 from fastdet.errors import FastdetError
 from fastdet.files import write_atomically
 
@@ -14,7 +15,11 @@ _METADATA = {"fastdet_dehazer": "aod-net-1"}
 
 
 class AODNet(nn.Module):
-    """Dehazes `[B, 3, H, W]` RGB in 0 to 1 as `K · (hazy - 1) + 1`, with five convolutions of three filters each."""
+    """Dehazes `[B, 3, H, W]` RGB in 0 to 1 as `K · (hazy - 1) + 1`, with five convolutions of three filters each.
+
+    Unlike the paper's, it works in units of the image's airlight. Otherwise it learns the brightness of the synthetic
+    fog, and turns real fog, which is often dimmer, nearly black.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -27,13 +32,16 @@ class AODNet(nn.Module):
             nn.init.constant_(conv.bias, bias)
         self.convs = nn.ModuleList(convs)
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor, airlight: Tensor | None = None) -> Tensor:
+        """`airlight`, `[B, 3, 1, 1]`, is for crops, which are too small to estimate it from."""
+        airlight = estimate_airlight(images) if airlight is None else airlight
+        images = images / airlight
         first = self.convs[0](images).relu()
         second = self.convs[1](first).relu()
         third = self.convs[2](torch.cat([first, second], 1)).relu()
         fourth = self.convs[3](torch.cat([second, third], 1)).relu()
         k = self.convs[4](torch.cat([first, second, third, fourth], 1)).relu()
-        clear = k * (images - 1) + 1
+        clear = (k * (images - 1) + 1) * airlight
         return clear if self.training else clear.clamp(0, 1)
 
     def save(self, path: str | Path) -> None:

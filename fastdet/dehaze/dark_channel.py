@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+_PATCH = 15
 _FILTER_SIDE = 120  # the guided filter's coefficients are smooth, so they are fitted on a copy this small
 _FILTER_RADIUS = 10
 _FILTER_EPS = 1e-3
@@ -23,12 +24,12 @@ class DarkChannelPrior(nn.Module):
         min_transmission: Limits how far noise in the thickest fog is amplified.
     """
 
-    def __init__(self, patch: int = 15, strength: float = 0.95, min_transmission: float = 0.1) -> None:
+    def __init__(self, patch: int = _PATCH, strength: float = 0.95, min_transmission: float = 0.1) -> None:
         super().__init__()
         self.patch, self.strength, self.min_transmission = patch, strength, min_transmission
 
     def forward(self, images: Tensor) -> Tensor:
-        airlight = _airlight(images, dark_channel(images, self.patch))
+        airlight = estimate_airlight(images, self.patch)
         coarse = 1 - self.strength * dark_channel(images / airlight, self.patch)
         transmission = guided_filter(images.mean(1, keepdim=True), coarse).clamp(self.min_transmission, 1)
         return ((images - airlight) / transmission + airlight).clamp(0, 1)
@@ -58,8 +59,9 @@ def _box_mean(maps: Tensor) -> Tensor:
     return F.avg_pool2d(maps, (1, side), 1, (0, radius), count_include_pad=False)
 
 
-def _airlight(images: Tensor, dark: Tensor) -> Tensor:
+def estimate_airlight(images: Tensor, patch: int = _PATCH) -> Tensor:
     """The mean colour `[B, 3, 1, 1]` of the haziest pixels, ties included so that every device picks the same."""
+    dark = dark_channel(images, patch)
     values = dark.flatten(1)
     floor = values.topk(max(1, int(values.shape[1] * _BRIGHTEST))).values[:, -1]
     haziest = dark >= floor[:, None, None, None]

@@ -11,6 +11,7 @@ from torchvision.transforms.v2.functional import resize
 
 from fastdet.data import Fog, read_image
 from fastdet.dehaze.aod_net import AODNet
+from fastdet.dehaze.dark_channel import estimate_airlight
 from fastdet.errors import FastdetError
 
 _BATCH = 8
@@ -40,9 +41,9 @@ def train_aod_net(
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
         for _ in range(steps):
             paths = [images[index] for index in torch.randint(len(images), (_BATCH,)).tolist()]
-            pairs = torch.stack([_crop(torch.stack([fog(read(path), path), read(path)])) for path in paths])
-            hazy, clear = (pairs.to(device) / 255).unbind(1)
-            loss = F.mse_loss(network(hazy), clear)
+            samples = [_sample(fog(read(path), path), read(path)) for path in paths]
+            hazy, clear, airlight = (torch.cat(column).to(device) for column in zip(*samples, strict=True))
+            loss = F.mse_loss(network(hazy, airlight), clear)
             optimizer.zero_grad()
             loss.backward()
             torch.nn.utils.clip_grad_norm_(network.parameters(), 0.1)
@@ -57,6 +58,8 @@ def _read_small(path: Path) -> Tensor:
     return resize(read_image(path), [_SHORT_SIDE])
 
 
-def _crop(pair: Tensor) -> Tensor:
-    top, left = (int(torch.randint(side - _CROP + 1, ())) for side in pair.shape[-2:])
-    return pair[..., top : top + _CROP, left : left + _CROP]
+def _sample(hazy: Tensor, clear: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The same crop of both images, and the airlight of the whole, estimated at a quarter of the size for speed."""
+    top, left = (int(torch.randint(side - _CROP + 1, ())) for side in clear.shape[-2:])
+    window = (None, slice(None), slice(top, top + _CROP), slice(left, left + _CROP))
+    return hazy[window] / 255, clear[window] / 255, estimate_airlight(hazy[None, :, ::4, ::4] / 255, patch=5)

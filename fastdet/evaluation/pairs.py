@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdet.data.dataset import LEFT_OUT, Dataset
+from fastdet.data.dataset import Dataset
 from fastdet.errors import FastdetError
 
 ImageDetections = Mapping[str, Tensor]
@@ -40,7 +40,7 @@ def by_class(
     arrays = [_arrays(detections[i], len(labels), dataset.records[i].id) for i in order]
     truth = [np.concatenate([getattr(record, name) for record in records]) for name in ("labels", *Truth._fields[1:])]
     found = [np.concatenate(column) for column in zip(*arrays, strict=True)]
-    found[0] = np.array([*labels, LEFT_OUT])[found[0]]
+    found[0] = np.array(labels, np.int64)[found[0]]
     truth.insert(1, np.repeat(np.arange(len(order)), [len(record.labels) for record in records]))
     found.insert(1, np.repeat(np.arange(len(order)), [len(columns[0]) for columns in arrays]))
     count = len(dataset.class_names)
@@ -57,14 +57,11 @@ def _arrays(detections: ImageDetections, class_count: int, image: object) -> tup
     labels, boxes, scores = (
         torch.as_tensor(detections[name]).detach().cpu().double().numpy() for name in ("labels", "boxes", "scores")
     )
-    if (
-        labels.ndim != 1
-        or scores.shape != labels.shape
-        or (boxes.shape != (len(labels), 4) and labels.size + boxes.size)
-    ):
+    boxes = boxes if boxes.size else np.empty((0, 4))
+    if labels.ndim != 1 or scores.shape != labels.shape or boxes.shape != (len(labels), 4):
         raise FastdetError(f"image {image}: detections need boxes [N, 4], scores [N] and labels [N]")
     if not (np.isfinite(boxes).all() and np.isfinite(scores).all()):
         raise FastdetError(f"image {image}: a detection's box or score is not finite")
     if not ((labels >= 0) & (labels < class_count)).all():
         raise FastdetError(f"image {image}: a detection's label is outside 0 to {class_count - 1}")
-    return labels.astype(np.int64), boxes.reshape(-1, 4), scores
+    return labels.astype(np.int64), boxes, scores

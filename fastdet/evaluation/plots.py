@@ -1,17 +1,19 @@
 """Precision-recall curves and per-class AP bars. matplotlib is slow to import, so it loads on first use."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fastdet.data.fonts import drawable
 from fastdet.data.paths import free_path
 from fastdet.evaluation.metrics import ClassScores, Evaluation
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from matplotlib.text import Text
 
 _MAX_CURVES = 20
 _MAX_BARS = 100
@@ -41,7 +43,8 @@ def precision_recall_figure(evaluation: Evaluation) -> "Figure":
         lines += axes.plot(_RECALLS, mean, color="black", lw=2.5)
         # Passed directly, since matplotlib leaves out a line's own label if it starts with an underscore.
         labels = [f"{_label(row)}  {row.voc12_ap:.3f}" for row in shown] + [f"all  {evaluation.voc12_map:.3f}"]
-        figure.legend(lines, labels, loc="outside right upper", title="AP", fontsize="small", frameon=False)
+        legend = figure.legend(lines, labels, loc="outside right upper", title="AP", fontsize="small", frameon=False)
+        _pick_fonts(legend.get_texts())
         axes.set(xlabel="Recall", ylabel="Precision", xlim=(0, 1), ylim=(0, 1.02), title=title)
         axes.grid(alpha=0.3)
     return figure
@@ -54,8 +57,9 @@ def class_ap_figure(evaluation: Evaluation) -> "Figure":
         axes = figure.subplots()
         bars = axes.barh(range(len(shown)), [row.voc12_ap or 0 for row in shown])
         axes.bar_label(bars, fmt="%.3f", padding=3, fontsize="small")
-        axes.set_yticks(range(len(shown)), [f"{_label(row)} ({row.objects:,})" for row in shown])
-        axes.axvline(evaluation.voc12_map, color="grey", linestyle="--", lw=1, zorder=0)
+        labels = [f"{_label(row)} ({row.objects:,})" for row in shown]
+        axes.set_yticks(range(len(shown)), [drawable(label)[0] for label in labels])
+        _pick_fonts(axes.get_yticklabels())
         axes.set(xlabel="AP", ylabel="Class (objects)", xlim=(0, 1.1), ylim=(len(shown) - 0.4, -0.6), title=title)
     return figure
 
@@ -67,6 +71,13 @@ def _figure(width: float, height: float) -> Iterator["Figure"]:
 
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):  # a $ in a class name is a $
         yield Figure(figsize=(width, height), layout="constrained")
+
+
+def _pick_fonts(texts: Iterable["Text"]) -> None:
+    for text in texts:
+        words, font = drawable(text.get_text())
+        text.set_text(words)
+        text.get_fontproperties().set_file(font)
 
 
 def _commonest(evaluation: Evaluation, limit: int, title: str) -> tuple[list[ClassScores], str]:

@@ -16,6 +16,8 @@ from fastdet.data.parsing import id_key, parse_name, parse_number, parse_xywh, r
 from fastdet.errors import FastdetError
 from fastdet.evaluation.pairs import ImageDetections
 
+_COLUMNS = ("boxes", "scores", "labels")
+
 
 def coco_results(
     detections: Sequence[ImageDetections],
@@ -47,9 +49,7 @@ def coco_results(
             "category_name": class_names[label],
         }
         for found, image, image_id in zip(detections, images, image_ids, strict=True)
-        for (x1, y1, x2, y2), score, label in zip(
-            *(found[k].tolist() for k in ("boxes", "scores", "labels")), strict=True
-        )
+        for (x1, y1, x2, y2), score, label in zip(*(found[column].tolist() for column in _COLUMNS), strict=True)
         if label in categories
     ]
 

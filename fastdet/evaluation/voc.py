@@ -19,7 +19,7 @@ class Curve(NamedTuple):
 
 
 def voc_curve(truth: Truth, found: Found, threshold: float) -> Curve:
-    """One class's curve. Difficult boxes and crowds count neither as misses nor, when found, as hits or false alarms."""
+    """One class's curve. Difficult boxes and crowds are not misses, and finding one is neither right nor wrong."""
     ignored = truth.difficult | truth.iscrowd
     objects = int((~ignored).sum())
     matches = _best_matches(truth, found, threshold)[np.argsort(-found.scores, kind="stable")]

@@ -19,7 +19,8 @@ _CLEAR = ""
 
 def find(path: Path, folders: Folders) -> Layout | None:
     single = path.is_file() and path.name.endswith(_POLYGONS)
-    if not (truth := path.parents[2] if single and len(path.parents) > 2 else _folder(path, "gtFine", folders)):
+    inside = next((top for top in [path, *path.parents[2:3]] if top.name == "gtFine" and (single or top == path)), None)
+    if not (truth := inside or _folder(path, "gtFine", folders)):
         return None
     splits = {}
     for folder in [path.parents[1]] if single else folders.split_folders(truth):

@@ -1,67 +1,52 @@
 """Finds the JSON annotations in a folder, names their splits, and tells COCO's from BDD100k's."""
 
 import re
+from collections import Counter
 from functools import partial
 from itertools import chain
 from pathlib import Path
 
 from fastdet.data.dataset import Dataset
-from fastdet.data.folders import Folders, split_kind
-from fastdet.data.parsing import read_json, reading
+from fastdet.data.folders import Folders, parts, split_kind
+from fastdet.data.parsing import read_head, read_json
 from fastdet.data.readers import bdd100k, coco
 from fastdet.data.readers.base import WHOLE, Layout
 from fastdet.errors import FastdetError
 
-_HOMES = ("annotations", "labels/det_20", "labels", "det_20")
-_PER_FILE_HOMES = ("labels/100k", "100k", "labels/box_track_20", "box_track_20", "labels", ".")
+# Where a split's files may be, best first: BDD100k's detection labels come before its tracking labels.
+_HOMES = ("annotations", "labels/det_20", "det_20", "labels", ".", "labels/100k", "100k", "labels/box_track_20")
 _OTHER_TASKS = re.compile(r"(captions|person_keypoints|stuff|panoptic|image_info|labels)_")
 _COCO_KEYS = re.compile(rb'"(images|annotations|categories|licenses)"\s*:\s*\[')
-_BDD_KEYS = re.compile(rb'"(box2d|poly2d|videoName)"\s*:')
+_BDD_KEYS = re.compile(rb'"(box2d|poly2d|videoname)"\s*:')
 
 
 def find(path: Path, folders: Folders) -> Layout | None:
     if path.is_file():
         return Layout({WHOLE: partial(_read, [path], folders)}) if path.suffix.lower() == ".json" else None
-    groups = _per_file_groups(path, folders) or _named_groups(path, folders)
+    tops = [home for name in _HOMES if (home := folders.child(path, *parts(name)))]
+    by_split = [folder for top in tops for folder in folders.split_folders(top)]
+    groups: dict[str, list[Path]] = {}
+    for home in filter(None, [*tops, *by_split, *(folders.child(folder, "annotations") for folder in by_split)]):
+        for name, files in _groups(folders.files(home, {".json"})).items():
+            groups.setdefault(name, files)
     if len(groups) == 1 and not any(map(split_kind, groups)):
         groups = {WHOLE: next(iter(groups.values()))}
     return Layout({name: partial(_read, files, folders) for name, files in groups.items()}) if groups else None
 
 
-def _head(file: Path) -> bytes:
-    """Enough of a file to tell its kind, since a set's files together can run to gigabytes."""
-    with reading(file), file.open("rb") as stream:
-        return stream.read(1 << 16).replace(b"\0", b"")
-
-
-def _per_file_groups(root: Path, folders: Folders) -> dict[str, list[Path]]:
-    """BDD100k's folders of one file per image or per video."""
-    for home in filter(None, (folders.child(root, *name.strip(".").split("/")) or root for name in _PER_FILE_HOMES)):
-        groups = {folder.name: folders.files(folder, {".json"}) for folder in folders.split_folders(home)}
-        groups = {name: files for name, files in groups.items() if _are_frames(files)}
-        if groups:
-            return groups
-    files = folders.files(root, {".json"})
-    return {WHOLE: files} if _are_frames(files) and not any(_named_split(file) for file in files[:20]) else {}
-
-
-def _are_frames(files: list[Path]) -> bool:
-    return any(_BDD_KEYS.search(_head(file)) for file in files[:5])
-
-
-def _named_groups(root: Path, folders: Folders) -> dict[str, list[Path]]:
-    """One file per split, which is named in the file's name or else by its folder."""
-    roots = [root, *folders.split_folders(root)]
-    homes = roots + [home for top in roots for name in _HOMES if (home := folders.child(top, *name.split("/")))]
-    files = [file for home in homes for file in folders.files(home, {".json"})]
+def _groups(files: list[Path]) -> dict[str, list[Path]]:
+    """One folder's splits: a file for each, or BDD100k's many files, one for each image or video, that make up one."""
+    if any(_BDD_KEYS.search(read_head(file)) for file in files[:5]) and not any(map(_named_split, files[:20])):
+        return {_folder_split(files[0]) or WHOLE: files}
     if any(file.name.startswith("instances") for file in files):
         files = [file for file in files if not _OTHER_TASKS.match(file.name)]
-    groups: dict[str, list[Path]] = {}
-    for file in files:
-        if _COCO_KEYS.search(head := _head(file)) or _BDD_KEYS.search(head):
-            name = _named_split(file) or _folder_split(file) or file.stem.removeprefix("instances_")
-            groups[file.stem if name in groups else name] = [file]
-    return groups
+    names = {
+        file: _named_split(file) or _folder_split(file) or file.stem.removeprefix("instances_")
+        for file in files
+        if _COCO_KEYS.search(head := read_head(file)) or _BDD_KEYS.search(head)
+    }
+    uses = Counter(names.values())
+    return {name if uses[name] == 1 else file.stem: [file] for file, name in names.items()}
 
 
 def _named_split(file: Path) -> str | None:
@@ -69,14 +54,16 @@ def _named_split(file: Path) -> str | None:
 
 
 def _folder_split(file: Path) -> str | None:
-    return next(filter(split_kind, (folder.name for folder in file.parents[:2])), None)
+    folder = file.parent.parent if file.parent.name.lower() == "annotations" else file.parent
+    return folder.name if split_kind(folder.name) else None
 
 
 def _read(files: list[Path], folders: Folders) -> Dataset:
     first, content = files[0], read_json(files[0])
-    split = _named_split(first) or _folder_split(first)
-    hints = [first.stem.removeprefix("instances_"), *([split] if split else [])]
-    hints += [f.name for top in first.parents[:2] for f in folders.split_folders(top) if _same_kind(f.name, split)]
+    hints = [first.stem.removeprefix("instances_")]
+    if split := _named_split(first) or _folder_split(first):
+        nearby = [folder.name for top in first.parents[:2] for folder in folders.split_folders(top)]
+        hints += [split, *(name for name in nearby if split_kind(name) == split_kind(split))]
     if isinstance(content, dict) and not {"images", "annotations"}.isdisjoint(content):
         return coco.read(first, content, folders, hints)
     entry = content[0] if isinstance(content, list) and content else content
@@ -85,7 +72,3 @@ def _read(files: list[Path], folders: Folders) -> Dataset:
     if not isinstance(entry, dict) or {"name", "frames"}.isdisjoint(entry):
         raise FastdetError(f"{first}: neither COCO annotations nor BDD100k labels")
     return bdd100k.read(chain([(first, content)], ((file, read_json(file)) for file in files[1:])), folders, hints)
-
-
-def _same_kind(name: str, split: str | None) -> bool:
-    return split is not None and split_kind(name) == split_kind(split)

@@ -11,7 +11,16 @@ from xml.etree import ElementTree
 from fastdet.data.dataset import Dataset
 from fastdet.data.folders import Folders, fold, image_stem, parts
 from fastdet.data.images import IMAGE_SUFFIXES
-from fastdet.data.parsing import parse_flag, parse_name, parse_number, parse_size, read_bytes, read_lines, reading
+from fastdet.data.parsing import (
+    parse_flag,
+    parse_name,
+    parse_number,
+    parse_size,
+    read_bytes,
+    read_head,
+    read_lines,
+    reading,
+)
 from fastdet.data.readers.base import WHOLE, Collector, Layout, Object, Vocabulary
 from fastdet.errors import FastdetError
 
@@ -55,10 +64,7 @@ def _xml_folder(root: Path, folders: Folders) -> Path | None:
     for name in _XML_FOLDERS:
         if (home := folders.child(root, name)) and folders.files(home, {".xml"}, depth=3):
             return home
-    # Loose XML files are annotations if they are among images or say so: pom.xml is not.
-    loose = folders.files(root, {".xml"})
-    annotated = loose and (folders.files(root, IMAGE_SUFFIXES) or b"<annotation" in read_bytes(loose[0]).lower())
-    return root if annotated else None
+    return root if any(b"<annotation" in read_head(file) for file in folders.files(root, {".xml"})[:5]) else None
 
 
 def _split_lists(root: Path, folders: Folders) -> list[Path]:

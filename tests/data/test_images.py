@@ -1,0 +1,109 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from fastdet.data import check_dataset, free_path, list_images, open_dataset, output_paths, read_image, write_image
+from fastdet.errors import FastdetError
+from tests.data.samples import picture, voc_folder, voc_xml, write
+
+ORANGE = (200, 100, 0)
+
+
+def rotated(path):
+    """Stored 40 wide and 80 high with a white top half, and tagged to be shown with that half on the right."""
+    image = Image.new("RGB", (40, 80))
+    image.paste("white", (0, 0, 40, 40))
+    exif = Image.Exif()
+    exif[274] = 6
+    path.parent.mkdir(exist_ok=True)
+    image.save(path, exif=exif)
+
+
+@pytest.mark.parametrize(
+    ("name", "image", "expected"),
+    [
+        ("grey.png", Image.new("L", (6, 4), 77), (77, 77, 77)),
+        ("grey_alpha.png", Image.new("LA", (6, 4), (77, 255)), (77, 77, 77)),
+        ("bilevel.png", Image.new("1", (6, 4), 1), (255, 255, 255)),
+        ("rgba.png", Image.new("RGBA", (6, 4), (*ORANGE, 128)), ORANGE),
+        ("cmyk.jpg", Image.new("RGB", (6, 4), ORANGE).convert("CMYK"), ORANGE),
+        ("palette.png", Image.new("RGBA", (6, 4), (*ORANGE, 128)).quantize(), ORANGE),
+        ("16.png", Image.fromarray(np.full((4, 6), 257 * 77, np.uint16)), (77, 77, 77)),
+        ("16_big_endian.tif", Image.fromarray(np.full((4, 6), 257 * 77 + 30, ">u2")), (77, 77, 77)),
+        ("float.tif", Image.fromarray(np.full((4, 6), 0.2, np.float32)), (51, 51, 51)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+@pytest.mark.filterwarnings("error")
+def test_every_mode_becomes_three_channels_in_range(tmp_path, name, image, expected):
+    image.save(tmp_path / name)
+    pixels = read_image(tmp_path / name)
+    assert (pixels.shape, pixels.dtype) == ((3, 4, 6), torch.uint8)
+    assert pixels[:, 2, 3].tolist() == pytest.approx(expected, abs=2)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
+def test_boxes_and_pixels_agree_under_exif_rotation(tmp_path, suffix):
+    rotated(tmp_path / f"a.{suffix}")
+    write(tmp_path / "a.txt", "0 0.75 0.5 0.5 1")
+    dataset = open_dataset(tmp_path)
+    check_dataset(dataset)
+    image, target = dataset[0]
+    assert target["boxes"].tolist() == [[40, 0, 80, 40]]
+    assert image[:, :, 44:].min() > 240 and image[:, :, :36].max() < 15
+
+
+def test_a_size_that_contradicts_the_annotation_names_both_files(tmp_path):
+    rotated(voc_folder(tmp_path, xml=voc_xml(size=(40, 80))) / "JPEGImages/a.jpg")
+    for use in (check_dataset, lambda dataset: dataset[0]):
+        with pytest.raises(FastdetError, match=r"a\.jpg is 80×40, but .*a\.xml says 40×80.*EXIF"):
+            use(open_dataset(tmp_path))
+
+
+def test_the_check_names_every_image_that_cannot_be_used(tmp_path):
+    images = voc_folder(tmp_path, "abcde") / "JPEGImages"
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 255, (40, 80, 3), np.uint8))
+    for name in "ade":
+        (images / f"{name}.jpg").unlink()
+    for file in (images / "a.jpg", images / "e.png"):
+        noise.save(file)
+        write(file, file.read_bytes()[:-300])
+    write(images / "c.jpg", "<html>404</html>")
+    with pytest.raises(FastdetError, match="4 of 5 images") as error:
+        check_dataset(open_dataset(tmp_path))
+    error.match(r"(?s)a\.jpg.*truncated.*c\.jpg: not an image.*d\.jpg: the image is missing.*e\.png.*truncated")
+
+
+def test_a_decompression_bomb_is_refused_from_its_header(tmp_path):
+    content = bytearray(picture(tmp_path / "bomb.png").read_bytes())
+    content[16:24] = struct.pack(">II", 60_000, 60_000)
+    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
+    with pytest.raises(FastdetError, match=r"bomb\.png.*exceeds limit of 178956970 pixels"):
+        read_image(write(tmp_path / "bomb.png", bytes(content)))
+
+
+def test_writing_round_trips_and_never_replaces_a_file(tmp_path):
+    image = torch.arange(60, dtype=torch.uint8).reshape(3, 4, 5)
+    write_image(image, tmp_path / "new/a.png")
+    with pytest.raises(FastdetError, match="cannot write"):
+        write_image(image + 1, tmp_path / "new/a.png")
+    assert torch.equal(read_image(tmp_path / "new/a.png"), image)
+
+
+def test_inputs_are_listed_once_from_files_folders_and_patterns(tmp_path):
+    a, b = picture(tmp_path / "a.JPG"), picture(tmp_path / "[sub]/b.png")
+    write(tmp_path / "Thumbs.db", "x")
+    assert list_images([tmp_path, a, tmp_path / "*.JPG", b.parent]) == [a, b]
+    with pytest.raises(FastdetError, match="no such image or folder"):
+        list_images([tmp_path / "gone.jpg"])
+
+
+def test_outputs_are_distinct_and_never_an_existing_file(tmp_path):
+    inputs = [picture(tmp_path / name) for name in ("a.jpg", "x/a.jpg", "y/A.jpg", "x/a-2.jpg", "x/b.bmp", "x/b.png")]
+    names = [path.name for path in output_paths(inputs, tmp_path)]
+    assert names == ["a-2.jpg", "a-3.jpg", "A-4.jpg", "a-2-2.jpg", "b.png", "b-2.png"]
+    assert free_path(write(tmp_path / "r.json", "[]")).name == "r-2.json"

@@ -1,0 +1,134 @@
+import pytest
+
+from fastdet.data import open_dataset, summarize
+from fastdet.errors import FastdetError
+from tests.data.samples import OBJECTS, YOLO, objects_of, picture, write
+
+NAMES = "cat\ndog\n"
+LAYOUTS = {
+    "ultralytics": (
+        "images/{}/a.jpg",
+        "labels/{}/a.txt",
+        {"pets.yaml": "path: ../datasets/pets\ntrain: images/train\nval: [images/val]\ntest:\nnames: {1: dog, 0: cat}"},
+    ),
+    "roboflow": (
+        "{}/images/a.jpg",
+        "{}/labels/a.txt",
+        {"data.yaml": "\ufefftrain: ../train/images\r\nval: ../val/images\r\nnc: 2\r\nnames: ['cat', 'dog']"},
+    ),
+    "another machine's paths": (
+        "Images/{}/a.PNG",
+        "Labels/{}/a.TXT",
+        {"data.yml": "train: C:\\pets\\images\\train\nval: /content/pets/images/val/\nnames:\n- cat\n- dog"},
+    ),
+    "darknet": (
+        "obj_{}_data/a.jpg",
+        "obj_{}_data/a.txt",
+        {
+            "obj.data": "classes = 2\ntrain = data/train.txt\nvalid = data/val.txt\nnames = data/obj.names",
+            "obj.names": NAMES,
+            "train.txt": "data/obj_train_data/a.jpg\n",
+            "val.txt": "data/obj_val_data/a.jpg",
+        },
+    ),
+    "lists alone": (
+        "{}2/JPEGImages/a.jpg",
+        "{}2/labels/a.txt",
+        {"pets.names": NAMES, "train.txt": "./train2/JPEGImages/a.jpg", "val.txt": "val2\\JPEGImages\\a.jpg"},
+    ),
+    "no configuration": ("images/{}/a.jpg", "labels/{}/a.txt", {"labels/classes.txt": NAMES}),
+    "roboflow darknet": ("{}/a.jpg", "{}/a.txt", {"train/_darknet.labels": NAMES, "val/_darknet.labels": NAMES}),
+}
+
+
+def flat_set(root, labels, names=NAMES):
+    picture(root / "a.jpg")
+    write(root / "a.txt", labels)
+    write(root / "classes.txt", names)
+    return root
+
+
+@pytest.mark.parametrize(("image", "label", "files"), LAYOUTS.values(), ids=LAYOUTS)
+def test_layouts_inside_an_unpacked_archive(tmp_path, image, label, files):
+    root = tmp_path / "données 1"
+    for split, labels in (("train", YOLO), ("val", YOLO.splitlines()[1])):
+        picture(root / image.format(split))
+        write(root / label.format(split), labels)
+    for name, content in files.items():
+        write(root / name, content)
+    assert objects_of(open_dataset(tmp_path, "train")) == OBJECTS
+    assert objects_of(open_dataset(root, "val")) == OBJECTS[1:]
+    assert objects_of(open_dataset(root / label.format("val"))) == OBJECTS[1:]
+    assert len(open_dataset(root)) == 2
+
+
+@pytest.mark.parametrize("train", ["images/train", "train.txt"])
+def test_labels_exported_without_their_images(tmp_path, train):
+    write(tmp_path / "export/data.yaml", f"train: {train}\nnames: [cat, dog]")
+    write(tmp_path / "export/train.txt", "data/images/train/a.jpg")
+    write(tmp_path / "export/labels/train/a.txt", YOLO)
+    with pytest.raises(FastdetError, match=r"a\.jpg: the image is missing"):
+        open_dataset(tmp_path / "export")
+    picture(tmp_path / "photos/a.png")
+    assert objects_of(open_dataset(tmp_path / "export", images=tmp_path / "photos")) == OBJECTS
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        YOLO.strip(),
+        "\ufeff\r\n" + YOLO.replace("\n", " \r\n\r\n"),
+        YOLO.replace("\n", "\r").replace(" ", "\t"),
+        YOLO.replace(".", ","),
+        "0.0 .25 3.75e-1 +0.25 0.50\n1.0e+00 0.6875 0.5 0.375 0.5",
+        "0 0.125 0.125 0.375 0.2 0.2 0.625\n1 0.5 0.25 0.875 0.25 0.875 0.75 0.5 0.75",
+    ],
+)
+def test_labels_as_people_save_them_read_as_the_clean_file(tmp_path, labels):
+    assert objects_of(open_dataset(flat_set(tmp_path, labels, "\ufeff cat\r\ndog \r\n\r\n"))) == OBJECTS
+
+
+def test_overhang_is_clipped(tmp_path):
+    dataset = open_dataset(flat_set(tmp_path, "0 0.5 0.5 1.0025 1.0025"))
+    assert dataset.records[0].boxes.tolist() == [[0, 0, 80, 40]]
+
+
+def test_an_empty_or_missing_label_file_is_an_image_with_no_objects(tmp_path):
+    picture(flat_set(tmp_path, "") / "b.jpg")
+    write(tmp_path / "orphan.txt", YOLO)
+    summary = summarize(open_dataset(tmp_path))
+    assert (summary.images, summary.empty_images) == (2, 2)
+    assert [file.name for remark in summary.remarks for file in remark.files] == ["b.jpg", "orphan.txt"]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("0 20 15 20 20", "20 looks like pixels"),
+        ("2 0.5 0.5 0.1 0.1", "class 2 is past the 2 class names"),
+        ("-1 0.5 0.5 0.1 0.1", "not a whole number"),
+        ("cat 0.5 0.5 0.1 0.1", "'cat' is not a usable number"),
+        ("0 0.5 0.5 0.1 0.1 0.9", "got 6 values"),
+        ("0 0.5 nan 0.1 0.1", "'nan' is not a usable number"),
+    ],
+)
+def test_a_bad_line_is_named(tmp_path, line, cause):
+    with pytest.raises(FastdetError, match=rf"a\.txt, line 4: .*{cause}"):
+        open_dataset(flat_set(tmp_path, f"{YOLO}\n{line}"))
+
+
+def test_yaml_names_stay_text_and_keypoints_are_skipped(tmp_path):
+    flat_set(tmp_path, YOLO.replace("\n", " 0.1 0.1 2 0.2 0.2 2\n"))
+    write(tmp_path / "data.yaml", "train: .\nkpt_shape: [2, 3]\nnames: [no, 007]")
+    assert objects_of(open_dataset(tmp_path)) == [("no", OBJECTS[0][1]), ("007", OBJECTS[1][1])]
+
+
+def test_classes_without_names_are_numbers(tmp_path):
+    (flat_set(tmp_path, YOLO) / "classes.txt").unlink()
+    assert open_dataset(tmp_path).class_names == ["0", "1"]
+
+
+def test_a_yaml_bomb_is_refused_without_expanding_it(tmp_path):
+    levels = "".join(f"l{i + 1}: &l{i + 1} [{', '.join([f'*l{i}'] * 9)}]\n" for i in range(20))
+    with pytest.raises(FastdetError, match=r"data\.yaml.*not text"):
+        open_dataset(write(tmp_path / "data.yaml", f"l0: &l0 x\n{levels}names: *l20\ntrain: ."))

@@ -1,0 +1,140 @@
+import json
+import sys
+
+import pytest
+import torch
+
+from fastdet.data import open_dataset
+from fastdet.errors import FastdetError
+from fastdet.evaluation import evaluate, read_results
+from tests.data.samples import OBJECTS, coco_json, write
+
+pytest.importorskip("pycocotools")
+
+CAT, DOG = (box for _, box in OBJECTS)
+
+
+def found(boxes, labels=None):
+    """Detections with falling scores."""
+    return {
+        "boxes": torch.tensor(boxes, dtype=torch.float32).reshape(-1, 4),
+        "scores": torch.linspace(0.9, 0.1, len(boxes)),
+        "labels": torch.tensor(labels or [0] * len(boxes), dtype=torch.int64),
+    }
+
+
+def headline(evaluation):
+    return evaluation.ap, evaluation.ap50, evaluation.voc07_map, evaluation.voc12_map
+
+
+@pytest.fixture
+def make(tmp_path):
+    return lambda content: open_dataset(write(tmp_path / "truth.json", content))
+
+
+def test_pycocotools_answers_on_real_detections(shared_data):
+    dataset = open_dataset(shared_data / "map/coco")
+    result = evaluate(dataset, read_results(shared_data / "map/coco/detections.json", dataset))
+    assert (result.ap, result.ap50, result.ap75) == pytest.approx((0.503647, 0.696973, 0.571667), abs=1e-6)
+
+
+def test_the_published_voc_example(shared_data, tmp_path, make):
+    def rows(folder):
+        files = sorted((shared_data / "map/voc" / folder).iterdir())
+        lines = [(int(file.stem), line.split()) for file in files for line in file.read_text().splitlines() if line]
+        return [{"image_id": image, "category_id": 1, "bbox": row[-4:], "score": row[1]} for image, row in lines]
+
+    images, categories = [{"id": number} for number in range(1, 8)], [{"id": 1, "name": "person"}]
+    dataset = make({"images": images, "categories": categories, "annotations": rows("groundtruths")})
+    result = evaluate(dataset, read_results(write(tmp_path / "found.json", rows("detections")), dataset), iou=0.3)
+    assert (result.voc12_map, result.voc07_map) == pytest.approx((0.245687, 0.268398), abs=1e-6)
+
+
+def test_every_coco_figure_equals_pycocotools_with_ties_crowds_and_over_100_detections(tmp_path, make):
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    torch.manual_seed(0)
+    boxes = (torch.rand(60, 4) * 130 + 5).round()
+    where = [{"image_id": 3 - i % 3, "category_id": 1 + i // 50} for i in range(60)]
+    annotations = [
+        {"id": i + 1, "bbox": box, "area": box[2] * box[3], "iscrowd": int(i % 13 == 0)} | where[i]
+        for i, box in enumerate(boxes.tolist())
+    ]
+    images, categories = [{"id": key} for key in (3, 1, 4, 2)], [{"id": key, "name": f"c{key}"} for key in (1, 2, 3)]
+    dataset = make({"info": {}, "images": images, "categories": categories, "annotations": annotations})
+    jittered = (boxes.repeat(7, 1) + 4 * torch.randn(420, 4)).abs().round().tolist()
+    rows = [{"bbox": box, "score": int(torch.randint(9, ())) / 9} | where[i % 60] for i, box in enumerate(jittered)]
+    result = evaluate(dataset, read_results(write(tmp_path / "found.json", rows), dataset), by_size=True)
+    truth = COCO(tmp_path / "truth.json")
+    oracle = COCOeval(truth, truth.loadRes(rows), "bbox")
+    oracle.evaluate(), oracle.accumulate(), oracle.summarize()
+    ours = [result.ap, result.ap50, result.ap75, result.ap_small, result.ap_medium, result.ap_large]
+    assert ours == pytest.approx(oracle.stats[:6].tolist(), abs=1e-12)
+
+
+def test_perfect_detections_score_one_with_annotation_ids_from_zero(make):
+    content = coco_json()
+    content["annotations"] = [row | {"id": number} for number, row in enumerate(content["annotations"])]
+    assert headline(evaluate(make(content), [found([CAT, DOG], [0, 1])])) == pytest.approx((1, 1, 1, 1))
+
+
+def test_no_detections_score_zero(make):
+    result = evaluate(make(coco_json()), [found([])], by_size=True)
+    assert headline(result) == (0, 0, 0, 0)
+    assert json.loads(json.dumps(result.to_dict(), allow_nan=False))["classes"][1]["name"] == "dog"
+
+
+def test_three_of_ten_objects_reach_four_of_the_eleven_points(make):
+    dataset = make(coco_json([f"{number}.jpg" for number in range(10)], OBJECTS[:1]))
+    result = evaluate(dataset, [found([CAT])] * 3 + [found([])] * 7)
+    assert (result.voc07_map, result.voc12_map) == pytest.approx((4 / 11, 0.3))
+
+
+def test_voc_overlap_counts_inclusive_pixels_and_may_equal_the_threshold(make):
+    dataset, half = make(coco_json(objects=[("cat", [1, 1, 10, 10])])), found([[1, 1, 5, 10]])
+    assert headline(evaluate(dataset, [half])) == (0, 0, 1, 1)
+    assert evaluate(dataset, [half], iou=0.51).voc12_map == 0
+
+
+def test_a_second_detection_of_an_object_is_a_false_alarm(make):
+    dataset = make(coco_json(objects=[("cat", CAT), ("cat", DOG)]))
+    assert evaluate(dataset, [found([CAT, CAT, DOG])]).voc12_map == pytest.approx((1 + 2 / 3) / 2)
+
+
+@pytest.mark.parametrize("flag", ["difficult", "iscrowd"])
+@pytest.mark.parametrize("boxes", [[CAT], [DOG, CAT]])
+def test_flagged_objects_are_neither_misses_nor_false_alarms(make, flag, boxes):
+    content = coco_json(objects=[("cat", CAT), ("cat", DOG), ("owl", DOG)])
+    for row in content["annotations"][1:]:
+        row[flag] = 1
+    result = evaluate(make(content), [found(boxes)])
+    assert headline(result) == pytest.approx((1, 1, 1, 1))
+    assert result.classes[1].ap is None
+
+
+def test_a_models_classes_are_matched_by_name_and_missing_ones_score_zero(make):
+    result = evaluate(make(coco_json()), [found([CAT, DOG], [0, 1])], class_names=["kite", "Dog"])
+    assert ([row.voc12_ap for row in result.classes], result.unknown_classes) == ([0, 1], ["cat"])
+
+
+def test_voc_figures_need_no_pycocotools(make, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pycocotools.cocoeval", None)
+    assert headline(evaluate(make(coco_json()), [found([CAT])], coco=False)) == (None, None, 0.5, 0.5)
+    with pytest.raises(FastdetError, match="pip install pycocotools"):
+        evaluate(make(coco_json()), [found([CAT])])
+
+
+@pytest.mark.parametrize(
+    ("detections", "iou", "message"),
+    [
+        ([], 0.5, "detections for 0 images"),
+        ([found([CAT], [2])], 0.5, "label is outside 0 to 1"),
+        ([found([[0, 0, 1, float("nan")]])], 0.5, "not finite"),
+        ([found([CAT], [0, 0])], 0.5, r"need boxes \[N, 4\]"),
+        ([found([CAT])], 50, "IoU threshold"),
+    ],
+)
+def test_bad_arguments_are_explained(make, detections, iou, message):
+    with pytest.raises(FastdetError, match=message):
+        evaluate(make(coco_json()), detections, iou)
