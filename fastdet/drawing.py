@@ -1,14 +1,13 @@
 """Detections drawn on their image."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
-import matplotlib
 from matplotlib.colors import TABLEAU_COLORS
 from torch import Tensor
 from torchvision.utils import draw_bounding_boxes
 
-_FONT = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")  # Pillow's own has only Latin letters
+from fastdet.data.fonts import drawable
+
 _COLOURS = list(TABLEAU_COLORS.values())
 
 
@@ -20,14 +19,17 @@ def draw_detections(
     if len(shown) == 0:
         return image
     boxes, scores, labels = (found[name][shown].cpu() for name in ("boxes", "scores", "labels"))
+    pairs = zip(labels.tolist(), scores.tolist(), strict=True)
+    texts = [f"{drawable(class_names[label])[0]} {score:.2f}" for label, score in pairs]
+    _, font = drawable("".join(sorted(set("".join(texts)))))
     side = max(image.shape[1:])
     return draw_bounding_boxes(
         image.cpu(),
         boxes,
-        [f"{class_names[label]} {score:.2f}" for label, score in zip(labels.tolist(), scores.tolist(), strict=True)],
+        texts,
         [_COLOURS[label % len(_COLOURS)] for label in labels.tolist()],
         width=max(2, side // 400),
-        font=str(_FONT),
+        font=font,
         font_size=max(10, side // 55),
         label_colors="white",
         fill_labels=True,

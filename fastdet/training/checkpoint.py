@@ -85,7 +85,8 @@ def _check_header(path: Path, header: Any) -> None:
             f"{path} has checkpoint format {version}, newer than the {FORMAT} known here: upgrade fastdet"
         )
     kinds = {"model": str, "config": dict, "class_names": list}
-    if version != FORMAT or not all(isinstance(header.get(name), kind) for name, kind in kinds.items()):
+    whole = version == FORMAT and all(isinstance(header.get(name), kind) for name, kind in kinds.items())
+    if not whole or not all(isinstance(name, str) for name in header["class_names"]):
         raise FastdetError(f"{path} is damaged: its header lacks a valid format, model, config or class_names")
 
 

@@ -2,10 +2,9 @@
 
 import difflib
 import math
-import types
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from fastdet.errors import FastdetError
 
@@ -45,8 +44,6 @@ def convert_all(values: Mapping[str, Any], kinds: Mapping[str, Any]) -> dict[str
 
 def _convert(value: Any, kind: Any) -> Any:
     origin, arguments, text = get_origin(kind), get_args(kind), str(value).strip().lower()
-    if origin in (Union, types.UnionType):
-        return None if text == "none" and type(None) in arguments else _convert(value, arguments[0])
     if origin is Literal:
         return {str(choice).lower(): choice for choice in arguments}[text]
     if origin is tuple:
@@ -57,16 +54,14 @@ def _convert(value: Any, kind: Any) -> Any:
         return _TRUTH[text]
     if kind is float and not math.isfinite(float(text)):
         raise ValueError(text)
-    return value if kind is str else kind(text)
+    return kind(text)
 
 
 def _describe(kind: Any) -> str:
     origin, arguments = get_origin(kind), get_args(kind)
-    if origin in (Union, types.UnionType):
-        return f"{_describe(arguments[0])} or none"
     if origin is Literal:
         return f"one of {', '.join(map(str, arguments))}"
     if origin is tuple:
         count = "" if Ellipsis in arguments else f"{len(arguments)} "
         return f"{count}values with commas between, each {_describe(arguments[0])}"
-    return {bool: "true or false", int: "a whole number", float: "a finite number"}.get(kind, "text")
+    return {bool: "true or false", int: "a whole number", float: "a finite number"}[kind]

@@ -52,17 +52,20 @@ class RunFolder:
             lock.release()
 
     def read_record(self) -> dict[str, Any]:
-        return _read_json(self.record)
+        return _read_json(self.record, dict)
 
     def read_scores(self) -> list[dict[str, float]]:
-        return _read_json(self.scores) if self.scores.exists() else []
+        return _read_json(self.scores, list) if self.scores.exists() else []
 
     def add_score(self, score: dict[str, float]) -> None:
         write_json(self.scores, [*self.read_scores(), score])
 
 
-def _read_json(path: Path) -> Any:
+def _read_json(path: Path, kind: type) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())
     except ValueError as error:
         raise FastdetError(f"{path} is damaged: {error}") from None
+    if not content or not isinstance(content, kind):
+        raise FastdetError(f"{path} is not as fastdet wrote it")
+    return content

@@ -14,7 +14,6 @@ from fastdet.errors import FastdetError
 from fastdet.training import distributed
 from fastdet.training.batches import Batches
 from fastdet.training.checkpoint import save_model
-from fastdet.training.curves import Curves
 from fastdet.training.folder import RunFolder
 from fastdet.training.reporter import Reporter
 from fastdet.training.trainer import EXPLODED_LOSS, Trainer
@@ -33,11 +32,12 @@ class Loop:
         self.trainer, self.model, self.settings = trainer, trainer.model, trainer.settings
         self.batches, self.val_set, self.folder, self.reporter, self.stop = batches, val_set, folder, reporter, stop
         self.scores = distributed.on_first(folder.read_scores)
-        self.curves: Curves | None = None
         self.saved_at = time.monotonic()
         self.skipped = int(trainer.skipped)
 
     def run(self, first_step: int) -> None:
+        from fastdet.training.curves import Curves  # loading a checkpoint imports this module, and needs no TensorBoard
+
         settings = self.settings
         self.curves = distributed.on_first(lambda: Curves(self.folder.path, first_step + 1))
         self.reporter.started(first_step, settings)
@@ -99,8 +99,7 @@ class Loop:
         save_model(self.model, path, state, step=step, category_ids=self.batches.dataset.category_ids)
 
     def _plot(self, step: int, scalars: dict[str, float]) -> None:
-        if self.curves and distributed.rank() == 0:
-            self.curves.add(step, scalars)
+        distributed.on_first(lambda: self.curves.add(step, scalars))
 
     def _stop(self, step: int) -> None:
         self.reporter.note(f"Stopped and saved after step {step}. To continue, add --resume to the same command.")

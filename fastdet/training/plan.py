@@ -127,8 +127,10 @@ def _overridden(settings: Settings, changes: Mapping[str, Any], images: int, rec
 def _with_steps(changes: Mapping[str, Any], batch_size: int, images: int) -> dict[str, Any]:
     changes = dict(changes)
     if "epochs" in changes:
-        if "steps" in changes or changes["epochs"] <= 0:
-            raise FastdetError("give either steps or epochs, and more than 0")
+        if "steps" in changes:
+            raise FastdetError("give either steps or epochs")
+        if not 0 < changes["epochs"] <= 1e9:
+            raise FastdetError(f"epochs must be above 0 and at most 1e9, not {changes['epochs']}")
         changes["steps"] = math.ceil(changes.pop("epochs") * images / batch_size)
     return changes
 

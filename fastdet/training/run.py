@@ -20,7 +20,7 @@ from fastdet.training.checkpoint import load_model, load_state, saved_step
 from fastdet.training.folder import RunFolder
 from fastdet.training.interruption import deferred_interrupts
 from fastdet.training.loop import Loop
-from fastdet.training.plan import Plan, make_plan, split_overrides
+from fastdet.training.plan import Plan, make_plan
 from fastdet.training.reporter import Reporter
 from fastdet.training.trainer import Trainer, choose_precision
 
@@ -49,14 +49,16 @@ def train(
         origin: JSON facts for the run's record, such as where the data came from.
     """
     folder, overrides = RunFolder(out), overrides or {}
-    split_overrides(model, overrides)  # a typing mistake should not wait for the check of the data
     if weights and weights.name != model:
         raise FastdetError(f"the weights are those of {weights.name}, so they cannot start {model}")
+    if all(record.target(record.size)["iscrowd"].all() for record in train_set.records):
+        raise FastdetError("the training set has no objects to learn from")
+    if val_set.class_names != train_set.class_names:
+        raise FastdetError("the validation set must have the training set's classes, in the same order")
     with distributed.joined(device) as own_device, ExitStack() as held:
         reporter = reporter if reporter and distributed.rank() == 0 else Reporter()
         record = distributed.on_first(lambda: _open(folder, resume, held))
         facts = {"data": _fingerprint(train_set, val_set), "fine_tuned": weights is not None}
-        distributed.on_first(lambda: _check_data(train_set, val_set, reporter))
         if record:
             plan = _recorded_plan(folder, record, model, recipe, facts).resumed(overrides, len(train_set))
         else:
@@ -64,16 +66,16 @@ def train(
         facts["machine"] = _machine(plan, own_device)
         if record and record.get("machine") != facts["machine"]:
             reporter.note(f"The run began on {record.get('machine')}, so here its weights will round differently.")
-        val_set = _validation_images(val_set, plan)
+        batches, val_images = Batches(train_set, plan.config, plan.settings), _validation_images(val_set, plan)
+        distributed.on_first(lambda: _check_data(train_set, val_set, reporter))  # last of the checks, as it is slowest
         trainer, step = _start(plan, folder, train_set.class_names, weights, own_device)
-        batches = Batches(train_set, plan.config, plan.settings)
         if not record:
             record = {**asdict(plan), "class_names": train_set.class_names, **facts, "origin": origin or {}}
             distributed.on_first(lambda: write_json(folder.record, record))
         held.enter_context(torch.backends.cudnn.flags(True, benchmark=False, deterministic=True))
         with deferred_interrupts() as stop:
             try:
-                Loop(trainer, batches, val_set, folder, reporter, stop).run(step)
+                Loop(trainer, batches, val_images, folder, reporter, stop).run(step)
             except torch.OutOfMemoryError:
                 raise FastdetError("the device ran out of memory; start again with a larger --accumulate") from None
     return trainer.model.eval()
@@ -93,10 +95,6 @@ def _open(folder: RunFolder, resume: bool, held: ExitStack) -> dict[str, Any] | 
 def _check_data(train_set: Dataset, val_set: Dataset, reporter: Reporter) -> None:
     reporter.checked("Training", check_dataset(train_set))
     reporter.checked("Validation", check_dataset(val_set))
-    if val_set.class_names != train_set.class_names:
-        raise FastdetError("the validation set must have the training set's classes, in the same order")
-    if all(record.target(record.size)["iscrowd"].all() for record in train_set.records):
-        raise FastdetError("the training set has no objects to learn from")
 
 
 def _recorded_plan(
@@ -119,7 +117,6 @@ def _start(
     plan: Plan, folder: RunFolder, class_names: list[str], weights: Detector | None, device: torch.device
 ) -> tuple[Trainer, int]:
     """The trainer as it was at the last checkpoint, or else new, and the number of steps that it has done."""
-    plan.settings.images_per_pass(distributed.processes())  # raises now, not after a download
     if len(set(distributed.gather(folder.last.exists()))) > 1:
         raise FastdetError(f"to resume on several machines, each needs the run's folder {folder.path}")
     step = saved_step(folder.last) if folder.last.exists() else 0

@@ -41,12 +41,15 @@ class Trainer:
         norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d) and layer.training]
         self.statistics = [buffer for norm in norms for buffer in norm.buffers()]
         self._loss: Any = _Loss(model, settings)
-        if distributed.processes() > 1:  # batch statistics need no running ones, which are shared before validation
-            self._loss = DistributedDataParallel(self._loss, broadcast_buffers=False)
+        self._rehearse = distributed.processes() > 1
+        if distributed.processes() > 1:
+            self._loss = DistributedDataParallel(self._loss)
 
     def step(self, step: int, parts: list[Batch]) -> dict[str, Tensor]:
         """Trains on one batch and returns its losses. If anything is not finite, the model stays as it was."""
         before = [buffer.clone() for buffer in self.statistics]
+        if self._rehearse:
+            self._settle_buckets(step, parts[0], before)
         passes = [self._backward(step, part, last=part is parts[-1]) for part in parts]
         terms = torch.stack([torch.stack(list(losses.values())).detach() for losses in passes]).mean(0)
         finite = [buffer.isfinite().all() for buffer in self.statistics if buffer.is_floating_point()]
@@ -65,6 +68,14 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         """The live tensors that, with the model's, make up a run's state."""
         return {"skipped": self.skipped, "strikes": self.strikes, **self.optimizer.state()}
+
+    def _settle_buckets(self, step: int, part: Batch, statistics: list[Tensor]) -> None:
+        """DDP regroups the gradients after its first pass, which changes their rounding. So that pass is discarded."""
+        self._backward(step, part, last=True)
+        self.model.zero_grad()
+        for buffer, old in zip(self.statistics, statistics, strict=True):
+            buffer.copy_(old)
+        self._rehearse = False
 
     def _backward(self, step: int, part: Batch, last: bool) -> dict[str, Tensor]:
         torch.manual_seed(seed_for(self.settings.seed, Draw.SAMPLING, step))
