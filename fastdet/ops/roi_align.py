@@ -26,6 +26,7 @@ define(
 )
 
 
+@torch.fx.wrap  # a leaf when tracing, as torchvision's is
 def roi_align(
     input: Tensor,
     boxes: Tensor | Sequence[Tensor],

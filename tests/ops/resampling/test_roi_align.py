@@ -176,6 +176,11 @@ def test_the_module_and_every_argument_form_of_torchvision(backend):
         assert repr(ours) == repr(theirs)
 
 
+def test_the_module_can_be_traced_with_fx():
+    module, input, rois = ops.RoIAlign(2, 1.0, 2), torch.randn(1, 2, 6, 6), random_rois(3, 1, 6, 6)
+    assert_same(torch.fx.symbolic_trace(module)(input, rois), module(input, rois))
+
+
 @pytest.mark.parametrize("name", ["roi_align", "RoIAlign"])
 def test_the_signature_is_torchvisions(name):
     def parameters(library):
