@@ -38,6 +38,8 @@ def checked_targets(targets: Targets, images: int, num_classes: int, device: tor
     _check_tensor("targets.boxes", targets.boxes, (images, rows, 4), device)
     _check_tensor("targets.labels", targets.labels, (images, rows), device)
     _check_tensor("targets.counts", targets.counts, (images,), device)
+    if targets.labels.is_floating_point():
+        raise FastdetError(f"targets.labels must hold integers, got {describe(targets.labels)}")
     labels, counts = targets.labels.long(), targets.counts.long()
     known = ((labels >= 0) & (labels < num_classes)) | ~is_filled(counts, rows)
     torch._assert_async(known.all(), f"targets.labels must be from 0 to {num_classes - 1}: background has no label")

@@ -48,4 +48,6 @@ class RMFESSD(SSD):
             maps = [efb(x) for efb, x in zip(self.efbs, self._trunk(maps), strict=True)]
             conv4_3, conv5_3, conv7, conv8_2 = (cfb(maps[i]) for i, cfb in enumerate(self.cfbs))
             levels = [self.fusions[0](conv4_3, conv5_3), self.fusions[1](conv7, conv8_2), *maps[3:]]
+        if levels[0].shape[0] == 0:  # timm's attentions cannot reshape an empty batch
+            return levels
         return [attend(levels[i]) for i, attend in enumerate(self.attentions)] + levels[2:]

@@ -98,11 +98,15 @@ def _best_iou(shapes: Shapes, strides: Sequence[float], boxes: Tensor) -> Tensor
 
 
 def _moves(sizes: Sizes, factor: float) -> Iterator[Sizes]:
-    """Every way to scale one size, or all up to it, that keeps the sizes apart and above two pixels."""
+    """Every way to scale one size, or all up to it, that keeps the sizes apart and sensible."""
     for last in range(len(sizes)):
         for first in {0, last}:
             for scale in (factor, 1 / factor):
                 move = tuple(size * scale if first <= i <= last else size for i, size in enumerate(sizes))
                 gaps = zip(pairwise(move), pairwise(sizes), strict=True)
-                if move[0] >= 2 and all(b / a >= min(_MIN_GROWTH, 0.999 * d / c) for (a, b), (c, d) in gaps):
+                if (
+                    move[0] >= 2
+                    and move[-1] <= 1e5
+                    and all(b / a >= min(_MIN_GROWTH, 0.999 * d / c) for (a, b), (c, d) in gaps)
+                ):
                     yield move
