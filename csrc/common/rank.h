@@ -31,7 +31,7 @@ template <class S>
 FASTDET_HOST_DEVICE Bits<S> ordered_bits(S score) {
   constexpr int kSign = 8 * sizeof(S) - 1;
   const auto bits = reinterpret<Bits<S>>(score + S{0});
-  return score == score ? bits ^ (-(bits >> kSign) | Bits<S>{1} << kSign) : ~Bits<S>{0};
+  return (bits ^ (-(bits >> kSign) | Bits<S>{1} << kSign)) | -Bits<S>{score != score};
 }
 
 template <class S>

@@ -85,16 +85,13 @@ struct HardShared {
 
 // Whether any of the list's first `picked` picks suppresses this thread's box.
 template <class T, class S>
-__device__ __forceinline__ bool is_beaten(const Box<T>& box, bool beaten, T threshold, const ClassList<T, S>& list,
+__device__ __forceinline__ bool is_beaten(const Contender<T>& contender, bool beaten, const ClassList<T, S>& list,
                                           int picked, Box<T>* staged) {
   for (int first = 0; first < picked; first += kSelectThreads) {
-    const int size = min(kSelectThreads, picked - first);
-    if (static_cast<int>(threadIdx.x) < size) staged[threadIdx.x] = list.box(index_of(list.picks[first + threadIdx.x]));
+    staged[threadIdx.x] = list.box(index_of(list.picks[min(first + static_cast<int>(threadIdx.x), picked - 1)]));
     __syncthreads();
-    if (!beaten) {
-#pragma unroll 4
-      for (int i = 0; i < size; ++i) beaten |= iou(staged[i], box) > threshold;
-    }
+    const int size = min(kSelectThreads, picked - first);
+    for (int i = 0; i < size && !beaten; i += kWarpSize) beaten = contender.suppressors(staged + i);
     __syncthreads();
   }
   return beaten;
@@ -116,19 +113,13 @@ __global__ void __launch_bounds__(kSelectThreads) hard_class_kernel(BatchParams 
     const Rank<S> rank = sort_between(list.ranks, list.count, floor, ceiling, shared.sort);
     ceiling = floor;
     const Box<T> box = rank ? list.box(index_of(rank)) : Box<T>{};
-    bool beaten = is_beaten(box, !rank, threshold, list, picked, shared.boxes);
+    const Contender<T> contender(box, threshold);
+    bool beaten = is_beaten(contender, !rank, list, picked, shared.boxes);
 
     shared.boxes[threadIdx.x] = box;
     __syncthreads();
-    const auto overlapping = [&](int warp, unsigned lanes) {
-      unsigned result = 0;
-      for (; lanes; lanes &= lanes - 1) {
-        const int lane = __ffs(lanes) - 1;
-        result |= unsigned{iou(shared.boxes[warp * kWarpSize + lane], box) > threshold} << lane;
-      }
-      return result;
-    };
-    const unsigned rivals = beaten ? 0 : overlapping(warp_index(), earlier_lanes());
+    const unsigned rivals =
+        beaten ? 0 : contender.suppressors(shared.boxes + warp_index() * kWarpSize, earlier_lanes());
     for (int turn = 0; turn * kWarpSize < size && picked < lists.limit; ++turn) {
       if (turn == warp_index()) {
         const unsigned bits = settle_warp(!beaten, rivals);
@@ -137,8 +128,9 @@ __global__ void __launch_bounds__(kSelectThreads) hard_class_kernel(BatchParams 
         if (bits >> lane_index() & 1 && number < lists.limit) list.picks[number] = rank;
       }
       __syncthreads();
-      picked += __popc(shared.kept_bits[turn]);
-      if (turn < warp_index() && !beaten) beaten = overlapping(turn, shared.kept_bits[turn]);
+      const unsigned kept = shared.kept_bits[turn];
+      picked += __popc(kept);
+      if (turn < warp_index() && kept && !beaten) beaten = contender.suppressors(shared.boxes + turn * kWarpSize, kept);
     }
   }
   list.publish(min(picked, lists.limit), params.classes, lists, shared.first_pick);

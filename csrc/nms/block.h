@@ -8,6 +8,40 @@ namespace fastdet::suppression {
 
 __device__ __forceinline__ unsigned earlier_lanes() { return (1u << lane_index()) - 1; }
 
+template <class Test>
+__device__ __forceinline__ unsigned bits_where(unsigned bits, const Test& test) {
+  for (unsigned left = bits; left; left &= left - 1) {
+    if (!test(__ffs(left) - 1)) bits ^= left & -left;
+  }
+  return bits;
+}
+
+// A thread's box, to be tested against rivals in shared memory for hard suppression.
+template <class T>
+class Contender {
+ public:
+  // IoU is at most the shared part of this box's area. The bound is lowered by more than rounding can move IoU.
+  __device__ Contender(const Box<T>& box, T threshold)
+      : box_(box),
+        threshold_(threshold),
+        harmless_(threshold < 0 ? -1
+                                : greater(T(0.999) * threshold * area(box) - std::numeric_limits<T>::min(), T{0})) {}
+
+  // Those bits of `among` whose box, of 32 `rivals`, suppresses this one. A pass with no branch or division clears
+  // most.
+  __device__ __forceinline__ unsigned suppressors(const Box<T>* rivals, unsigned among = kFullWarp) const {
+    unsigned suspects = 0;
+#pragma unroll 8
+    for (int i = 0; i < kWarpSize; ++i)
+      suspects |= unsigned{!(intersection(Box<T>(rivals[i]), box_) <= harmless_)} << i;
+    return bits_where(suspects & among, [&](int i) { return iou(Box<T>(rivals[i]), box_) > threshold_; });
+  }
+
+ private:
+  Box<T> box_;
+  T threshold_, harmless_;
+};
+
 // Hard suppression among 32 boxes in rank order; `rivals` has a bit for each earlier lane whose box would suppress this
 // one. Returns a bit for each box kept. Each vote settles at least one more lane, and two or three usually settle all.
 __device__ __forceinline__ unsigned settle_warp(bool alive, unsigned rivals) {

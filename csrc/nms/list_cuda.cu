@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kTile) test_pairs_kernel(List<T, S> list, T th
   const int strip_tiles = gridDim.y, tile = blockIdx.x, row = blockIdx.y * kTile + threadIdx.x;
   if (tile < strip_tiles && blockIdx.x > blockIdx.y) return;
   const int index = strip.order[strip.first + min(row, strip.size - 1)];
-  const Box<T> box = list.boxes[index];
+  const Contender<T> contender(list.boxes[index], threshold);
   const int64_t label = list.label(index);
 
   const auto stage = [&](int64_t rival) {
@@ -104,17 +104,15 @@ __global__ void __launch_bounds__(kTile) test_pairs_kernel(List<T, S> list, T th
     shared.labels[threadIdx.x] = list.label(rival);
     __syncthreads();
   };
-  const auto suppresses = [&](int rival) {
-    return (!list.labels || shared.labels[rival] == label) && iou(shared.boxes[rival], box) > threshold;
+  const auto suppressors = [&](int first) {
+    const unsigned bits = contender.suppressors(shared.boxes + first);
+    return list.labels ? bits_where(bits, [&](int i) { return shared.labels[first + i] == label; }) : bits;
   };
 
   if (tile < strip_tiles) {
     stage(strip.order[strip.first + min(tile * kTile + static_cast<int>(threadIdx.x), strip.size - 1)]);
     for (int first = 0; first < kTile && tile * kTile + first <= row && row < strip.size; first += kWarpSize) {
-      unsigned bits = 0;
-#pragma unroll 8
-      for (int bit = 0; bit < kWarpSize; ++bit) bits |= unsigned{suppresses(first + bit)} << bit;
-      strip.overlaps[(tile * kTile + first) / kWarpSize * strip.size + row] = bits;
+      strip.overlaps[(tile * kTile + first) / kWarpSize * strip.size + row] = suppressors(first);
     }
     return;
   }
@@ -122,10 +120,7 @@ __global__ void __launch_bounds__(kTile) test_pairs_kernel(List<T, S> list, T th
   bool out = row >= strip.size;
   for (int first = (tile - strip_tiles) * kTile; first < kept; first += (gridDim.x - strip_tiles) * kTile) {
     stage(list.keep[min(first + static_cast<int>(threadIdx.x), kept - 1)]);
-    if (!out) {
-#pragma unroll 8
-      for (int rival = 0; rival < kTile; ++rival) out |= suppresses(rival);
-    }
+    for (int rival = 0; rival < kTile && !out; rival += kWarpSize) out = suppressors(rival);
     if (__syncthreads_and(out)) break;
   }
   if (out && row < strip.size) strip.out[strip.first + row] = true;
@@ -156,7 +151,7 @@ __global__ void __launch_bounds__(kSettleThreads) settle_strip_kernel(Strip stri
     }
 #pragma unroll
     for (int turn = 0; turn < kSettleWarps; ++turn) {
-      if (first + turn * kWarpSize >= strip.size) break;
+      if (first + turn * kWarpSize >= strip.size) continue;  // a `break` would stop the loop being unrolled
       if (turn == warp_index()) {
         const unsigned bits = settle_warp(!beaten, words[turn] & earlier_lanes());
         if (lane_index() == 0) shared.kept_bits[first_word + turn] = bits;

@@ -19,3 +19,11 @@ def floating(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
 def constant(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """As `floating`, for an argument that gets no gradient."""
     return tensor.detach() if tensor.requires_grad else floating(tensor, dtype)
+
+
+def require_one_device(**tensors: Tensor | None) -> None:
+    """For fake kernels. One meta argument is enough to reach them, and must not get uninitialised real results."""
+    devices = {name: tensor.device for name, tensor in tensors.items() if tensor is not None}
+    if len(set(devices.values())) > 1:
+        found = ", ".join(f"{name} on {device}" for name, device in devices.items())
+        raise RuntimeError(f"all tensors must be on one device, got {found}")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastdet.ops import reference
-from fastdet.ops._arguments import choice
+from fastdet.ops._arguments import choice, require_one_device
 from fastdet.ops._library import define, has_kernels
 from fastdet.ops.reference.boxes import box_precision
 from fastdet.ops.reference.ciou import Reduction
@@ -52,6 +52,7 @@ def _expanded(tensor: Tensor, shape: torch.Size) -> Tensor:
 
 @torch.library.register_fake("fastdet::complete_box_iou_loss")
 def _fake(boxes1: Tensor, boxes2: Tensor, reduction: int, eps: float, weight: Tensor | None) -> Tensor:
+    require_one_device(boxes1=boxes1, boxes2=boxes2, weight=weight)
     return boxes1.new_empty(boxes1.shape[:-1] if reduction == _UNREDUCED else ())
 
 
@@ -59,6 +60,7 @@ def _fake(boxes1: Tensor, boxes2: Tensor, reduction: int, eps: float, weight: Te
 def _fake_backward(
     grad: Tensor, boxes1: Tensor, boxes2: Tensor, reduction: int, eps: float, weight: Tensor | None, *wants: bool
 ) -> tuple[Tensor, ...]:
+    require_one_device(grad=grad, boxes1=boxes1, boxes2=boxes2, weight=weight)
     return tuple(boxes1.new_empty(boxes1.shape if wanted else (0,)) for wanted in wants)
 
 

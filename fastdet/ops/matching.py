@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fastdet.ops import reference
-from fastdet.ops._arguments import choice, constant
+from fastdet.ops._arguments import choice, constant, require_one_device
 from fastdet.ops._library import define, has_kernels
 from fastdet.ops.reference.matching import Force
 
@@ -25,11 +25,11 @@ def match_priors(
     force: Force = "none",
     min_iou: float = 0.0,
 ) -> Tensor:
-    """`[B, P]`: each prior's best box at IoU `>= positive_iou`, -1 (background) below `negative_iou`, else -2 (ignored).
+    """`[B, P]`: each prior's best box at IoU `>= positive_iou`, -1 (background) below `negative_iou`, else -2.
 
-    `priors` are `[P, 4]` or `[B, P, 4]`, and `gt_boxes` are `[B, G, 4]`, padded past `gt_counts[B]`. `force="bipartite"`
-    (SSD) also gives each box a prior of its own, greedily by IoU. `force="best"` (RPN) gives each box every prior that
-    ties for its best IoU. Forcing needs an IoU above 0 and at least `min_iou`.
+    `priors` are `[P, 4]` or `[B, P, 4]`, and `gt_boxes` are `[B, G, 4]`, padded past `gt_counts[B]`.
+    `force="bipartite"` (SSD) also gives each box a prior of its own, greedily by IoU. `force="best"` (RPN) gives each
+    box every prior that ties for its best IoU. Forcing needs an IoU above 0 and at least `min_iou`.
     """
     number = choice("force", force, ("none", "bipartite", "best"))
     if not has_kernels(priors):
@@ -58,10 +58,12 @@ def hard_negative_mask(losses: Tensor, matches: Tensor, ratio: float = 3, min_ne
 
 
 @torch.library.register_fake("fastdet::match_priors")
-def _fake_matches(priors: Tensor, gt_boxes: Tensor, *_: object) -> Tensor:
+def _fake_matches(priors: Tensor, gt_boxes: Tensor, gt_counts: Tensor, *_: object) -> Tensor:
+    require_one_device(priors=priors, gt_boxes=gt_boxes, gt_counts=gt_counts)
     return priors.new_empty((gt_boxes.shape[0], priors.shape[-2]), dtype=torch.int64)
 
 
 @torch.library.register_fake("fastdet::hard_negative_mask")
-def _fake_mask(losses: Tensor, *_: object) -> Tensor:
+def _fake_mask(losses: Tensor, matches: Tensor, *_: object) -> Tensor:
+    require_one_device(losses=losses, matches=matches)
     return losses.new_empty(losses.shape, dtype=torch.bool)

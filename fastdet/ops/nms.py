@@ -1,14 +1,14 @@
 """Non-maximum suppression: hard and soft, of one list of boxes or of a whole batch."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fastdet.ops import reference
-from fastdet.ops._arguments import choice, constant
-from fastdet.ops._library import define, has_kernels
+from fastdet.ops._arguments import choice, constant, require_one_device
+from fastdet.ops._library import define, has_kernels, library
 from fastdet.ops.reference.boxes import box_precision
 from fastdet.ops.reference.nms import SoftMethod, SuppressionMethod, result_type
 
@@ -27,6 +27,9 @@ define(
     "int method, float sigma, float min_score, SymInt? top_k) "
     "-> (Tensor boxes, Tensor scores, Tensor labels, Tensor counts)"
 )
+# Their float results have no gradient.
+library.impl("soft_nms", torch.library.fallthrough_kernel, "Autograd")
+library.impl("multiclass_nms", torch.library.fallthrough_kernel, "Autograd")
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
@@ -64,25 +67,17 @@ def soft_nms(
     """Soft-NMS: `(dets[K, 5], keep[K])` in the order picked, with each box's decayed score in the last column.
 
     Each pick multiplies the other scores by `1 - IoU` (`"linear"`) or 0 (`"naive"`) where IoU is at least
-    `iou_threshold`, or by `exp(-IoU² / sigma)` everywhere (`"gaussian"`). A box goes once its score is below `min_score`.
-    `offset=1` adds a pixel to widths and heights. With `idxs[N]`, a pick affects only its own class. `max_output` stops
-    after that many picks. NumPy boxes give NumPy results.
+    `iou_threshold`, or by `exp(-IoU² / sigma)` everywhere (`"gaussian"`). A box goes once its score is below
+    `min_score`. `offset=1` adds a pixel to widths and heights. With `idxs[N]`, a pick affects only its own class.
+    `max_output` stops after that many picks. NumPy boxes give NumPy results.
     """
     number = 1 + choice("method", method, METHODS[1:])
     corners, values = constant(_tensor(boxes)), _tensor(scores)
     classes = None if idxs is None else _tensor(idxs)
     if has_kernels(corners):
-        labels = None if classes is None else _labels(classes)
+        ranked, labels = constant(values, torch.float64), None if classes is None else _labels(classes)
         decayed, keep = torch.ops.fastdet.soft_nms(
-            corners,
-            constant(values, torch.float64),
-            iou_threshold,
-            sigma,
-            min_score,
-            number,
-            offset,
-            labels,
-            max_output,
+            corners, ranked, iou_threshold, sigma, min_score, number, offset, labels, max_output
         )
         dtype = torch.promote_types(corners.dtype, result_type(values))
         dets = torch.cat([corners.index_select(0, keep).to(dtype), decayed[:, None].to(dtype)], dim=1)
@@ -108,8 +103,8 @@ def multiclass_nms(
     """A batch's detections, with static shapes: `(boxes[B, M, 4], scores[B, M], labels[B, M], counts[B])`.
 
     `boxes` are `[B, N, 4]` or `[B, N, C, 4]`, and `scores` are `[B, N, C]` with no background column. Each class keeps
-    its best `top_k` scores above `score_threshold` and goes through `nms` (`"hard"`) or `soft_nms`. Each image returns its
-    best `M = max_detections`, padded with zeros and label -1. `sigma` and `min_score` are those of `soft_nms`.
+    its best `top_k` scores above `score_threshold` and goes through `nms` (`"hard"`) or `soft_nms`, which alone uses
+    `sigma` and `min_score`. Each image returns its best `M = max_detections`, padded with zeros and label -1.
     """
     number = choice("method", method, METHODS)
     if not has_kernels(boxes):
@@ -136,21 +131,29 @@ def _tensor(values: Tensor | np.ndarray) -> Tensor:
 
 
 def _labels(idxs: Tensor) -> Tensor:
-    """An int64 for each class. Float classes, as in YOLO's rows, are told apart by their bits; adding 0 makes -0 into 0."""
+    """An int64 for each class. Float classes, as in YOLO's rows, go by their bits; adding 0 turns -0 into 0."""
     return (idxs.detach().double() + 0.0).view(torch.int64) if idxs.is_floating_point() else idxs.long()
 
 
-def _fake_keep(boxes: Tensor, *_: object) -> Tensor:
+def _fake_keep(boxes: Tensor, scores: Tensor, idxs: Tensor | None) -> Tensor:
+    require_one_device(boxes=boxes, scores=scores, idxs=idxs)
     return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
 
 
-torch.library.register_fake("fastdet::nms", _fake_keep)
-torch.library.register_fake("fastdet::batched_nms", _fake_keep)
+@torch.library.register_fake("fastdet::nms")
+def _fake_nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+    return _fake_keep(boxes, scores, None)
+
+
+@torch.library.register_fake("fastdet::batched_nms")
+def _fake_batched(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+    return _fake_keep(boxes, scores, idxs)
 
 
 @torch.library.register_fake("fastdet::soft_nms")
-def _fake_soft(boxes: Tensor, scores: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    keep = _fake_keep(boxes)
+def _fake_soft(boxes: Tensor, scores: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    *_, idxs, _ = options
+    keep = _fake_keep(boxes, scores, idxs)
     return scores.new_empty(keep.shape, dtype=box_precision(scores)), keep
 
 
@@ -158,6 +161,7 @@ def _fake_soft(boxes: Tensor, scores: Tensor, *_: object) -> tuple[Tensor, Tenso
 def _fake_multiclass(
     boxes: Tensor, scores: Tensor, score_threshold: float, iou_threshold: float, max_detections: int, *_: object
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    require_one_device(boxes=boxes, scores=scores)
     shape = (scores.shape[0], max_detections)
     return (
         boxes.new_empty((*shape, 4), dtype=box_precision(boxes)),

@@ -44,7 +44,7 @@ def test_matches_equal_the_float64_reference(backend, prior_shape, box_count, fo
 
 @pytest.mark.parametrize("force", ["none", "best"])
 def test_matches_equal_torchvisions(backend, force):
-    # The boxes are apart: torchvision gives a forced prior to the box that overlaps it most, not to the one that forced it.
+    # The boxes are apart, since torchvision gives a forced prior to its best box, not to the one that forced it.
     priors, corners = grid_priors(40), torch.cartesian_prod(torch.arange(3), torch.arange(2)) * 120.0
     boxes = torch.cat([corners, corners + 30 + 50 * torch.rand(6, 2)], dim=1)[None]
     expected = Matcher(0.7, 0.3, allow_low_quality_matches=force == "best")(box_iou(boxes[0], priors))
@@ -106,7 +106,7 @@ def test_no_boxes_is_all_background(backend, images, priors, boxes, force):
 
 
 @pytest.mark.parametrize(("count", "clamped"), [(-1, [-1, -1, -1]), (2, [0, -1, -1]), (2**40, [0, -1, -1])])
-def test_a_count_out_of_range_raises_on_the_cpu_and_is_clamped_on_a_gpu(backend, count, clamped):
+def test_a_count_out_of_range_raises_on_the_cpu_and_is_clamped_elsewhere(backend, count, clamped):
     arguments = backend, "match_priors", PRIORS, PRIORS[None, :1], torch.tensor([count])
     if backend.name == "cpu":
         with pytest.raises(RuntimeError, match="gt_counts must be from 0 to 1"):
@@ -144,22 +144,10 @@ def test_launch_counts(emulator, force, launches):
     assert (emulator.launches, emulator.reads) == (launches, 0)
 
 
-def check_268569_priors_by_500_boxes(backend, force):
+@pytest.mark.parametrize("force", ["bipartite", pytest.param("best", marks=pytest.mark.slow)])
+def test_268569_priors_by_500_boxes(backend, force):
     priors, owners = disjoint_boxes(268_569), torch.randperm(268_569)[:500]
     boxes = priors[owners] - torch.tensor([0, 0, 6, 0])  # IoU 0.25, so only forcing matches them
     expected = torch.full((268_569,), -1).index_put((owners,), torch.arange(500))
-    assert_same(
-        call(backend, "match_priors", priors, boxes[None], torch.tensor([500]), force=force, **RPN)[0], expected
-    )
-
-
-@pytest.mark.parametrize("force", ["bipartite", "best"])
-def test_268569_priors_by_500_boxes(backend, force):
-    if backend.name == "emulated":
-        pytest.skip("takes the emulator several seconds; the slow tests run it")
-    check_268569_priors_by_500_boxes(backend, force)
-
-
-@pytest.mark.slow
-def test_268569_priors_by_500_boxes_on_every_back_end(backend):
-    check_268569_priors_by_500_boxes(backend, "bipartite")
+    matches = call(backend, "match_priors", priors, boxes[None], torch.tensor([500]), force=force, **RPN)
+    assert_same(matches[0], expected)

@@ -101,8 +101,9 @@ def test_bad_rows_do_not_use_up_top_k(backend):
 
 
 def test_boxes_expanded_over_classes(backend):
-    boxes = clustered_boxes(2, 50, 1).to(backend.device).expand(2, 50, 3, 4)
-    check(backend, "multiclass_nms", boxes.cpu(), torch.rand(2, 50, 3), **PLAIN)
+    boxes, scores = clustered_boxes(2, 50, 1).to(backend.device), torch.rand(2, 50, 3, device=backend.device)
+    expanded = ops.multiclass_nms(boxes.expand(2, 50, 3, 4), scores, **PLAIN)
+    assert_same(expanded, reference.multiclass_nms(boxes[:, :, 0], scores, **PLAIN))
 
 
 @pytest.mark.parametrize("shape", [(0, 5, 3), (2, 0, 3), (2, 5, 0)])

@@ -135,7 +135,7 @@ def test_any_input_gives_the_reference_result(backend, seed, count, boxes, dtype
         check(backend, "batched_nms", corners, scores, torch.randint(classes - 6, (count,)), threshold, view=view)
 
 
-def test_the_gpu_waits_once_and_needs_few_launches(emulator):
+def test_a_call_takes_few_launches_and_one_wait(emulator):
     ops.nms(clustered_boxes(5000), torch.rand(5000), 0.3)
     assert (emulator.launches, emulator.reads) == (6, 1)
 

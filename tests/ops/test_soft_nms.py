@@ -111,6 +111,6 @@ def test_any_input_gives_the_reference_result(backend, seed, count, boxes, dtype
     check(backend, "soft_nms", corners, scores, idxs=idxs, view=view, **options)
 
 
-def test_the_gpu_needs_one_launch(emulator):
+def test_a_call_takes_one_launch_and_one_wait(emulator):
     ops.soft_nms(clustered_boxes(2000), torch.rand(2000), max_output=10)
     assert (emulator.launches, emulator.reads) == (1, 1)
