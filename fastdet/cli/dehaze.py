@@ -5,10 +5,9 @@ from statistics import fmean
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import Progress
 
 from fastdet.cli import options
+from fastdet.cli.progress import ProgressBar
 from fastdet.cli.rewriting import rewrite_images
 from fastdet.errors import FastdetError
 
@@ -49,13 +48,12 @@ def train_dehazer(
     paths, fog, losses = list_images(images), Fog(beta, depth=depth), []
     fog.count_depth_maps(paths)
     out.parent.mkdir(parents=True, exist_ok=True)
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Training", total=steps)
+    with ProgressBar() as bar:
+        bar.start("Step", steps)
 
         def record(loss: float) -> None:
             losses.append(loss)
-            progress.advance(task)
+            bar.update(len(losses))
 
         network = train_aod_net(paths, steps, fog=fog, seed=seed, device=pick_device(device), on_step=record)
     network.save(out)

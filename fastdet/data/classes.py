@@ -73,7 +73,7 @@ def listing(names: Sequence[object], limit: int = 20) -> str:
 
 
 def _loose(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", name).casefold())
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def _common(name: str) -> str:

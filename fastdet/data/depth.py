@@ -7,11 +7,10 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import ImageOps
 from torch import Tensor
 
 from fastdet.data.folders import Folders, fold
-from fastdet.data.images import open_image
+from fastdet.data.images import open_image, upright
 from fastdet.data.parsing import reading
 from fastdet.errors import FastdetError
 
@@ -71,7 +70,7 @@ def _read_values(file: Path) -> np.ndarray:
         with reading(file):
             return np.lib.format.open_memmap(file, "r").squeeze()
     with open_image(file) as image:
-        return np.array(ImageOps.exif_transpose(image))
+        return np.array(upright(image))
 
 
 def _fill_holes(depth: Tensor) -> Tensor:

@@ -7,21 +7,30 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
 from fastdet.errors import FastdetError
 
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm"})
 
-_QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
+# By EXIF orientation. Pillow's exif_transpose also rewrites the tags, and fails on those that cameras get wrong.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_SIDEWAYS = (5, 6, 7, 8)
 
 
 def read_image(path: str | Path) -> Tensor:
     """The image as upright RGB, uint8 `[3, H, W]`, whether it is stored as grey, RGBA, CMYK, palette or 16-bit."""
     with open_image(Path(path)) as image:
-        ImageOps.exif_transpose(image, in_place=True)
-        pixels = np.array(_to_rgb(image))
+        pixels = np.array(_to_rgb(upright(image)))
     return torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
 
 
@@ -29,8 +38,7 @@ def read_size(path: Path, *, verify: bool = False) -> tuple[int, int]:
     """Upright `(height, width)` from the header. `verify` decodes the pixels too, which finds a truncated file."""
     with open_image(path) as image:
         width, height = image.size
-        # The base class reads the header alone, where PNG's override decodes every pixel. Pillow turns TIFFs itself.
-        turned = image.format != "TIFF" and Image.Image.getexif(image).get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+        turned = _orientation(image) in _SIDEWAYS
         if verify:
             image.draft(None, (1, 1))  # a JPEG is then read to its end, but decoded at an eighth of its size
             image.load()
@@ -66,6 +74,16 @@ def open_image(path: Path) -> Iterator[Image.Image]:
         raise FastdetError(f"{path}: not an image, or in a format that Pillow cannot read") from error
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise FastdetError(f"{path}: cannot read the image: {error}") from error
+
+
+def upright(image: Image.Image) -> Image.Image:
+    turn = _TURNS.get(_orientation(image))
+    return image if turn is None else image.transpose(turn)
+
+
+def _orientation(image: Image.Image) -> int:
+    # The base class reads the header alone, where PNG's override decodes every pixel. Pillow turns TIFFs itself.
+    return 1 if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

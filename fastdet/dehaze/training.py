@@ -55,7 +55,9 @@ def train_aod_net(
 
 
 def _read_small(path: Path) -> Tensor:
-    return resize(read_image(path), [_SHORT_SIDE])
+    image = read_image(path)
+    short = min(image.shape[1:])
+    return resize(image, [min(_SHORT_SIDE * side // short, 8 * _SHORT_SIDE) for side in image.shape[1:]])
 
 
 def _sample(hazy: Tensor, clear: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -135,7 +135,7 @@ def _match_files(names: Sequence[str], records: Sequence[Record]) -> dict[str, i
             ends[end].append(position)
     claims = defaultdict(list)
     for name in names:
-        end = next((end for end in _ends(name) if end in ends), None)
+        end = next((end for end in _ends(name) if end in ends), "")
         if end and len(ends[end]) > 1:
             first, second = (records[position].image for position in ends[end][:2])
             raise FastdetError(f"the image {name} could be either {first} or {second}")

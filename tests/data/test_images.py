@@ -4,7 +4,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from fastdet.data import check_dataset, free_path, list_images, open_dataset, output_paths, read_image, write_image
 from fastdet.errors import FastdetError
@@ -55,6 +55,15 @@ def test_boxes_and_pixels_agree_under_exif_rotation(tmp_path, suffix):
     image, target = dataset[0]
     assert target["boxes"].tolist() == [[40, 0, 80, 40]]
     assert image[:, :, 44:].min() > 240 and image[:, :, :36].max() < 15
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_exif_orientation_turns_as_pillow_does(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[274] = orientation
+    Image.frombytes("RGB", (3, 2), bytes(range(18))).save(tmp_path / "a.png", exif=exif)
+    with Image.open(tmp_path / "a.png") as image:
+        assert np.array_equal(read_image(tmp_path / "a.png").permute(1, 2, 0), ImageOps.exif_transpose(image))
 
 
 def test_a_size_that_contradicts_the_annotation_names_both_files(tmp_path):

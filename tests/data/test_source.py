@@ -60,14 +60,8 @@ def test_classes_are_renamed_merged_and_selected(tmp_path):
 def test_a_models_classes_match_by_name(tmp_path):
     objects = [(name, [1, 1, 5, 5]) for name in ("aeroplane", "diningtable", "Person", "pedestrian", "猫")]
     dataset = open_dataset(write(tmp_path / "set.json", coco_json(objects=objects)), rename={"猫": "cat"})
-    assert match_classes(["pedestrian", "person", "dining table", "kite", "airplane", "猫"], dataset) == [
-        3,
-        2,
-        1,
-        -1,
-        0,
-        4,
-    ]
+    names = ["pedestrian", "person", "dining table", "kite", "airplane", "猫"]
+    assert match_classes(names, dataset) == [3, 2, 1, -1, 0, 4]
     with pytest.raises(FastdetError, match=r"no class name is shared.*kite.*aeroplane"):
         match_classes(["kite"], dataset)
 

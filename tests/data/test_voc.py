@@ -85,10 +85,8 @@ def test_boxes_that_cannot_be_learnt_are_left_out_counted_and_named(tmp_path):
     bad = [("cat", [5, 5, 5, 5]), ("cat", [30, 5, 10, 25]), ("cat", [90, 5, 99, 25]), ("dog", [60, -3, 85, 20])]
     dataset = open_dataset(voc_folder(tmp_path, xml=voc_xml(OBJECTS + bad)))
     assert objects_of(dataset) == [*OBJECTS, ("dog", [60, 0, 80, 20])]
-    assert [(remark.amount, remark.files[0].name) for remark in summarize(dataset).remarks] == [
-        (2, "a.xml"),
-        (1, "a.xml"),
-    ]
+    remarks = summarize(dataset).remarks
+    assert [(remark.amount, remark.files[0].name) for remark in remarks] == [(2, "a.xml"), (1, "a.xml")]
 
 
 def test_a_class_has_one_label_in_every_split_and_spelling(tmp_path):

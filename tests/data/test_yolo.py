@@ -14,7 +14,9 @@ LAYOUTS = {
     "roboflow": (
         "{}/images/a.jpg",
         "{}/labels/a.txt",
-        {"data.yaml": "\ufefftrain: ../train/images\r\nval: ../val/images\r\nnc: 2\r\nnames: ['cat', 'dog']"},
+        {
+            "data.yaml": "\ufefftrain: ../train/images\r\nval: ../val/images\r\ntest: ../test/images\r\nnames: ['cat', 'dog']"
+        },
     ),
     "another machine's paths": (
         "Images/{}/a.PNG",
@@ -125,7 +127,8 @@ def test_yaml_names_stay_text_and_keypoints_are_skipped(tmp_path):
 
 def test_classes_without_names_are_numbers(tmp_path):
     (flat_set(tmp_path, YOLO) / "classes.txt").unlink()
-    assert open_dataset(tmp_path).class_names == ["0", "1"]
+    dataset = open_dataset(tmp_path)
+    assert dataset.class_names == ["0", "1"] and "named by number" in dataset.notes[0].reason
 
 
 def test_a_yaml_bomb_is_refused_without_expanding_it(tmp_path):

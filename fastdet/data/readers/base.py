@@ -1,7 +1,8 @@
 """What every format's reader produces."""
 
+import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +18,7 @@ WHOLE = "all"
 class Layout(NamedTuple):
     """A recognised data set: a reader for each of its splits. A set without splits has only `WHOLE`."""
 
-    splits: dict[str, Callable[[], Dataset]]
+    splits: Mapping[str, Callable[[], Dataset]]
     default_classes: Sequence[str] | None = None
 
 
@@ -87,7 +88,8 @@ class Vocabulary:
 
     @staticmethod
     def _key(name: str) -> str:
-        return name if len(name) == 1 else name.casefold()  # in a set of letters, "a" and "A" are two classes
+        # In a set of letters, "a" and "A" are two classes.
+        return name if len(name) == 1 else unicodedata.normalize("NFKC", name).casefold()
 
     def label(self, name: str, source: Path, collector: Collector) -> int:
         label = self._labels[self._key(name)]

@@ -49,7 +49,7 @@ def _standard_classes(used: set[str]) -> Sequence[str]:
 
 
 def _frames(file: Path, content: Any) -> Iterator[_Frame]:
-    size = {}
+    size: dict[str, Any] = {}
     with reading(file):
         if isinstance(content, dict) and "name" in content and "frames" in content:  # 2018: one image, no suffix
             content = [{"name": content["name"], "labels": frame.get("objects")} for frame in content["frames"][:1]]

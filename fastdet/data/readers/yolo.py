@@ -87,7 +87,10 @@ def _read_config(file: Path, folders: Folders) -> tuple[LabelReader, dict[str, A
         stated = [Path(os.path.normpath(file.parent / config["path"]))] if config.get("path") else []
         reader = LabelReader(folders, [*stated, file.parent], keypoints="kpt_shape" in config)
         reader.names = _config_names(config["names"], reader)
-    return reader, {key: value for key, value in config.items() if split_kind(key) and value not in ("", "null", "~")}
+    entries = {key: value for key, value in config.items() if split_kind(key) and value not in ("", "null", "~")}
+    if isinstance(entries.get("test"), str) and not reader.locate_split(entries["test"]):
+        del entries["test"]  # Roboflow lists a test split even when it exports none
+    return reader, entries
 
 
 def _parse_config(file: Path) -> dict[str, Any]:
@@ -98,12 +101,12 @@ def _parse_config(file: Path) -> dict[str, Any]:
         # BaseLoader keeps every scalar as text, so classes called "no" or "007" stay as they are written.
         return {key.lower(): value for key, value in yaml.load(read_text(file), yaml.BaseLoader).items()}
     except yaml.YAMLError as error:
-        raise ValueError(f"not valid YAML: {error}") from error
+        raise ValueError(f"not valid YAML: {' '.join(str(error).split())}") from error
 
 
 def _config_names(names: Any, reader: LabelReader) -> list[str]:
     if isinstance(names, str):
-        if not (file := reader.locate(names)):
+        if not (file := reader.locate(names)) or not file.is_file():
             raise ValueError(f"cannot find the names file {names!r}")
         return _read_names(file)
     if isinstance(names, dict):
@@ -114,4 +117,6 @@ def _config_names(names: Any, reader: LabelReader) -> list[str]:
 
 def _read_names(file: Path) -> list[str]:
     with reading(file):
-        return [parse_name(line) for _, line in read_lines(file)]
+        if not (lines := read_lines(file)):
+            raise ValueError("holds no class names")
+        return [parse_name(line) for _, line in lines]

@@ -41,7 +41,7 @@ class LabelReader:
         for entry in entries if isinstance(entries, list) else [entries]:
             if not isinstance(entry, str):
                 raise FastdetError(f"{config}: a split must be a path or a list of paths")
-            if not (source := self.locate(entry) or self.locate(entry.replace("images", "labels"))):
+            if not (source := self.locate_split(entry)):
                 raise FastdetError(f"{config}: cannot find {entry!r}")
             pairs += self._pairs(source)
         return self._read(pairs)
@@ -54,6 +54,10 @@ class LabelReader:
 
     def has_labels(self, source: Path) -> bool:
         return source.is_file() or any(image and label and image.exists() for image, label in self._pairs(source))
+
+    def locate_split(self, entry: str, *first: Path) -> Path | None:
+        """The images that a configuration names, or their labels if it was exported without images."""
+        return self.locate(entry, *first) or self.locate(entry.replace("images", "labels"), *first)
 
     def locate(self, entry: str, *first: Path) -> Path | None:
         """The file or folder that a configuration names. Its leading folders are often those of another machine."""
@@ -97,8 +101,7 @@ class LabelReader:
         for line in lines:
             folder, _, name = line.replace("\\", "/").rpartition("/")
             if folder not in homes:
-                labels = folder.replace("images", "labels")
-                homes[folder] = self.locate(folder, file.parent) or self.locate(labels, file.parent) or nearby
+                homes[folder] = self.locate_split(folder, file.parent) or nearby
             image = self.folders.find_image(homes[folder], name) or self.folders.find_image(nearby, line)
             image = image or homes[folder] / name
             pairs.append((image, self._label_of(homes[folder] / image.name) or self._label_of(image)))
@@ -125,6 +128,8 @@ class LabelReader:
             elif label:
                 collector.note("label files left out: no image", label)
         count = 1 + max((int(record.labels.max(initial=-1)) for record in collector.records), default=-1)
+        if not self.names:
+            collector.note("classes named by number: found no data.yaml, *.names or classes.txt", self.roots[-1], count)
         return collector.dataset("YOLO", self.names or [str(label) for label in range(count)])
 
     def _objects(self, file: Path, size: tuple[int, int]) -> list[Object]:
