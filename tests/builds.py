@@ -27,6 +27,10 @@ def describe(name):
     raise KeyError(name)
 
 
+def prepare(*names):
+    extensions.build([describe(name) for name in names])
+
+
 def load(module):
     (file,) = extensions.build([module])
     spec = importlib.util.spec_from_file_location(module.name, file)

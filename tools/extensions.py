@@ -18,12 +18,13 @@ from tools.toolchain import Torch
 
 ROOT = Path(__file__).resolve().parent.parent
 CSRC = ROOT / "csrc"
+PRECOMPILED = "common/precompiled.h"
 CXX = shlex.split(os.environ.get("CXX", "c++"))
 
 STANDARD = ["-std=c++20", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
 # No contraction: IoU is compared with thresholds, so it must round alike in every build.
 HOST = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
-WARNINGS = ["-Wall", "-Wno-psabi", "-Wno-unknown-pragmas"]
+WARNINGS = ["-Wall", "-Wno-psabi", "-Wno-unknown-pragmas", "-Wno-maybe-uninitialized"]  # GCC 12's intrinsics trip it
 INSTRUCTION_SETS = {
     "portable": ["-DFASTDET_VECTOR_BYTES=16"],
     "avx2": ["-DFASTDET_VECTOR_BYTES=32", "-mavx2", "-mfma", "-mf16c"],
@@ -36,10 +37,12 @@ class Object:
     source: Path
     variant: str  # a source is compiled once for each variant
     command: Sequence[str]
+    header: "Object | None" = None  # precompiled
 
     @property
     def path(self) -> str:
-        return f"{self.variant}/{self.source.parent.name}/{self.source.stem}.o"
+        suffix = ".h.gch" if self.source.suffix == ".h" else ".o"
+        return f"{self.variant}/{self.source.parent.name}/{self.source.stem}{suffix}"
 
 
 @dataclass(frozen=True)
@@ -59,20 +62,23 @@ def sources(pattern: str) -> list[Path]:
 
 
 def host_objects(torch: Torch, files: Iterable[Path], variant: str, flags: Sequence[str]) -> list[Object]:
-    command = [*CXX, *STANDARD, *HOST, *WARNINGS, *flags, f"-I{CSRC}", "-isystem", str(torch.include)]
-    return [Object(file, variant, command) for file in files]
+    command = [*CXX, *STANDARD, *HOST, *WARNINGS, *flags, f"-I{variant}", f"-I{CSRC}", "-isystem", str(torch.include)]
+    header = Object(CSRC / PRECOMPILED, variant, [*command, "-x", "c++-header"])
+    return [Object(file, variant, [*command, "-include", PRECOMPILED], header) for file in files]
 
 
 def module(torch: Torch, name: str, kernels: Sequence[Object], linker: Sequence[str] = CXX) -> Module:
-    """Joins one device's kernels with the bindings, which every module shares, and an entry point."""
+    """Joins one device's kernels with the bindings and the entry point, which every module shares."""
     python = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
-    entry = host_objects(torch, sources("module.cpp"), name, ["-O0", f"-DFASTDET_MODULE={name}", *python])
+    entry = host_objects(torch, sources("module.cpp"), "entry", ["-O0", *python])
     folders = {CSRC / "common", *(item.source.parent for item in kernels)}
     files = [file for file in sources("binding.cpp") if file.parent in folders]
     bindings = host_objects(torch, files, "bindings", ["-O2"])
     # libtorch brings in libtorch_cuda where there is one, so a CPU-only torch can build the CUDA module too.
-    keep = "--no-as-needed" if sys.platform == "linux" else "-undefined,dynamic_lookup"
-    libraries = [flag for part in keep.split(",") for flag in ("-Xlinker", part)]
+    options = ["--no-as-needed", f"--defsym=PyInit_{name}=PyInit__kernels"]
+    if sys.platform == "darwin":
+        options = ["-undefined", "dynamic_lookup", "-alias", "_PyInit__kernels", f"_PyInit_{name}"]
+    libraries = [flag for option in options for flag in ("-Xlinker", option)]
     return Module(name, [*kernels, *bindings, *entry], linker, [*libraries, f"-L{torch.lib}", "-ltorch_cpu", "-ltorch"])
 
 
@@ -105,8 +111,10 @@ def _write_rules(file: Path, modules: Sequence[Module], objects: Sequence[Object
         writer = ninja.Writer(stream, width=10_000)
         writer.rule("compile", "$run -MD -MF $out.d -c $in -o $out", "$out", depfile="$out.d", deps="gcc")
         writer.rule("link", "$run -shared $in -o $out $libraries", "$out")
-        for item in {item.path: item for item in objects}.values():
-            writer.build(item.path, "compile", str(item.source), variables={"run": _quoted(item.command)})
+        headers = [item.header for item in objects if item.header]
+        for item in {item.path: item for item in [*objects, *headers]}.values():
+            header = item.header.path if item.header else None
+            writer.build(item.path, "compile", str(item.source), header, variables={"run": _quoted(item.command)})
         for each in modules:
             variables = {"run": _quoted(each.linker), "libraries": _quoted(each.libraries)}
             writer.build(each.path, "link", [item.path for item in each.objects], variables=variables)

@@ -26,7 +26,8 @@ void register_kernels() {
 
 }  // namespace
 
-PYBIND11_MODULE(FASTDET_MODULE, module) {
+// Compiled once. The linker gives it each module's name.
+PYBIND11_MODULE(_kernels, module) {
   module.def("register_kernels", &register_kernels, "Hands this module's kernels to torch's dispatcher.");
   module.def("unregister_kernels", &unregister_kernels, "Takes them back, so that another build can stand in.");
   module.def("build_info", &fastdet::device::build_info, "What this module was compiled for.");

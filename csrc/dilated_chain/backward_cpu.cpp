@@ -33,11 +33,13 @@ struct Partials {
   }
 };
 
-// Copies a span's rows of one head's gradient, padded with zeros to whole strips both ways.
+// A span's rows of one head's gradient in whole strips both ways: `grad` itself, or else a copy padded with zeros.
 template <class M>
-void pad_gradient(const M* grad, int pixels, int outputs, int stride, M* padded) {
-  if (stride != outputs || pixels % kStrip) std::fill_n(padded, round_up(pixels, kStrip) * stride, M{0});
+const M* whole_strips(const M* grad, int pixels, int outputs, int stride, M* padded) {
+  if (stride == outputs && pixels % kStrip == 0) return grad;
+  std::fill_n(padded, round_up(pixels, kStrip) * stride, M{0});
   for (int p = 0; p < pixels; ++p) std::copy_n(grad + p * outputs, outputs, padded + p * stride);
+  return padded;
 }
 
 // Takes grad × weights back through the ReLU and the norm, for the panel that starts at the tile's channel `first`.
@@ -78,23 +80,27 @@ template <class M>
 }
 
 template <class M>
-void backward_tile(const Backward& p, const Window& window, const M* weights, const Partials<M>& partials, int share,
-                   Workspace<M>& work, M* grad) {
+void backward_tile(const Backward& p, const Window& window, const Window& next, const M* weights,
+                   const Partials<M>& partials, int share, Workspace<M>& work, M* padded) {
   const Stage& stage = p.stage;
-  const int pixels = window.span.count, stride = partials.outputs;
+  const int pixels = window.span.count, stride = partials.outputs,
+            steps = stage.heads * ceil_div(window.channels, kPanel<M>);
   load_tile(stage.input, stage.input.data, window, work.x);
   if (p.add) {
     load_tile(stage.input, p.grad_input, window, work.grad_x);
   } else {
     work.grad_x = {};
   }
-  for (int head = 0; head < stage.heads; ++head) {
+  for (int head = 0, step = 0; head < stage.heads; ++head) {
     const int64_t row = int64_t{head} * stage.input.pixels() + window.span.first;
-    pad_gradient(static_cast<const M*>(p.grad_output) + row * stage.outputs, pixels, stage.outputs, stride, grad);
-    for (int first = 0; first < window.channels; first += kPanel<M>) {
+    const M* grad =
+        whole_strips(static_cast<const M*>(p.grad_output) + row * stage.outputs, pixels, stage.outputs, stride, padded);
+    for (int first = 0; first < window.channels; first += kPanel<M>, ++step) {
       const int channel = window.first + first;
       const M* panel = weights + partials.index(0, head, channel) * stage.outputs * kPanel<M>;
+      prefetch_tile<M>(stage.input, stage.input.data, next, step, steps);
       input_panel(stage, head, window, first, grad, stride, panel, work, partials.norms_at(share, head, channel));
+      prefetch_tile<M>(stage.input, p.grad_input, next, step, steps);
       weight_panel(grad, pixels, stride, work.active[0], partials.weights_at(share, head, channel));
     }
   }
@@ -171,10 +177,10 @@ void backward(const Backward& p, Context& context) {
   const int64_t spans = input.spans(kTilePixels), blocks = blocks_of(input), padded = kTilePixels * partials.outputs;
   M* grads = context.scratch<M>(thread_count() * padded);
   parallel_tasks(partials.shares * blocks, thread_count(), [&](int64_t task, int worker) {
-    const int share = task / blocks;
-    for (int span = spans * share / partials.shares; span < spans * (share + 1) / partials.shares; ++span) {
-      backward_tile(p, window_of(input, span, task % blocks), weights, partials, share, workspaces[worker],
-                    grads + worker * padded);
+    const int share = task / blocks, block = task % blocks, end = spans * (share + 1) / partials.shares;
+    for (int span = spans * share / partials.shares; span < end; ++span) {
+      const Window window = window_of(input, span, block), next = window_of(input, std::min(span + 1, end - 1), block);
+      backward_tile(p, window, next, weights, partials, share, workspaces[worker], grads + worker * padded);
     }
   });
   M* correction = context.scratch<M>(3 * input.channels);

@@ -21,7 +21,7 @@ union InputShared {
   ColumnSums<M> columns;
 };
 
-// A block owns a tile of the input, and keeps it and its gradient in registers over all heads. Bound by arithmetic.
+// A block owns a tile of the input, and keeps its gradient in registers over all heads. Bound by arithmetic.
 template <class T, class M = Math<T>>
 __global__ void __launch_bounds__(kThreads) input_gradient_kernel(const Backward p, const Partials<M> partials) {
   constexpr int kOwn = kTall<T>;
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kThreads) input_gradient_kernel(const Backward
   const Place place = place_in<T>(stage.input);
   const View<T> target = view_of<T>(stage.input, p.grad_input, place.span).from(0, place.channel);
   const Slot slot = target.slot();
-  const auto x = fetch<kOwn>(view_of<const T>(stage.input, stage.input.data, place.span).from(0, place.channel), slot);
+  const View<const T> input = view_of<const T>(stage.input, stage.input.data, place.span).from(0, place.channel);
   Fragment<M, kOwn> grad_x{};
   if (p.add) grad_x = convert<M>(fetch<kOwn>(target, slot));
 
@@ -45,6 +45,7 @@ __global__ void __launch_bounds__(kThreads) input_gradient_kernel(const Backward
       __syncthreads();
       shared.operands.multiply(slot, stage.outputs - output, grad_active);
     }
+    const auto x = fetch<kOwn>(input, slot);  // from cache after the first head, which leaves room for a second block
     const Affine<M> norm(stage, head, place.channel + slot.column);
     Quad<M> plain{}, centred{};
     for_each<kOwn>([&](int r, int i) {

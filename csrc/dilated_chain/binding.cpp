@@ -9,8 +9,9 @@
 namespace fastdet::dilated_chain {
 namespace {
 
-constexpr int64_t kMaxChannels = 1 << 20;
-constexpr int64_t kMaxWidth = 1 << 12;   // of growth and bottleneck
+// Within these, an index among the parameters fits 32 bits, as the Triton kernel needs.
+constexpr int64_t kMaxChannels = 1 << 16;
+constexpr int64_t kMaxWidth = 1 << 10;   // of growth and bottleneck
 constexpr int64_t kMaxPixels = 1 << 30;  // in a batch, so that a pixel's index plus a dilation fits an int
 
 // A checked call, and the stages that it consists of.

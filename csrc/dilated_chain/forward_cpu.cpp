@@ -89,10 +89,12 @@ void forward(const Forward& p, Context& context) {
     std::fill_n(totals, per_worker, M{0});
     for (int block = 0; block < blocks_of(input); ++block) {
       const Window window = window_of(input, index, block);
+      const Window next = window_of(input, index, std::min(block + 1, blocks_of(input) - 1));
       load_tile(input, input.data, window, x);
       for (int head = 0; head < stage.heads; ++head) {
         activate(stage, head, window, x, active);
         for (int64_t panel = head * panels; panel < (head + 1) * panels; ++panel) {
+          prefetch_tile<M>(input, input.data, next, panel, stage.heads * panels);
           multiply_panel(active, window, weights + (panel * input.channels + window.first) * kPanel<M>,
                          totals + panel * kPanelTotals);
         }

@@ -26,12 +26,16 @@ void for_each_pixel(const Taps& p, const Body& body) {
 void run(const SumTaps& p, Context&) {
   dispatch_math(p.math, [&]<class M>(M) {
     for_each_pixel(p, [&, growth = p.growth](int64_t pixel, const int64_t* neighbours) {
-      M* __restrict__ target = static_cast<M*>(p.grown) + pixel * p.grown_stride;
-      std::fill_n(target, growth, M{0});
-      for (int tap = 0; tap < kTaps; ++tap) {
-        if (neighbours[tap] < 0) continue;
-        const M* __restrict__ source = static_cast<const M*>(p.taps) + (neighbours[tap] * kTaps + tap) * growth;
-        for (int g = 0; g < growth; ++g) target[g] += source[g];
+      const int64_t size = int64_t{p.pixels} * kTaps * growth;
+      for (int g = 0; g < growth; g += simd::lanes<M>) {
+        simd::Vec<M> sum{};
+        for (int tap = 0; tap < kTaps; ++tap) {
+          if (neighbours[tap] < 0) continue;
+          // A whole vector even past the tap's end: the store leaves those lanes out.
+          const int64_t at = (neighbours[tap] * kTaps + tap) * growth + g;
+          sum += simd::load(static_cast<const M*>(p.taps) + at, size - at);
+        }
+        simd::store(static_cast<M*>(p.grown) + pixel * p.grown_stride + g, sum, growth - g);
       }
     });
   });

@@ -109,6 +109,22 @@ void store_tile(const Map& map, void* data, const Window& window, const Tile<M>&
   });
 }
 
+// Asks for one of `parts` slices of a window. A window's rows are too short for the hardware to notice and fetch, so
+// kernels ask for the next one between their products.
+template <class M>
+void prefetch_tile(const Map& map, void* data, const Window& window, int part, int parts) {
+  const bool by_pixel = map.channel_stride == 1;
+  const int rows = by_pixel ? window.span.count : window.channels,
+            length = by_pixel ? window.channels : window.span.count;
+  const int64_t stride = by_pixel ? map.pixel_stride : map.channel_stride;
+  with_elements<M>(map, data, window, [&](const auto* source) {
+    for (int row = part; row < rows; row += parts) {
+      for (int i = 0; i < length; i += 64 / sizeof(*source)) __builtin_prefetch(source + row * stride + i, 0, 2);
+    }
+    asm volatile("");  // or GCC finds that this function has no effect, and drops its calls
+  });
+}
+
 // One vector of channels of a folded norm, zero past the last channel.
 template <class M>
 struct Affine {

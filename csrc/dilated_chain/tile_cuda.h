@@ -13,9 +13,10 @@ inline constexpr int kThreadRows = 16;
 inline constexpr int kThreads = kQuads * kThreadRows;
 inline constexpr int kWarps = kThreads / kWarpSize;
 
-// Rows per thread of a tile of pixels. Doubles get half as many, to fit the same registers and shared memory.
+// Rows per thread of a tile of pixels. Eight would need about 170 registers, at the very edge of what lets two blocks
+// share a multiprocessor. Doubles get half as many, to fit the same registers and shared memory.
 template <class T>
-inline constexpr int kTall = 32 / sizeof(Math<T>);
+inline constexpr int kTall = 24 / sizeof(Math<T>);
 template <class T>
 inline constexpr int kTilePixels = kTall<T> * kThreadRows;
 inline constexpr int kSquare = kColumns / kThreadRows;
@@ -77,28 +78,45 @@ struct Fragment {
   Quad<T> at[Rows];
 };
 
+// Calls `whole(r, address)` for each quad of a thread's fragment that is in the view, or, where quads are not aligned
+// runs of memory, `single(r, i, address)` for each element.
+template <int Rows, class T, class Whole, class Single>
+__device__ __forceinline__ void visit(const View<T>& view, Slot slot, Whole whole, Single single) {
+  const View<T> own = view.from(slot.row, slot.column);
+  const int64_t step = kThreadRows * own.row_stride;
+  if (view.packed()) {
+    T* address = own.data;
+#pragma unroll
+    for (int r = 0; r < Rows; ++r, address += step) {
+      if (own.columns > 0 && r * kThreadRows < own.rows) whole(r, address);
+    }
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (i >= own.columns) return;
+    T* address = own.data + i * own.column_stride;
+#pragma unroll
+    for (int r = 0; r < Rows; ++r, address += step) {
+      if (r * kThreadRows < own.rows) single(r, i, address);
+    }
+  }
+}
+
 template <int Rows, class T>
 __device__ __forceinline__ auto fetch(const View<T>& view, Slot slot) {
   Fragment<std::remove_const_t<T>, Rows> fragment{};
-  if (slot.column >= view.columns) return fragment;
-  const View<T> own = view.from(slot.row, slot.column);
-  if (view.packed()) {
-#pragma unroll
-    for (int r = 0; r < Rows; ++r) {
-      if (r * kThreadRows < own.rows) fragment.at[r] = load_pack<4>(own.data + r * kThreadRows * own.row_stride);
-    }
-    return fragment;
-  }
-#pragma unroll
-  for (int r = 0; r < Rows; ++r) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (r * kThreadRows < own.rows && i < own.columns) {
-        fragment.at[r][i] = own.data[r * kThreadRows * own.row_stride + i * own.column_stride];
-      }
-    }
-  }
+  visit<Rows>(
+      view, slot, [&](int r, const T* address) { fragment.at[r] = load_pack<4>(address); },
+      [&](int r, int i, const T* address) { fragment.at[r][i] = *address; });
   return fragment;
+}
+
+template <class T, int Rows>
+__device__ __forceinline__ void put(const View<T>& view, Slot slot, const Fragment<T, Rows>& fragment) {
+  visit<Rows>(
+      view, slot, [&](int r, T* address) { store_pack(address, fragment.at[r]); },
+      [&](int r, int i, T* address) { *address = fragment.at[r][i]; });
 }
 
 // Calls `body(r, i)` for each element of a fragment.
@@ -118,24 +136,6 @@ __device__ __forceinline__ Fragment<To, Rows> convert(const Fragment<From, Rows>
   return result;
 }
 
-template <class T, int Rows>
-__device__ __forceinline__ void put(const View<T>& view, Slot slot, const Fragment<T, Rows>& fragment) {
-  if (slot.column >= view.columns) return;
-  const View<T> own = view.from(slot.row, slot.column);
-  if (view.packed()) {
-#pragma unroll
-    for (int r = 0; r < Rows; ++r) {
-      if (r * kThreadRows < own.rows) store_pack(own.data + r * kThreadRows * own.row_stride, fragment.at[r]);
-    }
-    return;
-  }
-  for_each<Rows>([&](int r, int i) {
-    if (r * kThreadRows < own.rows && i < own.columns) {
-      own.data[r * kThreadRows * own.row_stride + i * own.column_stride] = fragment.at[r][i];
-    }
-  });
-}
-
 // A tile in shared memory. The spare quad puts neighbouring rows in different banks.
 template <class M, int Rows>
 struct SharedTile {
@@ -152,7 +152,7 @@ struct Operands {
   SharedTile<M, Rows> left;
   SharedTile<M, kSquare> right;
 
-  // sums += left × right, over `depth` or the tile's width. With 8 rows, 12 loads of 16 bytes feed 128 multiply-adds.
+  // sums += left × right, over `depth` or the tile's width. With 6 rows, 10 loads of 16 bytes feed 96 multiply-adds.
   __device__ __forceinline__ void multiply(Slot slot, int depth, Fragment<M, Rows>& sums) const {
     const int quads = min(kQuads, ceil_div(depth, 4));
 #pragma unroll 2

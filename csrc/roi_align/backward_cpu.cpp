@@ -5,9 +5,9 @@
 namespace fastdet::roi {
 namespace {
 
-constexpr int kBlock = 64;  // channels
-constexpr int64_t kBandBytes = 1 << 20;
-constexpr int kTileBins = 64;  // bins whose gradient is brought into channels-last order together
+constexpr int kBlock = 64;               // channels
+constexpr int64_t kBandBytes = 1 << 20;  // of sums: about a core's own cache
+constexpr int kTileBins = 64;            // bins whose gradient is brought into channels-last order together
 
 struct Band {
   int level;

@@ -9,7 +9,6 @@ namespace {
 
 constexpr int kThreads = kTile * kWarpSize;
 constexpr int kBatch = kThreads / (2 * kPatch);  // patches weighed together, by one thread for each bin of each axis
-constexpr int kAhead = 4;                        // rows of bins whose loads are in flight together
 
 struct Tile {
   int level, row, column;
@@ -97,6 +96,7 @@ template <class T>
 __device__ __forceinline__ void add_patch(const Weights<Math<T>>& weights, const FeatureMap& grad, int channel,
                                           ChannelGroup<T, true> (&column)[kTile]) {
   using Group = ChannelGroup<T, true>;
+  constexpr int kAhead = Group::kSize == 4 ? 4 : 2;  // rows of bins whose loads overlap: as many as registers allow
   unsigned bin_rows = 0, bin_columns = 0;
 #pragma unroll
   for (int bin = 0; bin < kPatch; ++bin) {
@@ -155,7 +155,7 @@ __device__ __forceinline__ void store_staged(const ChannelGroup<T, true>& group,
 
 // `params.pooled` must have channel packs. `stores_packs` says whether the levels do.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     spread_kernel(const Params params, const Binning binning, bool stores_packs) {
   using Group = ChannelGroup<T, true>;
   Shared<T>& shared = shared_memory<Shared<T>>();

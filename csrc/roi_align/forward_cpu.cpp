@@ -8,7 +8,7 @@ namespace {
 constexpr int kBlock = 32;        // channels of a transposed plane
 constexpr int kRun = 8;           // RoIs in a task that transposes nothing
 constexpr int kTileBins = 64;     // bins that are transposed together into an NCHW output
-constexpr int kReadsToPixel = 4;  // a strided read costs about as much as transposing so many values
+constexpr int kReadsToPixel = 2;  // a strided read took 1.4 ns, and transposing a value 0.7 ns
 
 // Some RoIs of one map, and some of their channels.
 struct Task {

@@ -19,8 +19,8 @@ struct Table {
   int counts[kThreads];
 };
 
-// One axis of a RoI, read from the table.
-template <class Real>
+// One axis of a RoI, read from the table. So many taps are visited in straight-line code, so that their loads overlap.
+template <class Real, int Together>
 struct ListedAxis {
   const Table<Real>& table;
   int first_list, capacity;
@@ -28,8 +28,19 @@ struct ListedAxis {
   template <class Visit>
   __device__ __forceinline__ void operator()(int bin, const Visit& visit) const {
     const Tap<Real>* taps = table.taps + (first_list + bin) * capacity;
-#pragma unroll 4
-    for (int i = 0, count = table.counts[first_list + bin]; i < count; ++i) visit(taps[i]);
+    int left = table.counts[first_list + bin];
+#pragma unroll 1
+    for (; left > Together; left -= Together, taps += Together) visit_first<Together>(taps, visit);
+    if (Together > 3 && left == 4) visit_first<4>(taps, visit);
+    if (Together > 2 && left == 3) visit_first<3>(taps, visit);
+    if (Together > 1 && left == 2) visit_first<2>(taps, visit);
+    if (left == 1) visit_first<1>(taps, visit);
+  }
+
+  template <int Count, class Visit>
+  static __device__ __forceinline__ void visit_first(const Tap<Real>* taps, const Visit& visit) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) visit(taps[i]);
   }
 };
 
@@ -59,8 +70,8 @@ __device__ __forceinline__ bool fill_list(Table<Real>& table, const Region<Real>
 }
 
 // Neighbouring threads take neighbouring channels for a channels-last output, and otherwise neighbouring bins.
-template <class T, bool Packed, class Taps>
-__device__ __forceinline__ void pool(const Params& params, const Region<Math<T>>& region, Taps rows, Taps columns) {
+template <class T, bool Packed, class Rows, class Columns>
+__device__ __forceinline__ void pool(const Params& params, const Region<Math<T>>& region, Rows rows, Columns columns) {
   using Group = ChannelGroup<T, Packed>;
   const FeatureMap &map = params.levels[region.level].map, &pooled = params.pooled;
   const unsigned groups = Group::count(map.channels), bins = pooled.height * pooled.width;
@@ -83,7 +94,7 @@ __device__ __forceinline__ void pool(const Params& params, const Region<Math<T>>
 }
 
 template <class T, bool Packed>
-__global__ void __launch_bounds__(kThreads) pool_kernel(const Params params) {
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 3) pool_kernel(const Params params) {
   using Real = Math<T>;
   Table<Real>& table = shared_memory<Table<Real>>();
   const Region<Real> region = region_of<Real>(params, blockIdx.x);
@@ -91,9 +102,10 @@ __global__ void __launch_bounds__(kThreads) pool_kernel(const Params params) {
   bool fits = lists <= kThreads;
   if (fits && static_cast<int>(threadIdx.x) < lists) fits = fill_list(table, region, down, capacity);
   if (__syncthreads_and(fits)) {
-    pool<T, Packed, ListedAxis<Real>>(params, region, {table, 0, capacity}, {table, down, capacity});
+    pool<T, Packed>(params, region, ListedAxis<Real, 1>{table, 0, capacity},
+                    ListedAxis<Real, Packed ? 4 : 2>{table, down, capacity});
   } else {
-    pool<T, Packed, WalkedAxis<Real>>(params, region, {region.y}, {region.x});
+    pool<T, Packed>(params, region, WalkedAxis<Real>{region.y}, WalkedAxis<Real>{region.x});
   }
 }
 

@@ -70,6 +70,7 @@ struct Axis {
     };
     int pixel = -2;
     Real here = 0, next = 0;  // the weights so far of `pixel` and of its neighbour
+#pragma unroll 1
     for (int i = 0, steps = static_cast<int>(count); i < steps; ++i) {
       const Real step = first + static_cast<Real>(bin_size < 0 ? steps - 1 - i : i);
       Real position = bin_start + (step + Real{0.5}) * bin_size / samples;

@@ -1,49 +1,30 @@
 """The torch op behind `dilated_conv_chain`: fused kernels for the layers, and the library for the last convolution.
 
-csrc/dilated_chain/dilated_chain.h describes the flat `parameters` and `running`. Besides the output, the op returns what
-its backward needs: the table of folded norms, every bottleneck before its norm, and the grown channels.
+Besides the output, it returns what its backward needs: the table of folded norms, every bottleneck before its norm, and
+the grown channels.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastdet.ops import _dilated_chain_steps as steps
 from fastdet.ops import triton
-from fastdet.ops._library import define, layout_of, library
+from fastdet.ops._dilated_chain_steps import PLAN, Plan
+from fastdet.ops._library import layout_of, library
 
-TABLE_ROWS, MEAN_ROW, VARIANCE_ROW = 5, 0, 4
 AUTO, NATIVE, TRITON = range(3)
 
-
-class Plan(NamedTuple):
-    """The last arguments of every op here. `training` and `eps` have an entry per norm."""
-
-    growth: int
-    bottleneck: int
-    dilations: list[int]
-    training: list[int]
-    eps: list[float]
-
-
-_PLAN = "int growth, int bottleneck, int[] dilations, int[] training, float[] eps"
-_START = "Tensor input, Tensor parameters"
-define(f"_chain_fold({_START}, Tensor running, {_PLAN}) -> Tensor")
-define(f"_chain_shares({_START}, Tensor table, {_PLAN}) -> Tensor")
-define(f"_chain_grow({_START}, Tensor(a!) table, Tensor(b!) hidden, {_PLAN}) -> Tensor")
-define(
-    f"_chain_backward({_START}, Tensor table, Tensor hidden, Tensor grown, Tensor(a!) grad_input, "
-    f"Tensor(b!) grad_grown, {_PLAN}) -> Tensor"
-)
 library.define(
-    f"dilated_conv_chain({_START}, Tensor running, Tensor weight, Tensor? bias, int kernel, {_PLAN}) "
-    "-> (Tensor, Tensor, Tensor, Tensor)",
+    "dilated_conv_chain(Tensor input, Tensor parameters, Tensor running, Tensor weight, Tensor? bias, int kernel, "
+    f"{PLAN}) -> (Tensor, Tensor, Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 library.define(
-    f"dilated_conv_chain_backward(Tensor grad, {_START}, Tensor weight, Tensor table, Tensor hidden, Tensor grown, "
-    f"{_PLAN}) -> (Tensor, Tensor, Tensor, Tensor)",
+    "dilated_conv_chain_backward(Tensor grad, Tensor input, Tensor parameters, Tensor weight, Tensor table, "
+    f"Tensor hidden, Tensor grown, {PLAN}) -> (Tensor, Tensor, Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 
@@ -67,6 +48,8 @@ def check(
 
 def _check_projection(input: Tensor, weight: Tensor, plan: Plan) -> None:
     check("input", input, (None,) * 4, input)
+    if input.shape[1] == 0:
+        raise ValueError(f"dilated_conv_chain: input must have channels, got shape {list(input.shape)}")
     check("weight", weight, (None, input.shape[1] + len(plan.dilations) * plan.growth, 1, 1), input)
 
 
@@ -108,8 +91,7 @@ def _forward(
 
     images, channels = input.shape[:2]
     with torch.autocast(input.device.type, enabled=False):
-        # As a convolution, not a matmul, so that it has TF32 exactly when the unfused form does.
-        output = F.conv2d(input.to(weight.dtype), weight[:, :channels], bias).contiguous(memory_format=layout)
+        output = _convolve(input.to(weight.dtype), weight[:, :channels, 0, 0], bias)
         new = grown.to(weight.dtype).view(images, -1, grown.shape[1])
         output.flatten(2).baddbmm_(weight[:, channels:, 0, 0].expand(images, -1, -1), new.mT)
     return output, table, hidden, grown
@@ -134,9 +116,8 @@ def _backward(
     layout = layout_of(input)
     input, grad = input.contiguous(memory_format=layout), grad.contiguous(memory_format=layout)
     with torch.autocast(input.device.type, enabled=False):
-        # cuDNN's own backward convolutions may add with atomics. Its forward ones and the GEMMs repeat bit for bit.
         grad_input = (
-            F.conv2d(grad, weight[:, :channels].transpose(0, 1)).to(input.dtype).contiguous(memory_format=layout)
+            _convolve(grad, weight[:, :channels, 0, 0].T, None).to(input.dtype).contiguous(memory_format=layout)
         )
         grad_grown = torch.bmm(grad.flatten(2).mT, weight[:, channels:, 0, 0].expand(images, -1, -1))
         grad_grown = grad_grown.flatten(0, 1).to(parameters.dtype)
@@ -146,6 +127,16 @@ def _backward(
         new = grown.reshape(images, height, width, -1).permute(0, 3, 1, 2)
         grad_weight = torch.cat([_weight_gradient(grad, x.to(grad.dtype)) for x in (input, new)], dim=1)
         return grad_input, grad_parameters, grad_weight[:, :, None, None], grad.sum((0, 2, 3))
+
+
+def _convolve(input: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    """A convolution, not a matmul, so that it has TF32 exactly when the unfused form does.
+
+    It serves the backward too, since cuDNN's backward convolutions may add with atomics and its forward ones do not.
+    """
+    # A strided weight would pass for channels_last, and have an NCHW input converted and converted back.
+    weight = matrix.contiguous().view(*matrix.shape, 1, 1)
+    return F.conv2d(input, weight, bias).contiguous(memory_format=layout_of(input))
 
 
 def _weight_gradient(grad: Tensor, features: Tensor) -> Tensor:
@@ -158,15 +149,10 @@ def _weight_gradient(grad: Tensor, features: Tensor) -> Tensor:
 def _forward_outputs(
     input: Tensor, parameters: Tensor, running: Tensor, weight: Tensor, bias: Tensor | None, kernel: int, *rest: Any
 ) -> tuple[Tensor, ...]:
-    plan = Plan(*rest)
-    images, _, height, width = input.shape
-    layers, pixels = len(plan.dilations), images * height * width
-    return (
-        _empty_map(input, weight.shape[0], weight.dtype),
-        parameters.new_empty(TABLE_ROWS, running.shape[0] // 2),
-        parameters.new_empty(layers, pixels, plan.bottleneck),
-        parameters.new_empty(pixels, layers * plan.growth),
-    )
+    table = steps.empty_table(input, parameters, running, *rest)
+    hidden = steps.empty_hidden(input, parameters, table, *rest)
+    grown = steps.empty_grown(input, parameters, table, hidden, *rest)
+    return _empty_map(input, weight.shape[0], weight.dtype), table, hidden, grown
 
 
 def _backward_outputs(
@@ -174,7 +160,7 @@ def _backward_outputs(
 ) -> tuple[Tensor, ...]:
     return (
         _empty_map(input, input.shape[1], input.dtype),
-        parameters.new_empty(parameters.shape),
+        steps.empty_grad_parameters(input, parameters),
         weight.new_empty(weight.shape),
         weight.new_empty(weight.shape[0]),
     )
@@ -200,9 +186,14 @@ def _gradients(ctx: Any, grad: Tensor | None, *unused: Tensor | None) -> tuple:
     return input, parameters, None, weight, bias if ctx.has_bias else None, None, *[None] * len(ctx.plan)
 
 
+def _no_second_derivative(ctx: Any, *grads: Tensor) -> NoReturn:
+    raise RuntimeError('dilated_conv_chain has no second derivative; with implementation="reference" it has')
+
+
 for _key in ("CPU", "CUDA"):
     library.impl("dilated_conv_chain", _forward, _key)
     library.impl("dilated_conv_chain_backward", _backward, _key)
 torch.library.register_fake("fastdet::dilated_conv_chain", _forward_outputs)
 torch.library.register_fake("fastdet::dilated_conv_chain_backward", _backward_outputs)
 torch.library.register_autograd("fastdet::dilated_conv_chain", _gradients, setup_context=_setup_context)
+torch.library.register_autograd("fastdet::dilated_conv_chain_backward", _no_second_derivative)

@@ -1,4 +1,4 @@
-"""AFE-SSD's densely connected dilated convolutions, fused so that the wide input is never copied or normalised whole."""
+"""AFE-SSD's densely connected dilated convolutions, fused so that no wide intermediate is stored."""
 
 from collections.abc import Sequence
 from typing import Literal, get_args
@@ -6,7 +6,8 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from fastdet.ops._dilated_chain_op import MEAN_ROW, VARIANCE_ROW, Plan, check
+from fastdet.ops._dilated_chain_op import check
+from fastdet.ops._dilated_chain_steps import MEAN_ROW, VARIANCE_ROW, Plan
 from fastdet.ops._library import has_kernels
 from fastdet.ops.reference import dilated_chain as reference
 from fastdet.ops.reference.dilated_chain import ChainLayer, ChainNorm
@@ -26,8 +27,8 @@ def dilated_conv_chain(
     """Runs `layers` over `input` `[B, C, H, W]`, each appending its channels, then a 1×1 convolution over them all.
 
     A norm with `training=True` uses the batch's statistics, and updates its running ones in place if it has them.
-    `implementation` is "native" for the C++ or CUDA kernels, "triton" to read the input on tensor cores, "reference" for
-    standard torch ops, or "auto", which takes Triton wherever torch's own convolutions would use tensor cores.
+    `implementation` is "native" for the C++ or CUDA kernels, "triton" to read the input on tensor cores, "reference"
+    for standard torch ops, or "auto", which takes Triton wherever torch's own convolutions would use tensor cores.
     """
     if implementation not in _IMPLEMENTATIONS:
         raise ValueError(

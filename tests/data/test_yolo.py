@@ -14,9 +14,7 @@ LAYOUTS = {
     "roboflow": (
         "{}/images/a.jpg",
         "{}/labels/a.txt",
-        {
-            "data.yaml": "\ufefftrain: ../train/images\r\nval: ../val/images\r\ntest: ../test/images\r\nnames: ['cat', 'dog']"
-        },
+        {"data.yaml": "\ufefftrain: ../train/images\nval: ../val/images\ntest: ../test/images\nnames: [cat, dog]"},
     ),
     "another machine's paths": (
         "Images/{}/a.PNG",

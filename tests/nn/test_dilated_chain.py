@@ -35,8 +35,14 @@ def freeze_one(chain):
 
 @pytest.mark.parametrize(
     "change",
-    [nn.Module.train, average_cumulatively, drop_running_statistics, stop_tracking, freeze_one]
-    + [nn.SyncBatchNorm.convert_sync_batchnorm],
+    [
+        nn.Module.train,
+        average_cumulatively,
+        drop_running_statistics,
+        stop_tracking,
+        freeze_one,
+        nn.SyncBatchNorm.convert_sync_batchnorm,
+    ],
 )
 def test_it_behaves_as_its_children_would(change):
     fused = random_chain(training=True)

@@ -5,7 +5,6 @@ import torch
 @pytest.fixture(autouse=True)
 def _full_precision():
     """On a GPU the last convolution would round to TF32, which the tolerances do not allow for."""
-    convolutions = torch.backends.cudnn.conv
-    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
     yield
-    convolutions.fp32_precision = before
+    torch.backends.cudnn.allow_tf32 = before

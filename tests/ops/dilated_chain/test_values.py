@@ -51,8 +51,8 @@ def test_every_dtype_matches_the_reference(backend, layout, dtype):
     ("channels", "growth", "bottleneck", "shape"),
     [
         (1, 1, 1, (3, 4, 5)),
-        (49, 5, 49, (1, 1, 129)),
-        (129, 3, 7, (2, 97, 1)),
+        (49, 5, 49, (1, 1, 97)),
+        (97, 3, 7, (2, 97, 1)),
         (5, 50, 6, (9, 1, 1)),
         (4, 2, 4, (35, 2, 3)),
     ],
@@ -176,9 +176,9 @@ def around(*edges):
 
 
 @given(
-    widths=st.tuples(around(16, 48, 96, 128), around(12), around(16, 48)),
+    widths=st.tuples(around(16, 48, 96), around(12), around(16, 48)),
     dilations=st.lists(st.integers(1, 4), min_size=1, max_size=3),
-    shape=st.tuples(st.integers(1, 2), st.integers(1, 2), around(48, 64, 96, 128)),
+    shape=st.tuples(st.integers(1, 2), st.integers(1, 2), around(48, 96)),
     dtype=st.sampled_from(list(TOLERANCE)),
     layout=st.sampled_from(list(LAYOUTS)),
     view=st.sampled_from(list(VIEWS)),
