@@ -10,6 +10,7 @@ import sysconfig
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import ninja
 import pybind11
@@ -92,12 +93,12 @@ def cpu_modules(torch: Torch) -> list[Module]:
     return [cpu_module(torch, name, INSTRUCTION_SETS[name]) for name in names]
 
 
-def cuda_objects(torch: Torch, nvcc: str, architectures: Sequence[int], flags: Sequence[str] = ()) -> list[Object]:
+def cuda_objects(torch: Torch, nvcc: str, architectures: Sequence[int]) -> list[Object]:
     targets = [f"-gencode=arch=compute_{code},code=sm_{code}" for code in architectures]
     targets.append(f"-gencode=arch=compute_{max(architectures)},code=compute_{max(architectures)}")  # for later cards
     command = [nvcc, *STANDARD, "-O3", "-DUSE_CUDA", "--expt-relaxed-constexpr", "-Wno-deprecated-gpu-targets"]
-    command += [f"-Xcompiler={','.join(HOST)}", *targets, *flags, f"-I{CSRC}", "-isystem", str(torch.include)]
-    variant = "_".join(["sm", *map(str, architectures)]) + ("_checked" if flags else "")
+    command += [f"-Xcompiler={','.join(HOST)}", *targets, f"-I{CSRC}", "-isystem", str(torch.include)]
+    variant = "_".join(["sm", *map(str, architectures)])
     return [Object(file, variant, command) for file in sources("*cuda.cu")]
 
 
@@ -108,7 +109,7 @@ def cuda_module(torch: Torch, nvcc: str, architectures: Sequence[int]) -> Module
 
 def _write_rules(file: Path, modules: Sequence[Module], objects: Sequence[Object]) -> None:
     with file.open("w") as stream:
-        writer = ninja.Writer(stream, width=10_000)
+        writer: Any = ninja.Writer(stream, width=10_000)  # type: ignore[arg-type]  # its stub is wrong
         writer.rule("compile", "$run -MD -MF $out.d -c $in -o $out", "$out", depfile="$out.d", deps="gcc")
         writer.rule("link", "$run -shared $in -o $out $libraries", "$out")
         headers = [item.header for item in objects if item.header]

@@ -31,7 +31,7 @@ step build 80 python setup.py build_ext --inplace || exit 1
 # Side by side, since nothing here is timed.
 step info 120 python -m fastdet info &
 step check 120 python -m fastdet check &
-step tests 120 env OMP_NUM_THREADS=2 python -m pytest -q -n 8 -k '(cuda or gpu) and not emulat' --ignore tests/build &
+step tests 120 env OMP_NUM_THREADS=2 python -m pytest -q -n 8 -k '(cuda or gpu) and not emulat' --ignore tests/toolchain &
 for tool in memcheck racecheck synccheck; do sanitize $tool & done
 wait
 

@@ -105,7 +105,8 @@ class SsdBaseline(Baseline):
     stds, min_log_scale = (0.1, 0.2), None
 
     def candidates(self, levels: list[Tensor], image_sizes: Tensor) -> Candidates:
-        return Candidates(self.layers.priors.value, *self.layers.head(levels), image_sizes)
+        deltas, logits = self.layers.head(levels)
+        return Candidates(self.layers.priors.value, deltas, logits, image_sizes)
 
     def predictors(self) -> Sequence[nn.Conv2d | nn.Linear]:
         return list(self.layers.head.predictors)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,7 +68,7 @@ def dilated_chain(setting: Setting, training: bool) -> Work:
     )
 
     def add(
-        library: str, layout: str, function: Callable[[DilatedConvChain, Tensor], Tensor], kernel: str = ""
+        library: str, layout: str, function: Callable[[DilatedConvChain, Tensor], Tensor], kernel: Any = ""
     ) -> None:
         chain = copy.deepcopy(original).to(memory_format=LAYOUTS[layout]).requires_grad_(training)
         chain.implementation = kernel or "auto"

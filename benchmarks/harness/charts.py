@@ -69,7 +69,7 @@ def draw_sweep(results: Sequence[Record], caption: str, path: Path) -> None:
         for (library, name), points in curves.items():
             colour, marker = STYLES[library]
             dashes = "--" if "NCHW" in name else "-"
-            axes.plot(points.keys(), points.values(), dashes, color=colour, marker=marker, markersize=4, label=name)
+            axes.plot([*points], [*points.values()], dashes, color=colour, marker=marker, markersize=4, label=name)
         scales = [result["scale"] for result in sizes]
         axes.set_xticks(scales, [f"{scale:g}×" for scale in scales])
         axes.set_xticks([], minor=True)

@@ -100,7 +100,8 @@ __device__ __forceinline__ bool is_beaten(const Contender<T>& contender, bool be
 // Takes the list's best 512 at a time, one for each thread, and stops at the limit: the rest are never sorted.
 // A batch is tested against the earlier picks, and then its warps settle their boxes in turn.
 template <class T, class S>
-__global__ void __launch_bounds__(kSelectThreads) hard_class_kernel(BatchParams params, T threshold, Lists<S> lists) {
+__global__ void __launch_bounds__(kSelectThreads, 1)
+    hard_class_kernel(BatchParams params, T threshold, Lists<S> lists) {
   auto& shared = shared_memory<HardShared<T, S>>();
   const ClassList<T, S> list(params, lists);
   if (list.count == 0) return;

@@ -90,6 +90,16 @@ __global__ void __launch_bounds__(kThreads) join_pixels_kernel(const Jobs<T> job
   }
 }
 
+// nvcc turns a plain store of a pack that was filled on two branches into one store for each element.
+template <class T, int N>
+__device__ __forceinline__ void store_unsplit(T* target, const Pack<T, N>& pack) {
+  if constexpr (N == 1) {
+    *target = pack[0];
+  } else {
+    __stwb(reinterpret_cast<uint4*>(target), __builtin_bit_cast(uint4, pack));
+  }
+}
+
 // NCHW output. N planes hold a whole number of packs whatever their size, so a thread owns one pack of such a group,
 // and the same pack, with the same coordinates, of the next kSteps - 1 groups.
 template <class T, int N>
@@ -134,7 +144,7 @@ __global__ void __launch_bounds__(kThreads) join_planes_kernel(const Jobs<T> job
   }
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    if (exists(step)) store_pack(pair.joined.template at<T>(item.image) + first + step * N * pixels, packs[step]);
+    if (exists(step)) store_unsplit(pair.joined.template at<T>(item.image) + first + step * N * pixels, packs[step]);
   }
 }
 

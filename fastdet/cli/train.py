@@ -58,7 +58,8 @@ def train(
     selection = options.data_options(classes, rename, subset, val_fraction, data_seed, image_folder)
     origin = {"data": data, "split": split, "val_data": val_data, "val_split": val_split, "weights": weights}
     folder = RunFolder(out)
-    with TrainingReport() as report:
+    report = TrainingReport()
+    with report:
         training.train(
             model,
             *open_sets(data, split, val_data, val_split, selection),

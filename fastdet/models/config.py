@@ -80,7 +80,8 @@ def _checked(name: str, value: Any, hint: Any) -> Any:
     if origin is tuple:
         return _checked_tuple(name, value, args)
     kind, wanted = {bool: (bool, "true or false"), int: (Integral, "a whole number"), float: (Real, "a number")}[hint]
-    if not isinstance(value, kind) or isinstance(value, bool) != (hint is bool) or not abs(value) < math.inf:
+    fits = isinstance(value, kind) and isinstance(value, bool) == (hint is bool)
+    if not (fits and abs(value) < math.inf):
         raise FastdetError(f"{name} must be {wanted}, got {value!r}")
     return hint(value)
 

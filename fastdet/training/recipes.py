@@ -14,7 +14,7 @@ from fastdet.models.cascade_rcnn import CascadeConfig
 from fastdet.training.settings import Settings
 
 # How many images a quick run sees. It aims at a number of boxes, so sets with few objects in an image train longer.
-_BOXES_PER_CLASS = 6000
+_SSD_BOXES_PER_CLASS, _CASCADE_BOXES_PER_CLASS = 9000, 6000
 _FEWEST_IMAGES, _MOST_IMAGES = 600, 3000
 _MOST_EPOCHS = 40
 _EPOCHS_PER_VIEW = 3
@@ -43,8 +43,9 @@ def paper_settings(name: str, images: int) -> Settings:
 def quick_settings(config: DetectorConfig, dataset: Dataset) -> Settings:
     """A few hundred small steps of AdamW."""
     boxes_per_image = sum(len(record.labels) for record in dataset.records) / len(dataset)
-    wanted = max(_BOXES_PER_CLASS * config.num_classes / boxes_per_image, _FEWEST_IMAGES)
     cascade = isinstance(config, CascadeConfig)
+    boxes = config.num_classes * (_CASCADE_BOXES_PER_CLASS if cascade else _SSD_BOXES_PER_CLASS)
+    wanted = max(boxes / boxes_per_image, _FEWEST_IMAGES)
     pixels = (config.short_side / _SHORT_SIDES[0]) ** 2 if isinstance(config, CascadeConfig) else 1
     images = min(wanted, _MOST_EPOCHS * len(dataset), max(_MOST_IMAGES / pixels, _FEWEST_IMAGES))
     batch_size = 2 if cascade else 4
@@ -52,9 +53,9 @@ def quick_settings(config: DetectorConfig, dataset: Dataset) -> Settings:
     return Settings(
         steps,
         batch_size,
-        lr=3e-4 if cascade else 5e-4,
+        lr=3e-4 if cascade else 1e-3,
         optimizer="adamw",
-        backbone_lr_factor=0.4,
+        backbone_lr_factor=0.4 if cascade else 0.2,
         weight_decay=0.05,
         clip_norm=5.0,
         schedule="cosine",

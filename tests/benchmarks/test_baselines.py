@@ -26,7 +26,7 @@ class Namespaces(TorchDispatchMode):
 @pytest.fixture(scope="module")
 def cascade():
     torch.manual_seed(0)
-    model = vary_norms(models.create("hr-cascade-rcnn-w18", 5, **SMALL)).eval()
+    model = vary_norms(models.create("hr-cascade-rcnn-w18", 20, **SMALL)).eval()
     images = choose_images(model, [generated_image(90, 150), generated_image(90, 140)], 1e9, calibrate=True)
     (batch,) = batches_of(model, images, 2)
     return Race(model, torch.float32), batch
@@ -41,7 +41,7 @@ def test_the_cascade_agrees_with_its_baseline_under_a_real_load(cascade):
 
 def test_a_baseline_with_another_network_is_not_timed(cascade, monkeypatch):
     race, batch = cascade
-    monkeypatch.setattr(race.baseline.layers.backbone.bn2, "running_mean", torch.zeros(64))
+    monkeypatch.setitem(race.baseline.layers.backbone.bn2._buffers, "running_mean", torch.zeros(64))
     with pytest.raises(Mismatch):
         race.check(batch[:1])
 

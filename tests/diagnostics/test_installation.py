@@ -9,18 +9,9 @@ from fastdet.ops import _library, _native
 from fastdet.ops.gpu_support import gpu_problem
 
 
-def python(*arguments):
-    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True).stdout
-
-
 def test_info_names_the_kernels_that_run():
-    text = python("-m", "fastdet", "info")
+    text = subprocess.check_output([sys.executable, "-m", "fastdet", "info"], text=True)
     assert f"runs the {_native.instruction_set} kernels" in text and torch.__version__ in text
-
-
-def test_the_ops_import_no_heavy_library():
-    heavy = "{'torchvision', 'timm', 'triton'}"
-    assert python("-c", f"import sys, fastdet.ops; print({heavy} & set(sys.modules))").strip() == "set()"
 
 
 @pytest.mark.parametrize(

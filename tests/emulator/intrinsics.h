@@ -91,6 +91,12 @@ T __ldcg(const T* address) {
   return *address;
 }
 
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+
+inline void __stwb(uint4* address, uint4 value) { *address = value; }
+
 inline int __popc(unsigned word) { return std::popcount(word); }
 inline int __popcll(unsigned long long word) { return std::popcount(word); }
 inline int __clz(int word) { return std::countl_zero(static_cast<unsigned>(word)); }

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.build.cuda import disassembly
+from tests.toolchain.cuda import disassembly
 
 
 @pytest.mark.parametrize(

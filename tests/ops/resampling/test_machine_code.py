@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.build.cuda import disassembly
+from tests.toolchain.cuda import disassembly
 
 PACKS = {"float": 4, "double": 2, "c10::Half": 8, "c10::BFloat16": 8}
 

@@ -1,0 +1,31 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+import fastdet
+
+PROGRAM = """
+import sys
+import fastdet, fastdet.cli.main
+assert "torch" not in sys.modules, "fastdet --help would wait for torch"
+import fastdet.ops
+heavy = {"torchvision", "timm", "triton"} & set(sys.modules)
+assert not heavy, heavy
+assert callable(fastdet.load) and fastdet.models.NAMES and callable(fastdet.data.open_dataset)
+optional = {"tensorboard", "pycocotools", "onnx"} & set(sys.modules)
+assert not optional, optional
+"""
+
+
+def test_heavy_libraries_load_only_on_first_use():
+    root = os.path.dirname(os.path.dirname(fastdet.__file__))
+    result = subprocess.run([sys.executable, "-c", PROGRAM], cwd=root, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+def test_an_unknown_attribute_is_an_attribute_error():
+    with pytest.raises(AttributeError, match="no attribute 'lod'"):
+        _ = fastdet.lod
+    assert "load" in dir(fastdet)
