@@ -4,6 +4,7 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,16 +36,12 @@ def choose_images(model: Detector, images: Iterable[Tensor], seconds: float, cal
     chosen: list[Tensor] = []
     logits: list[Tensor] = []
     start = time.perf_counter()
-
-    def run() -> None:
-        logits.append(baseline.network(chosen[-1:]).logits[0].cpu())
-
     for image in itertools.islice(images, MAX_IMAGES):
+        if calibrate and not chosen:
+            rescale_layers(baseline.layers, partial(baseline.network, [image]), _head_deviations(baseline))
+            start = time.perf_counter()
         chosen.append(image)
-        if calibrate and len(chosen) == 1:
-            rescale_layers(baseline.layers, run, _head_deviations(baseline))
-        else:
-            run()
+        logits.append(baseline.network([image]).logits[0].cpu())
         if (time.perf_counter() - start) * (len(chosen) + 1) / len(chosen) > seconds:
             break
     if calibrate:
