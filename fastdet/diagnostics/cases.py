@@ -63,6 +63,11 @@ def _match_priors(ops: ModuleType, x: Inputs, force: str) -> Tensor:
     return ops.match_priors(x.boxes(1500), x.boxes(3, 9), counts, positive_iou=0.6, negative_iou=0.4, force=force)
 
 
+def _multibox_losses(ops: ModuleType, x: Inputs) -> Tensor:
+    truth = x.boxes(300), x.boxes(2, 5), x.integers(20, 2, 5), x.integers(7, 2, 300) - 2
+    return torch.stack(ops.multibox_losses(x.features(2, 300, 4), x.features(2, 300, 21), *truth))
+
+
 def _multiscale_roi_align(ops: ModuleType, x: Inputs) -> Tensor:
     levels = [x.features(2, 24, 160 // stride, 168 // stride) for stride in (4, 8, 16)]
     return ops.multiscale_roi_align(levels, x.rois(30), 7, [4, 8, 16], finest_scale=12)
@@ -93,6 +98,7 @@ BOX_CASES: dict[str, Case] = {
     "match_priors, best": partial(_match_priors, force="best"),
     "hard_negative_mask": lambda ops, x: ops.hard_negative_mask(x.uniform(2, 3000), x.integers(21, 2, 3000) // 20 - 1),
     "complete_box_iou_loss": lambda ops, x: ops.complete_box_iou_loss(x.leaf(x.boxes(300)), x.leaf(x.boxes(300))),
+    "multibox_losses": _multibox_losses,
 }
 
 # Checked in each layout, in full and in half precision.

@@ -1,4 +1,4 @@
-"""SSD's loss, and the sampling and target assignment that the two-stage losses share with it.
+"""SSD's loss, and the sampling and target assignment of the two-stage losses.
 
 Every shape here depends on input shapes only: rows that do not count are masked, never removed.
 """
@@ -34,15 +34,16 @@ def multibox_loss(
     matches = ops.match_priors(
         priors, targets.boxes, targets.counts, positive_iou=0.5, negative_iou=0.5, force="bipartite"
     )
-    boxes, classes = assign(targets, matches)
-    losses = class_losses(logits, classes)
+    losses, box_losses = ops.multibox_losses(
+        deltas, logits, priors, targets.boxes, targets.labels, matches, stds=(coder.centre_std, coder.size_std)
+    )
     # An image with objects has at least three negatives anyway, so the minimum only lets empty images teach.
     negative = ops.hard_negative_mask(losses.detach(), matches, ratio=3, min_negatives=3)
     positive = matches >= 0
     divisor = normalizer(positive.sum())
     return {
         "class": torch.where(positive | negative, losses, 0).sum() / divisor,
-        "box": smooth_l1_sum(deltas, coder.encode(boxes, priors), positive) / divisor,
+        "box": box_losses.sum() / divisor,
     }
 
 

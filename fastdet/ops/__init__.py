@@ -7,6 +7,7 @@ from fastdet.ops.dilated_chain import ChainImplementation as ChainImplementation
 from fastdet.ops.dilated_chain import dilated_conv_chain as dilated_conv_chain
 from fastdet.ops.matching import hard_negative_mask as hard_negative_mask
 from fastdet.ops.matching import match_priors as match_priors
+from fastdet.ops.multibox import multibox_losses as multibox_losses
 from fastdet.ops.nms import batched_nms as batched_nms
 from fastdet.ops.nms import multiclass_nms as multiclass_nms
 from fastdet.ops.nms import nms as nms

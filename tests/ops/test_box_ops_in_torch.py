@@ -27,6 +27,9 @@ STATIC = {
         boxes[0, 5:], boxes[:, :5], numbers[:, 0] + 3, force="bipartite", **MATCHING
     ),
     "hard_negative_mask": lambda of, _, scores, numbers: of.hard_negative_mask(scores[..., 0], numbers, 0.1),
+    "multibox_losses": lambda of, boxes, scores, numbers: torch.stack(
+        of.multibox_losses(boxes, boxes[..., :3] * scores / 50, boxes[0], boxes[:, :3], numbers[:, :3] % 2, numbers)
+    ),
 }
 CASES = STATIC | {
     "nms": lambda of, boxes, scores, _: of.nms(boxes[0], scores[0, :, 0], 0.5),

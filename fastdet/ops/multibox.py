@@ -1,0 +1,71 @@
+"""SSD's class and box losses for each prior, as one kernel each way."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from fastdet.ops import reference
+from fastdet.ops._arguments import constant, require_one_device
+from fastdet.ops._library import define, has_kernels
+from fastdet.ops.reference.boxes import box_precision
+
+_TENSORS = ("deltas", "logits", "priors", "gt_boxes", "gt_labels", "matches")
+_INPUTS = "".join(f"Tensor {name}, " for name in _TENSORS) + "float centre_std, float size_std"
+
+define(f"multibox_losses({_INPUTS}) -> (Tensor, Tensor)")
+define(f"multibox_losses_backward(Tensor class_grads, Tensor box_grads, {_INPUTS}) -> (Tensor, Tensor)")
+
+
+def multibox_losses(
+    deltas: Tensor,
+    logits: Tensor,
+    priors: Tensor,
+    gt_boxes: Tensor,
+    gt_labels: Tensor,
+    matches: Tensor,
+    *,
+    stds: tuple[float, float] = (0.1, 0.2),
+) -> tuple[Tensor, Tensor]:
+    """Each prior's cross-entropy and Smooth L1, both `[B, P]`, given `matches` from `match_priors`.
+
+    `logits[B, P, 1 + classes]` has the background first, which is the class of every prior without a box. Such a
+    prior's box loss is 0. `deltas[B, P, 4]` are centre offsets and log sizes, divided by the two `stds`.
+    """
+    if not has_kernels(deltas):
+        return reference.multibox_losses(deltas, logits, priors, gt_boxes, gt_labels, matches, stds=stds)
+    dtype = box_precision(deltas, logits)
+    return torch.ops.fastdet.multibox_losses(
+        deltas.to(dtype), logits.to(dtype), constant(priors), constant(gt_boxes), gt_labels, matches, *stds
+    )
+
+
+@torch.library.register_fake("fastdet::multibox_losses")
+def _fake(deltas: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    require_one_device(**dict(zip(_TENSORS, (deltas, *rest), strict=False)))
+    return deltas.new_empty(deltas.shape[:2]), deltas.new_empty(deltas.shape[:2])
+
+
+@torch.library.register_fake("fastdet::multibox_losses_backward")
+def _fake_backward(class_grads: Tensor, box_grads: Tensor, *inputs: Any) -> tuple[Tensor, Tensor]:
+    require_one_device(class_grads=class_grads, box_grads=box_grads, **dict(zip(_TENSORS, inputs, strict=False)))
+    deltas, logits = inputs[:2]
+    return deltas.new_empty(deltas.shape), logits.new_empty(logits.shape)
+
+
+def _setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:-2])
+    ctx.stds = inputs[-2:]
+
+
+def _backward(ctx: Any, class_grads: Tensor, box_grads: Tensor) -> tuple:
+    grads = torch.ops.fastdet.multibox_losses_backward(class_grads, box_grads, *ctx.saved_tensors, *ctx.stds)
+    return *grads, *[None] * 6
+
+
+def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> NoReturn:
+    raise RuntimeError("multibox_losses has no second derivative; its twin in fastdet.ops.reference has")
+
+
+torch.library.register_autograd("fastdet::multibox_losses", _backward, setup_context=_setup_context)
+torch.library.register_autograd("fastdet::multibox_losses_backward", _refuse_second_derivative)
