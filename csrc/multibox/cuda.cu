@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(const ForwardParams p
 
 // A row with no gradient, as most are after mining, is written without being read.
 template <class T>
-__global__ void __launch_bounds__(kThreads) backward_kernel(const BackwardParams params, int width) {
+__global__ void __launch_bounds__(kThreads, 4) backward_kernel(const BackwardParams params, int width) {
   const int classes = params.inputs.classes;
   const Team team(width, params.inputs.rows);
   const Row<T> row(params.inputs, team.row);
