@@ -3,6 +3,7 @@
 import fcntl
 import os
 import platform
+import re
 import shlex
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from tools.toolchain import Torch
 
 ROOT = Path(__file__).resolve().parent.parent
 CSRC = ROOT / "csrc"
+BUILD = ROOT / "build" / f"native-{sys.implementation.cache_tag}"
 PRECOMPILED = "common/precompiled.h"
 CXX = shlex.split(os.environ.get("CXX", "c++"))
 
@@ -115,25 +117,29 @@ def _write_rules(file: Path, modules: Sequence[Module], objects: Sequence[Object
         headers = [item.header for item in objects if item.header]
         for item in {item.path: item for item in [*objects, *headers]}.values():
             header = item.header.path if item.header else None
-            writer.build(item.path, "compile", str(item.source), header, variables={"run": _quoted(item.command)})
+            writer.build(item.path, "compile", _relative(str(item.source)), header, variables={"run": _quoted(item.command)})
         for each in modules:
             variables = {"run": _quoted(each.linker), "libraries": _quoted(each.libraries)}
             writer.build(each.path, "link", [item.path for item in each.objects], variables=variables)
 
 
 def _quoted(words: Sequence[str]) -> str:
-    return ninja.escape(shlex.join(words))
+    return ninja.escape(shlex.join(map(_relative, words)))
+
+
+def _relative(word: str) -> str:
+    """Sources are named from the build folder, so that a checkout that is moved or copied need not compile again."""
+    return re.sub(rf"^(-I)?{re.escape(str(ROOT))}/", r"\1../../", word)
 
 
 def build(targets: Sequence[Module | Object]) -> list[Path]:
     """Brings the targets up to date under build/, and returns their files. `MAX_JOBS` limits the parallel compiles."""
-    folder = ROOT / "build" / f"native-{sys.implementation.cache_tag}"
-    folder.mkdir(parents=True, exist_ok=True)
+    BUILD.mkdir(parents=True, exist_ok=True)
     modules = [target for target in targets if isinstance(target, Module)]
     objects = [target for target in targets if isinstance(target, Object)]
     jobs = os.environ.get("MAX_JOBS", str(os.cpu_count()))
-    with (folder / "lock").open("w") as lock:
+    with (BUILD / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        _write_rules(folder / "build.ninja", modules, objects + [item for each in modules for item in each.objects])
-        subprocess.run([os.path.join(ninja.BIN_DIR, "ninja"), "-C", folder, "-j", jobs], check=True)
-    return [folder / target.path for target in targets]
+        _write_rules(BUILD / "build.ninja", modules, objects + [item for each in modules for item in each.objects])
+        subprocess.run([os.path.join(ninja.BIN_DIR, "ninja"), "-C", BUILD, "-j", jobs], check=True)
+    return [BUILD / target.path for target in targets]
