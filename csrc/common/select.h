@@ -118,8 +118,10 @@ template <class R>
 __device__ __forceinline__ R warp_best(R rank) {
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
     R other = __shfl_xor_sync(kFullWarp, static_cast<unsigned long long>(rank), distance);
-    if constexpr (sizeof(R) > 8)
-      other |= R{__shfl_xor_sync(kFullWarp, static_cast<unsigned>(rank >> 64), distance)} << 64;
+    if constexpr (sizeof(R) > 8) {
+      const R high = __shfl_xor_sync(kFullWarp, static_cast<unsigned>(rank >> 64), distance);
+      other |= high << 64;
+    }
     rank = other > rank ? other : rank;
   }
   return rank;
