@@ -1,4 +1,4 @@
-// The order of the chain's stages. fastdet/ops/_dilated_chain_op.py calls these steps and adds the last, plain GEMM.
+// The order of the chain's stages. fastdet/ops/dilated_chain/op.py calls these steps and adds the last, plain GEMM.
 #include "common/binding.h"
 
 #include <algorithm>

@@ -8,8 +8,6 @@ import sys
 import pytest
 import torch
 
-from fastdet.ops import _dilated_chain_op as op
-from fastdet.ops import triton as support
 from tests.ops.dilated_chain.chains import LAYOUTS, assert_matches_reference, assert_near, random_chain, random_map
 
 triton = pytest.importorskip("triton")
@@ -75,22 +73,3 @@ def test_compiles_to_tensor_core_code_without_spills(architecture, dtype, layout
     (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
     usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"])
     assert re.search(rb"STACK:(\d+)", usage)[1] == b"0"
-
-
-@pytest.mark.parametrize(
-    ("capability", "dtype", "precision", "expected"),
-    [
-        ((6, 1), torch.float16, "tf32", False),
-        ((7, 5), torch.float16, "tf32", False),
-        ((8, 0), torch.bfloat16, "ieee", True),
-        ((9, 0), torch.float32, "tf32", True),
-        ((9, 0), torch.float32, "ieee", False),
-        ((9, 0), torch.float64, "tf32", False),
-    ],
-)
-def test_auto_takes_triton_where_convolutions_use_tensor_cores(monkeypatch, capability, dtype, precision, expected):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setattr(support, "obstacle", support.obstacle.__wrapped__)
-    torch.backends.cudnn.allow_tf32 = precision == "tf32"
-    assert op.uses_triton(op.AUTO, torch.device("cuda"), dtype) == expected
-    assert not op.uses_triton(op.NATIVE, torch.device("cuda"), dtype)

@@ -1,4 +1,4 @@
-"""AFE-SSD's densely connected dilated convolutions, fused so that no wide intermediate is stored."""
+"""The public function: it checks the layers, packs their tensors for the op, and updates the running statistics."""
 
 from collections.abc import Sequence
 from typing import Literal, get_args
@@ -6,9 +6,9 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from fastdet.ops._dilated_chain_op import check
-from fastdet.ops._dilated_chain_steps import MEAN_ROW, VARIANCE_ROW, Plan
 from fastdet.ops._library import has_kernels
+from fastdet.ops.dilated_chain.op import check
+from fastdet.ops.dilated_chain.steps import MEAN_ROW, VARIANCE_ROW, Plan
 from fastdet.ops.reference import dilated_chain as reference
 from fastdet.ops.reference.dilated_chain import ChainLayer, ChainNorm
 

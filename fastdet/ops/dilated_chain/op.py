@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdet.ops import _dilated_chain_steps as steps
 from fastdet.ops import triton
-from fastdet.ops._dilated_chain_steps import PLAN, Plan
 from fastdet.ops._library import layout_of, library
+from fastdet.ops.dilated_chain import steps
+from fastdet.ops.dilated_chain.steps import PLAN, Plan
 
 AUTO, NATIVE, TRITON = range(3)
 
