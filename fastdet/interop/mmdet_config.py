@@ -1,9 +1,7 @@
 """What an MMDetection checkpoint's `meta` says about its model. The configuration is parsed, never run."""
 
 import ast
-import contextlib
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
@@ -53,7 +51,18 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
     f"{_EXTRACTOR}.roi_layer.sampling_ratio": (0, -1),
     f"{_EXTRACTOR}.roi_layer.aligned": (True,),
     f"{_EXTRACTOR}.roi_layer.pool_mode": ("avg",),
+    "*test_cfg.rpn.min_bbox_size": (0,),
+    "*test_cfg.rpn.nms_across_levels": (False,),
+    "*test_cfg.rpn.nms.type": ("nms",),
+    "*test_cfg.rcnn.nms.type": ("nms", "soft_nms"),
+    "*test_cfg.rcnn.nms.method": ("linear", "gaussian"),
+    "*test_cfg.*.nms.class_agnostic": (False,),
+    "*test_cfg.*.nms.offset": (0,),
+    "*test_cfg.*.nms.score_threshold": (0,),
+    "*test_cfg.*.nms.max_num": (-1,),
 }
+_CARRIED = ("*test_cfg.rpn*", "*test_cfg.rcnn*", f"{_ANCHORS}*", "img_norm_cfg.*", "model.data_preprocessor.*")
+_COMPUTED = object()  # a name or an expression
 
 
 def read_settings(meta: Mapping[str, Any]) -> Settings:
@@ -65,12 +74,18 @@ def read_settings(meta: Mapping[str, Any]) -> Settings:
     try:
         statements = ast.parse(re.sub(r"(?m)^[^\s#'\"][^=\n]*\.py$", "", text)).body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        warnings.warn("the checkpoint's configuration is not Python; assuming MMDetection's defaults", stacklevel=1)
-        return {}
+        raise FastdetError(
+            "its configuration (meta's cfg) is not Python, so its settings are unknown; "
+            "save its state_dict alone to load it with MMDetection's defaults"
+        ) from None
     settings: Settings = {}
     for statement in statements:
         if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name):
             settings.update(_flatten(statement.targets[0].id, statement.value))
+    for path, value in settings.items():
+        if value is _COMPUTED and any(fnmatchcase(path, pattern) for pattern in (*_SUPPORTED, *_CARRIED)):
+            raise FastdetError(f"its configuration computes {path}, and fastdet reads only values that are written out")
+    settings = {path: value for path, value in settings.items() if value is not _COMPUTED}
     for pattern, allowed in _SUPPORTED.items():
         for path, value in settings.items():
             if fnmatchcase(path, pattern) and _unqualified(value) not in allowed:
@@ -86,14 +101,22 @@ def model_options(settings: Settings) -> dict[str, Any]:
     """The options of `models.create` that the settings fix."""
     options = {
         "anchor_ratios": settings.get(f"{_ANCHORS}.ratios"),
-        "test_proposals": _first(settings, "*test_cfg.rpn.max_per_img"),
+        "test_proposals": _first(settings, "*test_cfg.rpn.max_per_img", "*test_cfg.rpn.max_num"),
+        "level_proposals": _first(settings, "*test_cfg.rpn.nms_pre"),
+        "proposal_iou": _first(settings, "*test_cfg.rpn.nms.iou_threshold", "*test_cfg.rpn.nms_thr"),
         "score_threshold": _first(settings, "*test_cfg.rcnn.score_thr"),
         "nms_iou": _first(settings, "*test_cfg.rcnn.nms.iou_threshold", "*test_cfg.rcnn.nms.iou_thr"),
         "max_detections": _first(settings, "*test_cfg.rcnn.max_per_img"),
         "nms": "hard",
     }
+    if options["level_proposals"] is not None and options["level_proposals"] < 1:
+        raise FastdetError("its RPN has no limit in nms_pre, and fastdet's needs one")
     if _first(settings, "*test_cfg.rcnn.nms.type") == "soft_nms":
         options["nms"] = _first(settings, "*test_cfg.rcnn.nms.method", default="linear")
+        options["nms_sigma"] = _first(settings, "*test_cfg.rcnn.nms.sigma")
+        options["nms_min_score"] = least = _first(settings, "*test_cfg.rcnn.nms.min_score")
+        if least and least > _first(settings, "*test_cfg.rcnn.score_thr", default=0.05):
+            raise FastdetError(f"its Soft-NMS has min_score={least}, and fastdet's cannot be above the score_thr")
     for name in ("mean", "std"):
         if values := _first(settings, f"model.data_preprocessor.{name}", f"img_norm_cfg.{name}"):
             options[name] = [value / 255 for value in (values[::-1] if takes_bgr(settings) else values)]
@@ -121,13 +144,17 @@ def class_names(meta: Mapping[str, Any], count: int) -> list[str] | None:
 def _flatten(path: str, node: ast.expr) -> Iterator[tuple[str, Any]]:
     if isinstance(node, ast.Call):
         children = [(keyword.arg, keyword.value) for keyword in node.keywords]
+    elif isinstance(node, ast.Dict):
+        children = [(str(getattr(key, "value", "")), item) for key, item in zip(node.keys, node.values, strict=True)]
     elif isinstance(node, ast.List | ast.Tuple) and not all(map(_is_scalar, node.elts)):
         children = [(str(index), item) for index, item in enumerate(node.elts)]
     else:
         children = []
-        with contextlib.suppress(ValueError, TypeError):  # a name or an expression
+        try:
             value = ast.literal_eval(node)
-            yield path, tuple(value) if isinstance(value, list) else value
+        except (ValueError, TypeError):
+            value = _COMPUTED
+        yield path, tuple(value) if isinstance(value, list) else value
     for name, child in children:
         yield from _flatten(f"{path}.{name}", child)
 

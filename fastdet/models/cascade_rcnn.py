@@ -36,6 +36,8 @@ class CascadeConfig(DetectorConfig):
     rpn_samples: Count = 256
     train_proposals: Count = 2000
     test_proposals: Count = 1000
+    level_proposals: Annotated[int, Bounds(0, 1_000_000)] = 0  # in detection, from each level; 0: test_proposals
+    proposal_iou: Fraction = 0.7  # of the proposals' NMS in detection
     roi_samples: Count = 512
     box_loss: Literal["ciou", "smooth_l1"] = "ciou"
     ciou_weight: Positive = 10
@@ -90,7 +92,10 @@ class CascadeRCNN(Detector):
         return F.pad(pixels, (0, width - pixels.shape[3], 0, height - pixels.shape[2]))
 
     def _candidates(self, levels: list[Tensor], size: tuple[int, int], image_sizes: Tensor) -> Candidates:
-        proposals, valid = self.rpn.propose(levels, image_sizes, self.config.test_proposals)
+        config = self.config
+        proposals, valid = self.rpn.propose(
+            levels, image_sizes, config.test_proposals, config.level_proposals, config.proposal_iou
+        )
         return self.head(levels, proposals, valid, image_sizes)
 
     def _losses(

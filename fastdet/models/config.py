@@ -31,10 +31,13 @@ class DetectorConfig:
     num_classes: Count = 20  # without the background
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)  # of RGB in 0 to 1
     std: tuple[Positive, Positive, Positive] = (0.229, 0.224, 0.225)
+    pixel_range: Literal["used", "full"] = "used"  # how images of over 8 bits were read in training; see `read_image`
     frozen_stages: int = 0  # leading stages of the backbone that do not train
     score_threshold: Fraction = 0.01
     nms: Suppression = "hard"
     nms_iou: Fraction = 0.45
+    nms_sigma: Positive = 0.5  # of gaussian Soft-NMS
+    nms_min_score: Fraction = 1e-3  # Soft-NMS drops what decays below both this and score_threshold
     max_detections: Count = 200
 
     def __post_init__(self) -> None:

@@ -86,7 +86,8 @@ class Detector(nn.Module):
             iou_threshold=config.nms_iou,
             max_detections=config.max_detections,
             method=config.nms,
-            min_score=min(1e-3, config.score_threshold),
+            sigma=config.nms_sigma,
+            min_score=min(config.nms_min_score, config.score_threshold),
             top_k=self.top_k,
         )
         return Detections(*found)

@@ -42,17 +42,23 @@ class RegionProposalNetwork(nn.Module):
         return [as_rows(self.predictor(self.conv(x, relu=True)), 5) for x in levels]
 
     @torch.no_grad()
-    def propose(self, levels: list[Tensor], image_sizes: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """The best `count` boxes `[B, count, 4]` that survive NMS within their level, and which rows are real."""
-        best = [_best_rows(*pair, count) for pair in zip(self(levels), self.anchors(levels), strict=True)]
+    def propose(
+        self, levels: list[Tensor], image_sizes: Tensor, count: int, per_level: int = 0, iou: float = 0.7
+    ) -> tuple[Tensor, Tensor]:
+        """The best `count` boxes `[B, count, 4]` that survive NMS within their level, and which rows are real.
+
+        Each level enters its best `per_level` boxes, by default `count`.
+        """
+        per_level = per_level or count
+        best = [_best_rows(*pair, per_level) for pair in zip(self(levels), self.anchors(levels), strict=True)]
         rows = torch.stack(best, 2).flatten(1, 2)
         boxes = clip_boxes(self.coder.decode(rows[..., :4], rows[..., 5:]), image_sizes)
         scores = torch.where(has_area(boxes), rows[..., 4].sigmoid(), 0)
         boxes, _, _, counts = ops.multiclass_nms(  # levels stand for classes
-            boxes.unflatten(1, (count, len(levels))),
-            scores.unflatten(1, (count, len(levels))),
+            boxes.unflatten(1, (per_level, len(levels))),
+            scores.unflatten(1, (per_level, len(levels))),
             score_threshold=0.0,
-            iou_threshold=0.7,
+            iou_threshold=iou,
             max_detections=count,
             min_score=0.0,
         )

@@ -52,11 +52,16 @@ def load_model(path: Path) -> Detector:
     """The detector in a checkpoint of ours, on the CPU and in eval mode."""
     header = _own_header(path)
     try:
-        model = models.create(header["model"], class_names=header["class_names"], **header["config"])
+        model = models.create(header["model"], class_names=header["class_names"], **saved_options(header["config"]))
     except (FastdetError, TypeError) as error:
         raise FastdetError(f"{path} holds a model that this version of fastdet cannot build: {error}") from None
     _fill(model.state_dict(), path, prefix="")
     return model.eval()
+
+
+def saved_options(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved model's options. One that fastdet 0.1.0 trained saw 16-bit images scaled by their full range."""
+    return {"pixel_range": "full", **config}
 
 
 def load_state(path: Path, state: Mapping[str, Tensor]) -> None:

@@ -13,6 +13,7 @@ from fastdet.data import Dataset
 from fastdet.errors import FastdetError
 from fastdet.models import Detector, DetectorConfig
 from fastdet.training import distributed, recipes
+from fastdet.training.checkpoint import saved_options
 from fastdet.training.fields import convert_all, field_types
 from fastdet.training.seeds import Draw, seed_for
 from fastdet.training.settings import FREE_ON_RESUME, Settings
@@ -20,7 +21,7 @@ from fastdet.training.settings import FREE_ON_RESUME, Settings
 # Options that say how to train or suppress. Weights do not depend on them, so fine-tuning does not inherit them.
 _PROCEDURE = frozenset(
     {"frozen_stages", "frozen_bn", "box_loss", "ciou_weight", "nms", "border_anchors"}
-    | {"rpn_samples", "roi_samples", "train_proposals", "test_proposals"}
+    | {"rpn_samples", "roi_samples", "train_proposals", "test_proposals", "level_proposals", "pixel_range"}
 )
 _NOTHING_FROZEN = {"frozen_stages": 0, "frozen_bn": False}
 
@@ -35,7 +36,8 @@ class Plan:
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Plan":
         settings = Settings(**convert_all(record["settings"], field_types(Settings)))
-        return cls(record["model"], record["recipe"], models.configure(record["model"], **record["config"]), settings)
+        config = models.configure(record["model"], **saved_options(record["config"]))
+        return cls(record["model"], record["recipe"], config, settings)
 
     def build(self, class_names: list[str], weights: Detector | None) -> Detector:
         """The model at step 0."""

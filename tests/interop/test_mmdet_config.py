@@ -1,5 +1,9 @@
-import pytest
+from unittest import mock
 
+import pytest
+import torch
+
+from fastdet import models
 from fastdet.errors import FastdetError
 from fastdet.interop.mmdet_config import class_names, model_options, read_settings
 
@@ -52,6 +56,12 @@ def test_a_users_own_settings_carry_over():
         ("model = dict(rpn_head=dict(anchor_generator=dict(scales=[4, 8])))", "2 scales"),
         ("model = dict(roi_head=dict(bbox_head=[dict(bbox_coder=dict(target_stds=[1, 1, 1, 1]))]))", "target_stds"),
         ("model = dict(roi_head=dict(bbox_roi_extractor=dict(roi_layer=dict(aligned=False))))", "aligned=False"),
+        ("test_cfg = dict(rpn=dict(min_bbox_size=4))", "min_bbox_size=4"),
+        ("test_cfg = dict(rpn=dict(nms_pre=-1))", "nms_pre"),
+        ("test_cfg = dict(rcnn=dict(nms=dict(type='nms', class_agnostic=True)))", "class_agnostic=True"),
+        ("test_cfg = dict(rcnn=dict(score_thr=0.01, nms=dict(type='soft_nms', min_score=0.1)))", "min_score=0.1"),
+        ("test_cfg = dict(rcnn=dict(max_per_img=3 * 100))", "computes test_cfg.rcnn.max_per_img"),
+        ("model = dict(backbone=dict(", "not Python"),
     ],
 )
 def test_settings_that_would_give_wrong_boxes_are_refused(text, message):
@@ -64,9 +74,40 @@ def test_the_configuration_is_never_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_configuration_that_is_not_python_is_reported():
-    with pytest.warns(UserWarning, match="defaults"):
-        assert read_settings({"config": "model:\n  type: CascadeRCNN"}) == {}
+@pytest.mark.parametrize(
+    "rpn",
+    [
+        "dict(nms_pre=300, max_per_img=50, nms=dict(iou_threshold=0.6))",
+        "{'nms_pre': 300, 'max_num': 50, 'nms_thr': 0.6}",
+    ],
+)
+def test_the_settings_of_proposals_and_soft_nms_carry_over(rpn):
+    rcnn = "dict(nms=dict(type='soft_nms', method='gaussian', sigma=0.3, min_score=0.05))"
+    assert options_of(f"model = dict(test_cfg=dict(rpn={rpn}, rcnn={rcnn}))") == {
+        "level_proposals": 300,
+        "test_proposals": 50,
+        "proposal_iou": 0.6,
+        "nms": "gaussian",
+        "nms_sigma": 0.3,
+        "nms_min_score": 0.05,
+    }
+
+
+@pytest.mark.parametrize(
+    "option", [{"level_proposals": 2}, {"proposal_iou": 0.1}, {"nms_sigma": 0.05}, {"nms_min_score": 0.02}], ids=str
+)
+def test_each_of_them_changes_the_detections(cascade, option):
+    batch = torch.rand(1, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+    before = cascade(batch).scores
+    with mock.patch.object(cascade, "config", cascade.config.updated(option)):
+        assert not torch.equal(cascade(batch).scores, before)
+
+
+@pytest.fixture(scope="module")
+def cascade():
+    torch.manual_seed(0)
+    small = {"neck_channels": 8, "head_channels": 8, "test_proposals": 100}
+    return models.create("cascade-rcnn-r50", 1, nms="gaussian", score_threshold=0.02, **small).eval()
 
 
 @pytest.mark.parametrize(
