@@ -8,32 +8,33 @@ from setuptools.command.build_ext import build_ext
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
-from tools import extensions, toolchain
+from tools import cuda_plan, extensions, toolchain
 
-torch = toolchain.find_torch()
-nvcc = toolchain.find_nvcc()
-
-
-def modules(torch: toolchain.Torch) -> list[extensions.Module]:
-    cuda = [extensions.cuda_module(torch, nvcc, toolchain.choose_architectures(nvcc))] if nvcc else []
-    return cuda + extensions.cpu_modules(torch)  # the slowest compiles start first
+CUDA = Extension("fastdet.ops._cuda", [])
+CPU = [Extension(f"fastdet.ops._cpu_{name}", []) for name in extensions.instruction_sets()]
 
 
 class BuildKernels(build_ext):
+    def run(self) -> None:
+        toolchain.require_host_tools()
+        self.plan = cuda_plan.make()
+        if self.plan is None:
+            self.warn("fastdet is built for the CPU only. See docs/install.md.")
+            self.extensions = CPU
+        super().run()
+        if self.plan is None:  # an earlier build's module would no longer match the rest
+            Path(self.get_ext_fullpath(CUDA.name)).unlink(missing_ok=True)
+
     def build_extensions(self) -> None:
+        torch = toolchain.find_torch()
         if torch is None:
             raise SystemExit("fastdet compiles against the headers of torch 2.10 or newer. Install that first.")
-        if nvcc is None:
-            self.warn("No nvcc was found, so fastdet is built for the CPU only. See docs/install.md.")
-        for extension, file in zip(self.extensions, extensions.build(modules(torch)), strict=True):
+        cuda = [extensions.cuda_module(torch, self.plan.nvcc, self.plan.architectures)] if self.plan else []
+        files = extensions.build(cuda + extensions.cpu_modules(torch))  # the slowest compiles start first
+        for extension, file in zip(self.extensions, files, strict=True):
             target = Path(self.get_ext_fullpath(extension.name))
             target.parent.mkdir(parents=True, exist_ok=True)
             self.copy_file(str(file), str(target))
 
 
-# With no torch yet, pip runs this file once more, after fetching the one that `setup_requires` asks for.
-setup(
-    ext_modules=[Extension(f"fastdet.ops.{module.name}", []) for module in modules(torch)] if torch else [],
-    cmdclass={"build_ext": BuildKernels},
-    setup_requires=[] if torch else ["torch>=2.10"],
-)
+setup(ext_modules=[CUDA, *CPU], cmdclass={"build_ext": BuildKernels})

@@ -16,13 +16,13 @@ from typing import Any
 import ninja
 import pybind11
 
-from tools.toolchain import Torch
+from tools.toolchain import Torch, host_compiler, nvcc_host_flags
 
 ROOT = Path(__file__).resolve().parent.parent
 CSRC = ROOT / "csrc"
 BUILD = ROOT / "build" / f"native-{sys.implementation.cache_tag}"
 PRECOMPILED = "common/precompiled.h"
-CXX = shlex.split(os.environ.get("CXX", "c++"))
+CXX = host_compiler()
 
 STANDARD = ["-std=c++20", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
 # No contraction: IoU is compared with thresholds, so it must round alike in every build.
@@ -70,17 +70,23 @@ def host_objects(torch: Torch, files: Iterable[Path], variant: str, flags: Seque
     return [Object(file, variant, [*command, "-include", PRECOMPILED], header) for file in files]
 
 
+def _python_includes() -> list[str]:
+    headers = Path(sysconfig.get_path("include"))
+    flags = [f"-I{pybind11.get_include()}", f"-I{headers}"]
+    # Debian keeps pyconfig.h among the system's headers, where a compiler with its own sysroot does not look.
+    if any(headers.parent.glob(f"*/{headers.name}/pyconfig.h")):
+        flags += ["-idirafter", str(headers.parent)]
+    return flags
+
+
 def module(torch: Torch, name: str, kernels: Sequence[Object], linker: Sequence[str] = CXX) -> Module:
     """Joins one device's kernels with the bindings and the entry point, which every module shares."""
-    python = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
-    entry = host_objects(torch, sources("module.cpp"), "entry", ["-O0", *python])
+    entry = host_objects(torch, sources("module.cpp"), "entry", ["-O0", *_python_includes()])
     folders = {CSRC / "common", *(item.source.parent for item in kernels)}
     files = [file for file in sources("binding.cpp") if file.parent in folders]
     bindings = host_objects(torch, files, "bindings", ["-O2"])
     # libtorch brings in libtorch_cuda where there is one, so a CPU-only torch can build the CUDA module too.
     options = ["--no-as-needed", f"--defsym=PyInit_{name}=PyInit__kernels"]
-    if sys.platform == "darwin":
-        options = ["-undefined", "dynamic_lookup", "-alias", "_PyInit__kernels", f"_PyInit_{name}"]
     libraries = [flag for option in options for flag in ("-Xlinker", option)]
     return Module(name, [*kernels, *bindings, *entry], linker, [*libraries, f"-L{torch.lib}", "-ltorch_cpu", "-ltorch"])
 
@@ -89,23 +95,29 @@ def cpu_module(torch: Torch, variant: str, flags: Sequence[str]) -> Module:
     return module(torch, f"_cpu_{variant}", host_objects(torch, sources("*cpu.cpp"), variant, ["-O3", *flags]))
 
 
+def instruction_sets() -> list[str]:
+    return list(INSTRUCTION_SETS) if platform.machine() == "x86_64" else ["portable"]
+
+
 def cpu_modules(torch: Torch) -> list[Module]:
     """One module for each instruction set, so that no wider instruction can leak into a narrower build."""
-    names = INSTRUCTION_SETS if platform.machine() == "x86_64" else ["portable"]
-    return [cpu_module(torch, name, INSTRUCTION_SETS[name]) for name in names]
+    return [cpu_module(torch, name, INSTRUCTION_SETS[name]) for name in instruction_sets()]
 
 
 def cuda_objects(torch: Torch, nvcc: str, architectures: Sequence[int]) -> list[Object]:
     targets = [f"-gencode=arch=compute_{code},code=sm_{code}" for code in architectures]
     targets.append(f"-gencode=arch=compute_{max(architectures)},code=compute_{max(architectures)}")  # for later cards
     command = [nvcc, *STANDARD, "-O3", "-DUSE_CUDA", "--expt-relaxed-constexpr", "-Wno-deprecated-gpu-targets"]
-    command += [f"-Xcompiler={','.join(HOST)}", *targets, f"-I{CSRC}", "-isystem", str(torch.include)]
+    command += [*nvcc_host_flags(), f"-Xcompiler={','.join(HOST)}", *targets]
+    command += [f"-I{CSRC}", "-isystem", str(torch.include)]
     variant = "_".join(["sm", *map(str, architectures)])
     return [Object(file, variant, command) for file in sources("*cuda.cu")]
 
 
 def cuda_module(torch: Torch, nvcc: str, architectures: Sequence[int]) -> Module:
-    linker = [nvcc, "--cudart=static", "-Wno-deprecated-gpu-targets", "-Xlinker=--exclude-libs=ALL"]
+    linker = [nvcc, *nvcc_host_flags(), "--cudart=static", "-Wno-deprecated-gpu-targets", "-Xlinker=--exclude-libs=ALL"]
+    if (runtime := Path(nvcc).parent.parent / "lib/libcudart_static.a").exists():
+        linker.append(f"-L{runtime.parent}")  # PyPI's nvcc looks in a lib64 that it does not have
     return module(torch, "_cuda", cuda_objects(torch, nvcc, architectures), linker)
 
 
@@ -117,7 +129,9 @@ def _write_rules(file: Path, modules: Sequence[Module], objects: Sequence[Object
         headers = [item.header for item in objects if item.header]
         for item in {item.path: item for item in [*objects, *headers]}.values():
             header = item.header.path if item.header else None
-            writer.build(item.path, "compile", _relative(str(item.source)), header, variables={"run": _quoted(item.command)})
+            writer.build(
+                item.path, "compile", _relative(str(item.source)), header, variables={"run": _quoted(item.command)}
+            )
         for each in modules:
             variables = {"run": _quoted(each.linker), "libraries": _quoted(each.libraries)}
             writer.build(each.path, "link", [item.path for item in each.objects], variables=variables)

@@ -1,84 +1,103 @@
-"""Finds what the extensions are compiled with: torch's headers, nvcc, and the GPU architectures to compile for."""
+"""Finds what the extensions are compiled with: torch's headers, the host compiler and nvcc."""
 
-import importlib.util
 import os
 import re
+import shlex
 import shutil
+import site
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
-# Without a GPU to look at: every generation from Pascal that nvcc knows. Each also runs on its later minor versions.
-COMMON_ARCHITECTURES = (61, 70, 75, 80, 90, 100, 120)
+TOOLKITS = Path("/usr/local")
 
 
 @dataclass(frozen=True)
 class Torch:
     include: Path
     lib: Path
+    cuda: int | None  # the major version that it was built for
+
+
+def run(*command: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+
+
+def package_folders() -> list[Path]:
+    """Those of the environment being installed into, which pip's isolated build hides, then the build's own."""
+    user = [site.getusersitepackages()] if sys.prefix == sys.base_prefix else []
+    return [Path(folder) for folder in (*user, sysconfig.get_path("platlib"), *site.getsitepackages(), *sys.path)]
 
 
 def find_torch() -> Torch | None:
-    """The torch of the environment being installed into, which pip's isolated build hides from `import`."""
-    packages = [Path(sysconfig.get_path("platlib")) / "torch"]
-    if (spec := importlib.util.find_spec("torch")) and spec.origin:
-        packages.append(Path(spec.origin).parent)
-    for package in filter(Path.is_dir, packages):
+    packages = [folder / "torch" for folder in package_folders() if (folder / "torch/version.py").exists()]
+    for package in packages:
         for root in (package, Path(sys.prefix)):  # conda keeps headers and libraries in its prefix
             if (root / "include/torch/csrc/stable/macros.h").exists():  # new in torch 2.10
-                return Torch(root / "include", root / "lib")
+                cuda = re.search(r"^cuda\b.*'(\d+)\.", (package / "version.py").read_text(), re.MULTILINE)
+                return Torch(root / "include", root / "lib", int(cuda[1]) if cuda else None)
     return None
 
 
-def find_nvcc() -> str | None:
-    """The nvcc in `CUDA_HOME` if that is set, else the one on the PATH or in the toolkit's usual place."""
+def host_compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "c++")
+
+
+def require_host_tools() -> None:
+    if not shutil.which(compiler := host_compiler()[0]):
+        raise SystemExit(f"fastdet needs a C++20 compiler, and there is no {compiler}. Install g++, or set CXX.")
+    if not (header := Path(sysconfig.get_path("include"), "Python.h")).exists():
+        raise SystemExit(f"fastdet needs Python's headers, and there is no {header}. Install python3-dev.")
+
+
+def nvcc_host_flags() -> list[str]:
+    """Hands `CXX` to nvcc, which takes one program: no launcher such as ccache before it, and its options apart."""
+    if not os.environ.get("CXX") or os.environ.get("NVCC_CCBIN"):
+        return []
+    words = host_compiler()
+    programs = list(takewhile(lambda word: not word.startswith("-"), words))
+    options = [word.replace(",", r"\,") for word in words[len(programs) :]]
+    return [f"-ccbin={shutil.which(programs[-1]) or programs[-1]}", *(f"-Xcompiler={option}" for option in options)]
+
+
+def find_nvccs() -> list[str]:
+    """The nvcc in `CUDA_HOME` if that is set. Else those on the PATH, in the toolkits' usual place and from PyPI."""
     if home := os.environ.get("CUDA_HOME"):
-        nvcc = shutil.which("nvcc", path=Path(home) / "bin")
+        nvcc = shutil.which("nvcc", path=Path(home).absolute() / "bin")
         if nvcc is None:
             raise SystemExit(f"CUDA_HOME is {home}, which has no bin/nvcc. Point it at a CUDA toolkit, or unset it.")
-        return nvcc
-    return shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
+        return [nvcc]
+    wheels = [folder / "nvidia/cu13" for folder in package_folders()]
+    homes = [TOOLKITS / "cuda", *sorted(TOOLKITS.glob("cuda-*"), reverse=True), *wheels]
+    found = [shutil.which("nvcc"), *(shutil.which("nvcc", path=home / "bin") for home in homes)]
+    return list(dict.fromkeys(filter(None, found)))
 
 
-def _output(*command: str) -> str:
-    return subprocess.run(command, capture_output=True, text=True, check=False).stdout
+def find_nvcc() -> str | None:
+    return next(iter(find_nvccs()), None)
 
 
-def _installed_gpus() -> list[int]:
-    if not shutil.which("nvidia-smi"):
-        return []
-    report = _output("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
-    return [int(major + minor) for major, minor in re.findall(r"^(\d+)\.(\d)$", report, re.MULTILINE)]
-
-
-def _parse_architectures(text: str) -> list[int]:
-    architectures = []
-    for entry in text.replace(";", " ").replace(",", " ").split():
-        match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry)
-        if match is None:
-            raise SystemExit(f"TORCH_CUDA_ARCH_LIST has {entry!r}. Give compute capabilities, such as '6.1;9.0'.")
-        architectures.append(int(match[1] + match[2]))
-    return architectures
+def nvcc_version(nvcc: str) -> int | None:
+    """Its major version, or None if it does not run."""
+    release = re.search(r"release (\d+)\.", run(nvcc, "--version").stdout)
+    return int(release[1]) if release else None
 
 
 def known_architectures(nvcc: str) -> list[int]:
-    return sorted(int(code) for code in re.findall(r"sm_(\d+)\b", _output(nvcc, "--list-gpu-code")))
+    return sorted(int(code) for code in re.findall(r"sm_(\d+)\b", run(nvcc, "--list-gpu-code").stdout))
 
 
-def choose_architectures(nvcc: str) -> list[int]:
-    """Those of `TORCH_CUDA_ARCH_LIST`, else those of this machine's GPUs, else the common ones."""
-    known = known_architectures(nvcc)
-    if not known:
-        raise SystemExit(f"{nvcc} does not run, or is too old. Set CUDA_HOME to a CUDA 12 or 13 toolkit.")
-    wanted = _parse_architectures(os.environ.get("TORCH_CUDA_ARCH_LIST", "")) or _installed_gpus()
-    if not wanted:
-        return [architecture for architecture in COMMON_ARCHITECTURES if architecture in known]
-    if min(wanted) < known[0]:
-        raise SystemExit(
-            f"{nvcc} cannot compile for sm_{min(wanted)}: its oldest target is sm_{known[0]}. "
-            "Set CUDA_HOME to a CUDA 12 toolkit; docs/install.md shows how to get one."
-        )
-    # A card newer than nvcc runs the PTX of the newest architecture that nvcc knows.
-    return sorted({max(code for code in known if code <= architecture) for architecture in wanted})
+def compile_error(nvcc: str) -> str | None:
+    """What nvcc says to a file of nothing but CUDA's headers. Each release rejects a GCC or glibc newer than itself."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "headers.cu")
+        source.write_text("#include <cuda_bf16.h>\n")
+        result = run(nvcc, *nvcc_host_flags(), "-std=c++20", "-c", str(source), "-o", f"{source}.o")
+    if result.returncode == 0:
+        return None
+    errors = [line for line in result.stdout.splitlines() if re.search("error|fatal", line)]
+    return errors[0] if errors else result.stdout.strip()

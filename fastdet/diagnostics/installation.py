@@ -28,7 +28,7 @@ def describe_installation() -> dict[str, str]:
 def _cuda_kernels() -> str:
     if _native.cuda is not None:
         return "{architectures}; CUDA {cuda}".format(**_native.cuda.build_info())
-    return "built, but this torch has no CUDA" if _native.is_built("_cuda") else "not built: no nvcc was found"
+    return "built, but this torch has no CUDA" if _native.is_built("_cuda") else "not built; see docs/install.md"
 
 
 def _gpu(index: int) -> str:

@@ -7,8 +7,8 @@ from types import ModuleType
 import torch
 
 NO_CUDA_KERNELS = (
-    "fastdet was built without its CUDA kernels, because no nvcc was found. Install the CUDA toolkit, put nvcc on the "
-    "PATH or set CUDA_HOME, and reinstall fastdet. See docs/install.md."
+    "fastdet was built without its CUDA kernels. On this machine, with FASTDET_CPU_ONLY unset, reinstall fastdet: "
+    "`pip install -e .` in the checkout fetches nvcc, or says how to get it. See docs/install.md."
 )
 
 

@@ -7,6 +7,10 @@ import torch
 
 from fastdet.ops import _native
 
+TORCH_CU126 = (
+    "pip install torch==2.14.1+cu126 torchvision==0.29.1+cu126 --extra-index-url https://download.pytorch.org/whl/cu126"
+)
+
 
 def gpu_problem(device: torch.device | int | None = None) -> str | None:
     """Why this GPU cannot run fastdet and how to mend that, or None if it can."""
@@ -15,8 +19,8 @@ def gpu_problem(device: torch.device | int | None = None) -> str | None:
     if torch.version.cuda is None:
         return f"fastdet's GPU kernels are for NVIDIA cards, not for {card}. Use the CPU."
     if not _covers(torch.cuda.get_arch_list(), 10 * major + minor):
-        build = "cu126" if (major, minor) < (7, 5) else "newest CUDA"
-        return f"torch {torch.__version__} has no code for {card}. Install torch's {build} build. See docs/install.md."
+        remedy = f"Run `{TORCH_CU126}`" if (major, minor) < (7, 5) else "Install torch's newest CUDA build"
+        return f"torch {torch.__version__} has no code for {card}. {remedy}. See docs/install.md."
     if _native.cuda is None:
         return _native.NO_CUDA_KERNELS
     built = _native.cuda.build_info()["architectures"].split()

@@ -7,6 +7,7 @@ import torch
 
 from fastdet.ops import _library, _native
 from fastdet.ops.gpu_support import gpu_problem
+from tools.cuda_plan import TORCH_CU126
 
 
 def test_info_names_the_kernels_that_run():
@@ -17,11 +18,11 @@ def test_info_names_the_kernels_that_run():
 @pytest.mark.parametrize(
     ("capability", "in_torch", "in_fastdet", "advice"),
     [
-        ((6, 1), "sm_75 sm_90 compute_120", "sm_61", "cu126"),
+        ((6, 1), "sm_75 sm_90 compute_120", "sm_61", TORCH_CU126),
         ((12, 0), "sm_60 sm_90", "sm_90", "newest CUDA build"),
         ((6, 1), "sm_60 sm_90", "sm_75 sm_90", "TORCH_CUDA_ARCH_LIST=6.1"),
         ((8, 6), "sm_80", "sm_75 sm_90", "TORCH_CUDA_ARCH_LIST=8.6"),
-        ((9, 0), "sm_90a", None, "no nvcc was found"),
+        ((9, 0), "sm_90a", None, "without its CUDA kernels"),
         ((8, 9), "sm_86", "sm_80", None),
         ((12, 0), "sm_120", "sm_75 sm_90", None),
     ],
