@@ -13,6 +13,7 @@ from fastdet.cli import options
 
 if TYPE_CHECKING:
     from fastdet.data import Summary
+    from fastdet.data.summary import Remark
 
 _NAMED_FILES = 5
 
@@ -26,13 +27,18 @@ def data(
     val_fraction: options.ValFraction = None,
     data_seed: options.DataSeed = 0,
     image_folder: options.ImageFolder = None,
+    format: options.Format = None,
+    skip_bad_images: options.SkipBadImages = False,
     check_images: Annotated[bool, typer.Option(help="Decodes every image, and fails if any cannot be used.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Prints JSON, which names every file.")] = False,
 ) -> None:
     """Summarises a data set: its images, its boxes per class, and what was left out and why."""
     from fastdet.data import DataSource, summarize
 
-    source = DataSource(path, options.data_options(classes, rename, subset, val_fraction, data_seed, image_folder))
+    source = DataSource(
+        path,
+        options.data_options(classes, rename, subset, val_fraction, data_seed, image_folder, format, skip_bad_images),
+    )
     summaries = {}
     for name in [split] if split else source.overview_splits():
         summaries[name] = summarize(source.open(name), read_images=check_images)
@@ -57,10 +63,16 @@ def print_summary(summary: "Summary", title: str) -> None:
     for name, category_id, *counts in summary.classes:
         table.add_row(Text(name), Text(str(category_id)), *(f"{count:,}" for count in counts))
     console.print(table)
-    for reason, amount, files in summary.remarks:
+    print_remarks(summary.remarks, console)
+
+
+def print_remarks(remarks: list["Remark"], console: Console | None = None) -> None:
+    """By default on the standard error stream."""
+    console = console or Console(stderr=True, markup=False, highlight=False, emoji=False)
+    for reason, amount, files in remarks:
         more = [f"and {len(files) - _NAMED_FILES:,} more files"] if len(files) > _NAMED_FILES else []
         console.print("\n  ".join([f"{reason} ({amount:,})", *map(str, files[:_NAMED_FILES]), *more]), soft_wrap=True)
-    if summary.remarks:
+    if remarks:
         console.print()
 
 

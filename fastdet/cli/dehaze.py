@@ -8,7 +8,8 @@ import typer
 
 from fastdet.cli import options
 from fastdet.cli.progress import ProgressBar
-from fastdet.cli.rewriting import rewrite_images
+from fastdet.cli.reading import input_images
+from fastdet.cli.writing import rewrite_images
 from fastdet.errors import FastdetError
 
 
@@ -21,12 +22,11 @@ def dehaze(
     device: options.Device = None,
 ) -> None:
     """Removes fog from images."""
-    from fastdet.data import list_images
     from fastdet.dehaze import load_dehazer
     from fastdet.devices import pick_device
 
     dehazer = load_dehazer(method, pick_device(device))
-    rewrite_images(list_images(images), out, lambda image, _: dehazer([image])[0])
+    rewrite_images(images, input_images(images, out), out, lambda image, _: dehazer([image])[0])
 
 
 def train_dehazer(

@@ -1,26 +1,31 @@
 """`fastdet eval`: the average precision of a detector, or of a file of detections."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
 
 from fastdet.cli import options
+from fastdet.cli.data import print_remarks
 from fastdet.cli.progress import ProgressBar
 from fastdet.errors import FastdetError
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
-    from fastdet.data import Dataset
+    from fastdet.data import Dataset, DataSource
 
 
 def eval_command(
     data: options.Data,
     checkpoint: Annotated[str | None, typer.Argument(help=options.CHECKPOINT_HELP, show_default=False)] = None,
-    split: Annotated[str | None, typer.Option(help="By default val, or else test, or else every image.")] = None,
+    split: Annotated[
+        str | None, typer.Option(help="By default val, test or all, without the images that a run trained on.")
+    ] = None,
     detections: Annotated[
         Path | None, typer.Option(help="Scores these COCO-style results instead of a checkpoint; needs no images.")
     ] = None,
@@ -38,19 +43,26 @@ def eval_command(
     val_fraction: options.ValFraction = None,
     data_seed: options.DataSeed = 0,
     image_folder: options.ImageFolder = None,
+    format: options.Format = None,
+    skip_bad_images: options.SkipBadImages = False,
     device: options.Device = None,
+    dtype: options.Dtype = "float32",
 ) -> None:
     """Scores a detector on a data set, by COCO's rules and the VOC devkit's."""
-    from fastdet.data import Fog, open_evaluation_set
+    from fastdet.data import DataSource, Fog
+    from fastdet.data.summary import remarks_on
     from fastdet.evaluation import evaluate, evaluation_table, read_results, save_plots
 
-    fog = fog or fog_beta is not None or depth is not None
+    precision, fog = options.torch_dtype(dtype), fog or fog_beta is not None or depth is not None
     if (checkpoint is None) == (detections is None):
         raise FastdetError("give either a checkpoint or --detections")
     if detections and (fog or dehaze):
         raise FastdetError("fog and --dehaze change the images, which --detections does not read; give a checkpoint")
-    selection = options.data_options(classes, rename, subset, val_fraction, data_seed, image_folder)
-    dataset = open_evaluation_set(data, split, selection)
+    selection = options.data_options(
+        classes, rename, subset, val_fraction, data_seed, image_folder, format, skip_bad_images
+    )
+    dataset, choice = _choose(DataSource(data, selection), split, checkpoint)
+    print_remarks(remarks_on(dataset))
     if fog:
         effect = Fog(fog_beta, seed=seed, depth=depth)
         effect.count_depth_maps(record.image for record in dataset.records)
@@ -60,18 +72,57 @@ def eval_command(
     if detections:
         found, names = read_results(detections, dataset), None
     else:
-        found, names = _detect(str(checkpoint), dataset, iou, dehaze, device)
+        found, names = _detect(str(checkpoint), dataset, iou, dehaze, device, precision)
     evaluation = evaluate(dataset, found, iou, class_names=names, by_size=True)
     if as_json:
-        typer.echo(json.dumps(evaluation.to_dict(), indent=2))
+        typer.echo(json.dumps(choice | evaluation.to_dict(), indent=2))
     else:
         Console(highlight=False).print(evaluation_table(evaluation))
+        typer.echo(_describe(choice, len(dataset), checkpoint is not None))
     for path in save_plots(evaluation, plots) if plots else []:
         typer.echo(f"Wrote {path}", err=True)
 
 
+def _choose(source: "DataSource", split: str | None, checkpoint: str | None) -> tuple["Dataset", dict[str, Any]]:
+    """The images to score, and what the output says about them."""
+    from fastdet.data.identity import digests
+    from fastdet.evaluation.unseen import unseen_images
+    from fastdet.loading import seen_images
+
+    seen = seen_images(checkpoint, source.name, source.options.images) if checkpoint else None
+    if seen and not split:
+        name, dataset, left_out = unseen_images(source, seen.trained)
+    else:
+        name = split or source.evaluation_splits()[0]
+        dataset, left_out = source.open(name), 0
+    own = digests(dataset) if seen else []
+    return dataset, {
+        "split": name,
+        "trained_on": sum(digest in seen.trained for digest in own) if seen else None,
+        "validated_on": sum(digest in seen.validated for digest in own) if seen else None,
+        "left_out_as_trained_on": left_out,
+        **({"files": [str(record.image) for record in dataset.records]} if left_out else {}),
+    }
+
+
+def _describe(choice: dict[str, Any], images: int, of_checkpoint: bool) -> str:
+    from fastdet.data.classes import listing
+
+    lines = [f"Scored {images:,} images of the split {choice['split']!r}."]
+    if choice["left_out_as_trained_on"]:
+        lines.append(f"They are those that the run never trained on: {listing(choice['files'], 5)}.")
+        lines.append(f"{choice['left_out_as_trained_on']:,} others were trained on, and are left out.")
+    elif choice["trained_on"] is not None:
+        lines.append(f"The run trained on {choice['trained_on'] or 'none'} of them.")
+    elif of_checkpoint:
+        lines.append("Nothing records which images the checkpoint was trained on.")
+    if choice["validated_on"]:
+        lines.append(f"It validated on {choice['validated_on']:,} of them.")
+    return "\n".join(lines)
+
+
 def _detect(
-    checkpoint: str, dataset: "Dataset", iou: float, dehaze: str | None, device: str | None
+    checkpoint: str, dataset: "Dataset", iou: float, dehaze: str | None, device: str | None, dtype: "torch.dtype"
 ) -> tuple[list[dict[str, "Tensor"]], list[str]]:
     """The detections in each image, and the model's class names."""
     from fastdet import load
@@ -80,11 +131,14 @@ def _detect(
     from fastdet.evaluation import evaluate
     from fastdet.training.validation import no_detections, predict_each
 
-    model = load(checkpoint, device).optimize()
+    model = load(checkpoint, device).optimize(dtype)
+    dataset = replace(dataset, pixel_range=model.config.pixel_range)
     dehazer = load_dehazer(dehaze, model.device) if dehaze else None
     # Whatever would stop the scoring, such as no class in common or a missing image, should come before the work.
     evaluate(dataset, no_detections(len(dataset)), iou, class_names=model.class_names, coco=False)
     check_dataset(dataset)
+    if (densest := max(len(record.labels) for record in dataset.records)) > (cap := model.config.max_detections):
+        typer.echo(f"An image holds {densest:,} objects, and this model's max_detections is {cap:,}.", err=True)
     detections = []
     with ProgressBar() as bar:
         bar.start("Image", len(dataset))

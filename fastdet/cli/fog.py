@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from fastdet.cli import options
-from fastdet.cli.rewriting import rewrite_images
+from fastdet.cli.reading import input_images
+from fastdet.cli.writing import rewrite_images
 
 
 def fog(
@@ -18,9 +19,9 @@ def fog(
     seed: Annotated[int, typer.Option(help="With an image's name, fixes what is drawn for it.")] = 0,
 ) -> None:
     """Adds fog to images by the atmospheric scattering model."""
-    from fastdet.data import Fog, list_images
+    from fastdet.data import Fog
 
-    effect, paths = Fog(beta, airlight=airlight, seed=seed, depth=depth), list_images(images)
+    effect, paths = Fog(beta, airlight=airlight, seed=seed, depth=depth), input_images(images, out)
     if stand_ins := len(paths) - effect.count_depth_maps(paths):
         typer.echo(f"{stand_ins:,} images have no depth map: taking 150 m at the top, falling to 30 m at the bottom")
-    rewrite_images(paths, out, effect)
+    rewrite_images(images, paths, out, effect)

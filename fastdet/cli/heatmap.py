@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from fastdet.cli import options
-from fastdet.cli.reading import ReadableImages
+from fastdet.cli.reading import ReadableImages, input_images
+from fastdet.cli.writing import Pictures
 
 
 def heatmap(
@@ -22,15 +23,15 @@ def heatmap(
 ) -> None:
     """Draws the activations of backbone stages and pyramid levels over images. No existing file is overwritten."""
     from fastdet import load
-    from fastdet.data import list_images, output_paths, write_image
     from fastdet.models import draw_heat_map, heat_maps
 
-    reader, model, written = ReadableImages(list_images(images)), load(checkpoint, device), 0
+    paths, model = input_images(images, out), load(checkpoint, device)
+    reader = ReadableImages(paths, model.config.pixel_range)
+    pictures = Pictures(images, out, reader.problems)
     for image in reader:
-        heats, path = heat_maps(model, image, layer), reader.paths[-1]
-        pictures = output_paths([path.with_stem(f"{path.stem}-{name}") for name in heats], out)
-        for heat, picture in zip(heats.values(), pictures, strict=True):
-            write_image(draw_heat_map(image, heat, opacity), picture)
-        written += len(pictures)
-    typer.echo(f"Wrote {written:,} heat maps to {out}")
+        path = reader.paths[-1]
+        for name, heat in heat_maps(model, image, layer).items():
+            pictures.write(draw_heat_map(image, heat, opacity), path.with_stem(f"{path.stem}-{name}"))
+    typer.echo(f"Wrote {pictures.written:,} heat maps to {out}")
+    pictures.say_renamed()
     reader.raise_on_problems()

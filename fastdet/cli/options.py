@@ -8,8 +8,15 @@ import typer
 from fastdet.errors import FastdetError
 
 if TYPE_CHECKING:
+    import torch
+
     from fastdet.data import DataOptions
 
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+Dtype = Annotated[
+    str, typer.Option(metavar="float32|float16|bfloat16", help="The model's precision. Also fp32, fp16 and bf16.")
+]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")]
 CHECKPOINT_HELP = "A run's folder, a checkpoint file, or a short name such as ssd300-coco."
 
@@ -34,6 +41,16 @@ DataSeed = Annotated[int, typer.Option("--data-seed", help="The seed of --subset
 ImageFolder = Annotated[
     Path | None, typer.Option("--image-folder", help="Where the images are, if not near the annotations.")
 ]
+Format = Annotated[
+    str | None,
+    typer.Option(
+        "--format",
+        help="bdd100k, cityscapes, coco, cvat, kitti, labelme, visdrone, voc or yolo. By default recognised.",
+    ),
+]
+SkipBadImages = Annotated[
+    bool, typer.Option("--skip-bad-images", help="Leaves out images that are missing, unreadable or of the wrong size.")
+]
 
 FogBeta = Annotated[
     float | None,
@@ -53,6 +70,8 @@ def data_options(
     val_fraction: float | None,
     data_seed: int,
     image_folder: Path | None,
+    format: str | None,
+    skip_bad_images: bool,
 ) -> "DataOptions":
     from fastdet.data import DataOptions
 
@@ -61,7 +80,17 @@ def data_options(
         raise FastdetError(f"--rename takes OLD=NEW, not {'='.join(bad[0])!r}")
     folder = str(image_folder.absolute()) if image_folder else None
     names = {pair[0]: pair[1] for pair in pairs}
-    return DataOptions(tuple(_items(classes)) or None, names, subset, val_fraction, data_seed, folder)
+    return DataOptions(
+        tuple(_items(classes)) or None, names, subset, val_fraction, data_seed, folder, format, skip_bad_images
+    )
+
+
+def torch_dtype(name: str) -> "torch.dtype":
+    import torch
+
+    if (full := _DTYPES.get(name.lower(), name.lower())) not in _DTYPES.values():
+        raise FastdetError(f"--dtype must be one of {', '.join([*_DTYPES.values(), *_DTYPES])}, not {name!r}")
+    return getattr(torch, full)
 
 
 def _items(values: list[str] | None, marker: str = "") -> list[str]:

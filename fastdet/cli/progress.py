@@ -2,9 +2,12 @@
 
 import time
 from datetime import timedelta
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+Bar = TypeVar("Bar", bound="ProgressBar")
 
 _LOG_SECONDS = 30.0
 
@@ -17,7 +20,7 @@ class ProgressBar:
         # Drawn by `update` alone: a drawing thread could hold a lock at the moment that loader workers fork.
         self._bar = Progress(*columns, console=self.console, auto_refresh=False, redirect_stdout=False, transient=True)
 
-    def __enter__(self) -> "ProgressBar":
+    def __enter__(self: Bar) -> Bar:
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -40,14 +40,18 @@ def train(
     val_fraction: options.ValFraction = None,
     data_seed: options.DataSeed = 0,
     image_folder: options.ImageFolder = None,
+    format: options.Format = None,
+    skip_bad_images: options.SkipBadImages = False,
     device: options.Device = None,
 ) -> None:
     """Trains a detector. For several GPUs or machines, start it as torchrun -m fastdet train."""
     from fastdet import load, training
     from fastdet.cli.train_report import TrainingReport
+    from fastdet.loading import seen_images
     from fastdet.training.datasets import open_sets
     from fastdet.training.fields import parse_assignments
     from fastdet.training.folder import RunFolder
+    from fastdet.training.migration import first_sets
 
     flags = {"steps": steps, "epochs": epochs, "batch_size": batch_size, "accumulate": accumulate, "lr": lr}
     more = {"seed": seed, "pretrained": pretrained, "precision": precision, "fog": fog, "workers": workers}
@@ -55,22 +59,29 @@ def train(
     overrides = parse_assignments(assignments or [])
     if twice := given.keys() & overrides.keys():
         raise FastdetError(f"{min(twice)} is given twice, by its own option and by --set")
-    selection = options.data_options(classes, rename, subset, val_fraction, data_seed, image_folder)
+    selection = options.data_options(
+        classes, rename, subset, val_fraction, data_seed, image_folder, format, skip_bad_images
+    )
     origin = {"data": data, "split": split, "val_data": val_data, "val_split": val_split, "weights": weights}
     folder = RunFolder(out)
-    report = TrainingReport()
-    with report:
+    record = folder.read_record() if resume and folder.record.exists() else None
+    where = data, split, val_data, val_split, selection
+    sets = (first_sets(record, *where) if record and "format" not in record else None) or open_sets(*where)
+    weights = None if resume and folder.last.exists() else weights
+    seen = seen_images(weights, data, selection.images) if weights else None
+    with TrainingReport() as report:
         training.train(
             model,
-            *open_sets(data, split, val_data, val_split, selection),
+            *sets,
             out,
             recipe=recipe,
             overrides={**overrides, **given},
-            weights=load(weights) if weights and not (resume and folder.last.exists()) else None,
+            weights=load(weights) if weights else None,
             resume=resume,
             device=device,
             reporter=report,
             origin=origin | asdict(selection),
+            inherited=seen.trained if seen else (),
         )
     if os.environ.get("RANK", "0") == "0":
         typer.echo(f"Finished. {out} stands for {folder.checkpoint()}")

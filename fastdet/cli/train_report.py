@@ -8,6 +8,7 @@ from statistics import fmean
 from fastdet.cli.data import print_summary
 from fastdet.cli.progress import ProgressBar
 from fastdet.data import Summary
+from fastdet.evaluation.coco import COCO_CAP
 from fastdet.training import Reporter, Settings
 
 _AVERAGED_LOSSES = 10
@@ -32,6 +33,8 @@ class TrainingReport(ProgressBar, Reporter):
 
     def validated(self, score: Mapping[str, float], best: bool) -> None:
         figures = f"AP50 {score['ap50']:.3f}, AP {score['ap']:.3f} on {score['images']:,} validation images"
+        if score["max_detections"] != COCO_CAP:
+            figures += f", counting up to {score['max_detections']:,} detections"
         self.note(f"Step {score['step']:,}: {figures}{' (the best so far)' if best else ''}")
 
     def note(self, text: str) -> None:

@@ -4,12 +4,29 @@ from fastdet.data.augment import Augmentation, AugmentationName
 from fastdet.data.classes import match_classes
 from fastdet.data.dataset import Dataset, Record, Target
 from fastdet.data.fog import Fog, add_fog
+from fastdet.data.formats import FORMATS
 from fastdet.data.images import read_image, write_image
 from fastdet.data.paths import free_path, list_images, output_paths
-from fastdet.data.source import DataOptions, DataSource, open_dataset, open_evaluation_set, open_training_sets
+from fastdet.data.source import (
+    DataOptions,
+    DataSource,
+    open_bdd100k,
+    open_cityscapes,
+    open_coco,
+    open_cvat,
+    open_dataset,
+    open_evaluation_set,
+    open_kitti,
+    open_labelme,
+    open_training_sets,
+    open_visdrone,
+    open_voc,
+    open_yolo,
+)
 from fastdet.data.summary import Summary, check_dataset, summarize
 
 __all__ = [
+    "FORMATS",
     "Augmentation",
     "AugmentationName",
     "DataOptions",
@@ -24,9 +41,18 @@ __all__ = [
     "free_path",
     "list_images",
     "match_classes",
+    "open_bdd100k",
+    "open_cityscapes",
+    "open_coco",
+    "open_cvat",
     "open_dataset",
     "open_evaluation_set",
+    "open_kitti",
+    "open_labelme",
     "open_training_sets",
+    "open_visdrone",
+    "open_voc",
+    "open_yolo",
     "output_paths",
     "read_image",
     "summarize",

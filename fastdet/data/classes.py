@@ -43,6 +43,19 @@ def select_classes(dataset: Dataset, classes: Sequence[str] | None, rename: Mapp
     return dataset.relabel([dataset.class_names[old] for old in labels], {old: new for new, old in enumerate(labels)})
 
 
+def select_rtts_renamed(dataset: Dataset, rename: Mapping[str, str]) -> Dataset:
+    """RTTS's five classes, renamed. Another of the set's classes, such as `truck`, is kept only if it is renamed."""
+    among_five = dict(zip(rename, _find(list(rename), RTTS_CLASSES, synonyms=True), strict=True))
+    five = {name: name for name in RTTS_CLASSES}
+    five |= {RTTS_CLASSES[label]: rename[old] for old, label in among_five.items() if label != LEFT_OUT}
+    chosen = select_classes(dataset, ["rtts"], {}).categories
+    targets = {old: five[RTTS_CLASSES[each.label]] for old, each in enumerate(chosen) if each.label != LEFT_OUT}
+    others = [old for old, label in among_five.items() if label == LEFT_OUT]
+    targets |= {label: rename[old] for old, label in zip(others, _require_labels(others, dataset), strict=True)}
+    names = list(dict.fromkeys([*five.values(), *targets.values()]))
+    return dataset.relabel(names, {old: names.index(target) for old, target in targets.items()})
+
+
 def align_classes(dataset: Dataset, class_names: Sequence[str]) -> Dataset:
     """The set numbered by another set's classes. Objects of any other class are left out."""
     if dataset.class_names == list(class_names):

@@ -1,18 +1,20 @@
 """A detection data set in memory, whatever format it was read from."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastdet.data.images import read_image, read_size
+from fastdet.data.images import PixelRange, read_image, read_size
 from fastdet.errors import FastdetError
 
+T = TypeVar("T")
 Id = int | str
 Target = dict[str, Tensor]
 """`boxes` float32 `[N, 4]` as `(x1, y1, x2, y2)` in pixels, `labels` int64 from 0, bool `difficult` and `iscrowd`."""
@@ -34,6 +36,8 @@ class Record:
     difficult: np.ndarray
     iscrowd: np.ndarray
     area: np.ndarray  # COCO's mask area where there is one, else the box's
+    ignored: np.ndarray = field(default_factory=lambda: np.empty((0, 4)))  # regions in which nothing was annotated
+    clip: str = ""  # shared by the frames of a video, and by other near copies of one picture
 
     @property
     def size(self) -> tuple[int, int]:
@@ -93,13 +97,15 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
     notes: list[Note] = field(default_factory=list, repr=False)
     undrawn: list[Record] = field(default_factory=list, repr=False)  # images that a subset or a split left behind
     effect: Callable[[Tensor, Path], Tensor] | None = None  # applied to each image, given with its path
+    bad_images: dict[Path, str] = field(default_factory=dict, repr=False)  # left out, each with what is wrong
+    pixel_range: PixelRange = "used"  # as for `read_image`
 
     def __len__(self) -> int:
         return len(self.records)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Target]:
         record = self.records[index]
-        image = read_image(record.image)
+        image = read_image(record.image, self.pixel_range)
         size = (image.shape[1], image.shape[2])
         record.require_size(size)
         return (self.effect(image, record.image) if self.effect else image), record.target(size)
@@ -114,6 +120,9 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
     def with_effect(self, effect: Callable[[Tensor, Path], Tensor] | None) -> "Dataset":
         """The same set with an effect, such as `Fog`, on every image that it yields."""
         return replace(self, effect=effect)
+
+    def with_notes(self, *notes: Note) -> "Dataset":
+        return replace(self, notes=[*self.notes, *notes])
 
     def relabel(self, class_names: Sequence[str], new_labels: Mapping[int, int]) -> "Dataset":
         """The set with other classes. Objects whose label is not a key of `new_labels` are left out, and noted."""
@@ -132,24 +141,37 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
         """`count` images drawn by `seed`, in their original order."""
         if not 1 <= count <= len(self):
             raise FastdetError(f"cannot draw a subset of {count} images from a set of {len(self)}")
-        return self._take(self._shuffled(f"subset {seed}")[:count])
+        return self.take(_shuffled(range(len(self)), f"subset {seed}")[:count])
 
     def split(self, val_fraction: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
-        """Disjoint training and validation parts drawn by `seed`, each with at least one image."""
+        """Disjoint training and validation parts drawn by `seed`, each with at least one image. Clips stay whole."""
         if not 0 < val_fraction < 1:
             raise FastdetError(f"the validation fraction must lie between 0 and 1, not {val_fraction}")
         if len(self) < 2:
             raise FastdetError("cannot hold out validation images from a set of one image")
-        order = self._shuffled(f"split {seed}")
-        held_out = min(max(round(val_fraction * len(self)), 1), len(self) - 1)
-        return self._take(order[held_out:]), self._take(order[:held_out])
+        wanted = min(max(round(val_fraction * len(self)), 1), len(self) - 1)
+        clips: dict[str | int, list[int]] = defaultdict(list)
+        for index, record in enumerate(self.records):
+            clips[record.clip or index].append(index)
+        held_out, whole = list[int](), self
+        for clip in _shuffled(clips.values(), f"split {seed}"):
+            if len(held_out) + len(clip) / 2 < wanted and len(held_out) + len(clip) < len(self):
+                held_out += clip
+        if len(clips) == 1:
+            held_out = list(range(len(self) - wanted, len(self)))
+            reason = "all images are of one clip, so its end is held out, and resembles the rest"
+            whole = self.with_notes(Note(reason, self.records[-1].source, wanted))
+        held_out = held_out or min(clips.values(), key=len)
+        return whole.take(set(range(len(self))) - set(held_out)), whole.take(held_out)
 
-    def _shuffled(self, seed: str) -> list[int]:
-        # Python promises the same `random()` stream in every version, which it does not for `shuffle`.
-        generator = random.Random(seed)
-        return sorted(range(len(self)), key=lambda _: generator.random())
-
-    def _take(self, indices: list[int]) -> "Dataset":
+    def take(self, indices: Iterable[int]) -> "Dataset":
+        """These images, in their original order."""
         chosen = set(indices)
         rest = [record for index, record in enumerate(self.records) if index not in chosen]
         return replace(self, records=[self.records[i] for i in sorted(chosen)], undrawn=self.undrawn + rest)
+
+
+def _shuffled(items: Iterable[T], seed: str) -> list[T]:
+    # Python promises the same `random()` stream in every version, which it does not for `shuffle`.
+    generator = random.Random(seed)
+    return sorted(items, key=lambda _: generator.random())

@@ -31,7 +31,7 @@ class DepthMaps:
 
     def __init__(self, folder: str | Path) -> None:
         self._files: dict[str, list[Path]] = defaultdict(list)
-        for file in Folders().files(Path(folder), _SUFFIXES, depth=4):
+        for file in Folders().files(Path(folder), _SUFFIXES, depth=-1):
             self._files[_scene(file)].append(file)
         if not self._files:
             raise FastdetError(f"{folder}: not a folder of depth maps ({', '.join(sorted(_SUFFIXES))})")

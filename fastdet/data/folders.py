@@ -1,18 +1,21 @@
-"""Finding files as people really arrange them: in any letter case, and near where an annotation says they are."""
+"""The file system as people really fill it: names in any letter case, and folders named after what they hold."""
 
 import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator
+from functools import cached_property
 from pathlib import Path
 
 from fastdet.data.images import IMAGE_SUFFIXES
-from fastdet.errors import FastdetError
+
+IMAGE_FOLDERS = ("jpegimages", "images", "image", "imgs", "img", "image_2", "data")
 
 _SPLIT = re.compile(r"(trainval|train|val|test)(?:ing|idation|id)?[-_ ]?\d*")
-_IMAGE_FOLDERS = ("JPEGImages", "images", "image", "imgs", "img", "data")
-_SAMPLE = 200  # names that decide which folder holds a set's images
+_ANNOTATIONS = re.compile(
+    r"(annotations?|annots?|anns?|labels?|xmls?)([-_](xml|2))?|.*bounding boxes|(det|box_track)_20"
+)
 
 
 def split_kind(name: str) -> str | None:
@@ -21,9 +24,23 @@ def split_kind(name: str) -> str | None:
     return match[1] if match else None
 
 
+def split_word(*names: str) -> str | None:
+    """The last word of the names that is a split's, such as `val2017` in `instances_val2017`."""
+    return next(filter(split_kind, reversed(re.split(r"[_. -]", " ".join(names)))), None)
+
+
+def holds_annotations(name: str) -> bool:
+    return _ANNOTATIONS.fullmatch(name.lower()) is not None
+
+
+def is_generic(name: str) -> bool:
+    """Whether any data set might have a folder of this name. `night` and `camB` tell images apart."""
+    return bool(name.lower() in (*IMAGE_FOLDERS, "100k", "..") or holds_annotations(name) or split_kind(name))
+
+
 def fold(name: str) -> str:
     """A file name as Windows and macOS compare it."""
-    return unicodedata.normalize("NFC", name).casefold()
+    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
 
 
 def parts(name: str) -> list[str]:
@@ -33,116 +50,81 @@ def parts(name: str) -> list[str]:
 
 def image_stem(name: str) -> str:
     """The name without its suffix, if that is an image's. Stems may themselves hold dots."""
-    stem, suffix = os.path.splitext(name)
-    return stem if suffix.lower() in IMAGE_SUFFIXES else name
+    stem, _, suffix = name.rpartition(".")
+    return stem if stem and f".{suffix.lower()}" in IMAGE_SUFFIXES else name
 
 
-def _is_visible(entry: os.DirEntry[str]) -> bool:
-    """Not hidden, and not a pipe or a device, which would block. A broken link stays, to be reported as missing."""
-    hidden = entry.name.startswith(".") or entry.name == "__MACOSX"
-    return not hidden and (entry.is_file() or entry.is_dir() or entry.is_symlink())
+class Listing:
+    """One folder, without hidden files such as macOS's `._` twins, and without pipes and devices, which would block."""
 
-
-class _Listing:
     def __init__(self, folder: Path) -> None:
-        try:
-            with os.scandir(folder) as scan:
-                entries = sorted((entry.name, entry.is_dir()) for entry in scan if _is_visible(entry))
-        except (OSError, ValueError):
-            entries = []
-        self.folders = [name for name, is_folder in entries if is_folder]
-        self.files = [name for name, is_folder in entries if not is_folder]
-        self.exact = {name for name, _ in entries}
-        self.folded = {fold(name): name for name, _ in entries}
-        self.images: dict[str, list[str]] = defaultdict(list)
+        self.folders, self.files = list[str](), list[str]()
+        if not folder.is_dir() or not os.access(folder, os.R_OK):
+            return
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            shown = entry.name[0] != "." and entry.name != "__MACOSX"
+            if shown and (entry.is_file() or entry.is_dir() or entry.is_symlink()):  # a broken link is reported later
+                (self.folders if entry.is_dir() else self.files).append(entry.name)
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """Each entry under its own name and its folded one."""
+        entries = self.folders + self.files
+        return {fold(name): name for name in entries} | {name: name for name in entries}
+
+    @cached_property
+    def stems(self) -> dict[str, list[str]]:
+        """The files by folded name, images without their suffix."""
+        stems = defaultdict(list)
         for name in self.files:
-            if (stem := image_stem(name)) != name:
-                self.images[fold(stem)].append(name)
+            stems[fold(image_stem(name))].append(name)
+        return dict(stems)
+
+    @cached_property
+    def suffixes(self) -> list[str]:
+        return [name[name.rfind(".") :].lower() for name in self.files]
 
 
 class Folders:
-    """A view of the file system that lists each folder once, and skips hidden files such as macOS's `._` twins."""
+    """A view of the file system that lists each folder once."""
 
-    def __init__(self, image_folder: Path | None = None) -> None:
-        if image_folder and not image_folder.is_dir():
-            raise FastdetError(f"{image_folder}: no such folder of images")
-        self.image_folder = image_folder
-        self._listings: dict[Path, _Listing] = {}
+    def __init__(self) -> None:
+        self._listings: dict[Path, Listing] = {}
 
-    def _list(self, folder: Path) -> _Listing:
+    def listing(self, folder: Path) -> Listing:
         if folder not in self._listings:
-            self._listings[folder] = _Listing(folder)
+            self._listings[folder] = Listing(folder)
         return self._listings[folder]
 
     def child(self, folder: Path | None, *names: str) -> Path | None:
         """`folder/names...` if it exists, in any letter case."""
         for name in names:
-            if folder is None:
-                break
-            listing = self._list(folder)
-            found = name if name in listing.exact or name == ".." else listing.folded.get(fold(name))
-            folder = folder / found if found else None
+            if folder is None or name == "..":
+                folder = folder and folder.parent
+            elif os.path.exists(folder / name):
+                folder = folder / name
+            else:
+                found = self.listing(folder).names.get(fold(name))
+                folder = folder / found if found else None
         return folder
 
-    def first(self, folder: Path, names: Iterable[str]) -> Path | None:
-        """The first of `names` that `folder` holds."""
-        return next(filter(None, (self.child(folder, name) for name in names)), None)
-
     def subfolders(self, folder: Path) -> list[Path]:
-        return [folder / name for name in self._list(folder).folders]
+        return [folder / name for name in self.listing(folder).folders]
 
-    def split_folders(self, folder: Path) -> list[Path]:
-        return [path for path in self.subfolders(folder) if split_kind(path.name)]
+    def walk(self, folder: Path, depth: int = -1, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+        """The folder and those below it, to any depth unless one is given. Links that lead back up are not followed."""
+        real = folder.resolve()
+        if not any(ancestor.is_relative_to(real) for ancestor in above):
+            yield folder
+            for subfolder in self.subfolders(folder) if depth else ():
+                yield from self.walk(subfolder, depth - 1, (*above, real))
 
     def files(self, folder: Path, suffixes: Collection[str], depth: int = 0) -> list[Path]:
-        """Files with one of the lower-case suffixes, in order of name, down to `depth` folders below."""
-        found = [folder / name for name in self._list(folder).files if os.path.splitext(name)[1].lower() in suffixes]
-        for subfolder in self.subfolders(folder) if depth else ():
-            found += self.files(subfolder, suffixes, depth - 1)
-        return found
-
-    def find_image(self, folder: Path, name: str, preferred: str = "") -> Path | None:
-        """The image that an annotation calls `name`. Leading folders may be stale, and the suffix wrong or absent."""
-        *steps, last = parts(name) or [""]
-        for start in range(len(steps) + 1):
-            if (home := self.child(folder, *steps[start:])) is None:
-                continue
-            listing = self._list(home)
-            twins = listing.images.get(fold(image_stem(last)), [])
-            exact = [twin for twin in twins if twin == last] or [twin for twin in twins if image_stem(twin) == last]
-            twins = exact or twins
-            if len(twins) > 1:
-                named = [twin for twin in twins if fold(twin) in (fold(last), fold(preferred))]
-                if len(named) != 1:
-                    raise FastdetError(f"{home}: both {twins[0]} and {twins[1]} could be the image {name!r}")
-                twins = named
-            if twins or last in listing.exact:
-                return home / (twins[0] if twins else last)
-        return None
-
-    def image_home(self, near: Path, names: Sequence[str], hints: Sequence[str] = ()) -> Path:
-        """The folder of the images called `names`, annotated in the folder `near`. `hints` are likely subfolders."""
-        sample = names[:: len(names) // _SAMPLE + 1]
-        candidates = list(dict.fromkeys(filter(None, self._image_homes(near, hints))))
-        # Ties go to the first, and so to the split's own folder: splits often reuse file names.
-        hits = {folder: sum(self.has_image(folder, name) for name in sample) for folder in candidates}
-        if any(hits.values()):
-            return max(candidates, key=hits.__getitem__)
-        return next((folder for folder in candidates if folder != near and folder not in near.parents), candidates[0])
-
-    def has_image(self, folder: Path, name: str) -> bool:
-        try:
-            return self.find_image(folder, name) is not None
-        except FastdetError:  # it has two
-            return True
-
-    def _image_homes(self, near: Path, hints: Sequence[str]) -> Iterator[Path | None]:
-        roots = [self.image_folder] if self.image_folder else [near, *near.parents[:3]]
-        for root in roots:
-            for hint in hints:
-                yield from (self.child(root, images, *parts(hint)) for images in _IMAGE_FOLDERS)
-                yield from (self.child(root, *parts(hint), images) for images in _IMAGE_FOLDERS)
-                yield self.child(root, *parts(hint))
-            if root in roots[:2]:  # further up, a bare "images" is likely to be another set's
-                yield from (self.child(root, images) for images in _IMAGE_FOLDERS)
-                yield root
+        """Files with one of the lower-case suffixes, in order of name, down to `depth` folders below; -1 is any."""
+        listings = ((home, self.listing(home)) for home in self.walk(folder, depth))
+        return [
+            home / name
+            for home, listing in listings
+            for name, suffix in zip(listing.files, listing.suffixes, strict=True)
+            if suffix in suffixes
+        ]

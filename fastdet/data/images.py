@@ -1,18 +1,29 @@
 """Decoding and saving images. Every size and pixel here is upright: the EXIF rotation has been applied."""
 
 import io
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from torch import Tensor
 
 from fastdet.errors import FastdetError
 
-IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm"})
+PixelRange = Literal["used", "full"]
+
+_HEIF_SUFFIXES = (".heic", ".heif", ".hif")
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".dib", ".tif", ".tiff", ".webp", ".gif", ".tga"}
+    | {".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".j2k", ".jpx", *_HEIF_SUFFIXES}
+)
+
+_OUTLIERS = 1e-4  # the share of values at each end that may be a sensor's dead or hot pixels
+_OTHER_BYTE = {"16B": "16L", "16L": "16B", "16N": "16B" if sys.byteorder == "little" else "16L"}
 
 # By EXIF orientation. Pillow's exif_transpose also rewrites the tags, and fails on those that cameras get wrong.
 _TURNS = {
@@ -27,10 +38,19 @@ _TURNS = {
 _SIDEWAYS = (5, 6, 7, 8)
 
 
-def read_image(path: str | Path) -> Tensor:
-    """The image as upright RGB, uint8 `[3, H, W]`, whether it is stored as grey, RGBA, CMYK, palette or 16-bit."""
+def read_image(path: str | Path, pixel_range: PixelRange = "used") -> Tensor:
+    """The image as upright RGB, uint8 `[3, H, W]`, whether it is stored as grey, RGBA, CMYK, palette or 16-bit.
+
+    Args:
+        pixel_range: What becomes 0 to 255 in an image of more than 8 bits. `used` is its own darkest to brightest
+            value. `full` is 0 to 65,535, or 0 to 1 for floats. A model's own is `model.config.pixel_range`.
+    """
     with open_image(Path(path)) as image:
-        pixels = np.array(_to_rgb(upright(image)))
+        low_bytes = _low_bytes(Path(path), image) if pixel_range == "used" else None
+        if low_bytes is not None:
+            pixels = _stretched(np.asarray(upright(image)).astype(np.uint16)[..., :3] << 8 | low_bytes)
+        else:
+            pixels = np.array(_to_rgb(upright(image), pixel_range))
     return torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
 
 
@@ -63,16 +83,21 @@ def write_image(image: Tensor, path: Path) -> None:
 
 
 @contextmanager
-def open_image(path: Path) -> Iterator[Image.Image]:
+def open_image(path: Path) -> Iterator[ImageFile.ImageFile]:
     """Pillow's image, with every way in which it can fail turned into an error that names the file."""
     if not path.is_file():
         raise FastdetError(f"{path}: the image is missing")
+    if path.suffix.lower() in _HEIF_SUFFIXES:
+        from pi_heif import register_heif_opener
+
+        register_heif_opener()
     try:
-        with Image.open(path) as image:
+        # Given a name, Pillow maps an uncompressed file into memory, and gets the shape of a turned TIFF wrong.
+        with path.open("rb") as file, Image.open(file) as image:
             yield image
     except UnidentifiedImageError as error:
         raise FastdetError(f"{path}: not an image, or in a format that Pillow cannot read") from error
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
         raise FastdetError(f"{path}: cannot read the image: {error}") from error
 
 
@@ -86,13 +111,45 @@ def _orientation(image: Image.Image) -> int:
     return 1 if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":
-        # Pillow's own conversion clips these at 255, which turns a 16-bit photograph white.
-        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
-        if not 0 <= values.min() <= values.max() <= white:
-            raise ValueError(f"its values run from {values.min()} to {values.max()}, outside 0 to {white}")
-        image = Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
+def _to_rgb(image: Image.Image, pixel_range: PixelRange) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion clips these at 255
+        values = np.asarray(image)
+        image = Image.fromarray(_stretched(values) if pixel_range == "used" else _scaled(values))
     elif image.mode == "P":
         image = image.convert("RGBA")  # going straight to RGB warns about a palette with transparency
     return image.convert("RGB")
+
+
+def _scaled(values: np.ndarray) -> np.ndarray:
+    white = 1 if values.dtype.kind == "f" else 65535
+    if not 0 <= values.min() <= values.max() <= white:
+        raise ValueError(f"its values run from {values.min()} to {values.max()}, outside 0 to {white}")
+    return np.rint(values * np.float32(255 / white)).astype(np.uint8)
+
+
+def _stretched(values: np.ndarray) -> np.ndarray:
+    """The range in use as 0 to 255. NaN is black, and an image of one value keeps its brightness."""
+    measured = values[np.isfinite(values)]
+    if not measured.size:
+        raise ValueError("none of its values is finite")
+    skipped = min(int(measured.size * _OUTLIERS) + 1, measured.size // 100)
+    ranks = [skipped, measured.size - 1 - skipped]
+    low, high = map(float, np.partition(measured, ranks)[ranks])
+    if low == high:
+        low, high = float(measured.min()), float(measured.max())
+    if low == high:
+        low, high = 0, 1 if values.dtype.kind == "f" else 65535
+    levels = (values.astype(np.float32) - low) * (255 / (high - low))
+    return np.rint(np.nan_to_num(levels).clip(0, 255)).astype(np.uint8)
+
+
+def _low_bytes(path: Path, image: ImageFile.ImageFile) -> np.ndarray | None:
+    """Of 16-bit colour, Pillow keeps the high bytes. Told that they lie in the other order, it gives the low ones."""
+    arguments = [tile.args if isinstance(tile.args, tuple) else (tile.args,) for tile in image.tile]
+    bands, _, order = str(arguments[0][0] if arguments and arguments[0] else "").partition(";")
+    if bands not in ("RGB", "RGBA", "RGBX") or order not in _OTHER_BYTE:
+        return None
+    with open_image(path) as again:
+        pairs = zip(again.tile, arguments, strict=True)
+        again.tile = [tile._replace(args=(f"{bands};{_OTHER_BYTE[order]}", *old[1:])) for tile, old in pairs]
+        return np.asarray(upright(again))[..., :3]

@@ -4,10 +4,10 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fastdet.data.dataset import Id
 from fastdet.errors import FastdetError
@@ -16,6 +16,9 @@ MAX_TEXT_BYTES = 256 << 20
 MAX_JSON_BYTES = 16 << 30
 MAX_MAGNITUDE = 1e15
 
+T = TypeVar("T")
+
+_END_BYTES = 1 << 16
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+")
 _INVISIBLE = re.compile(r"[\ufeff\u200b]")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -43,6 +46,26 @@ def reading(where: object) -> Iterator[None]:
         raise FastdetError(f"{where}: not laid out as the format requires ({error})") from error
 
 
+def each(where: str, entries: Iterable[Any], parse: Callable[[Any], T]) -> list[T]:
+    """Every entry parsed. An error names `where` and the entry's number."""
+    parsed: list[T] = []
+    try:
+        parsed.extend(map(parse, entries))
+    except Exception:
+        with reading(f"{where} {len(parsed) + 1}"):
+            raise
+    return parsed
+
+
+def each_line(path: Path, parse: Callable[[str], T]) -> list[T]:
+    """Every line parsed, but for blank ones and comments. An error names the line."""
+    parsed = []
+    for row, line in read_list(path):
+        with reading(f"{path}, line {row}"):
+            parsed.append(parse(line))
+    return parsed
+
+
 def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
     if not path.is_file():
         raise FastdetError(f"{path}: no such file")
@@ -52,10 +75,12 @@ def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
         return path.read_bytes()
 
 
-def read_head(path: Path) -> bytes:
-    """Enough of a file, in lower case, to tell its kind: a set's files together can run to gigabytes."""
+def read_ends(path: Path) -> bytes:
+    """Enough of a file's start and end, in lower case, to tell its format: a set's files can run to gigabytes."""
     with reading(path), path.open("rb") as file:
-        return file.read(1 << 16).replace(b"\0", b"").lower()
+        start = file.read(_END_BYTES)
+        file.seek(max(len(start), path.stat().st_size - _END_BYTES))
+        return (start + file.read(_END_BYTES)).removeprefix(b"\xef\xbb\xbf").replace(b"\0", b"").lower()
 
 
 def read_text(path: Path) -> str:
@@ -66,6 +91,31 @@ def read_text(path: Path) -> str:
 def read_lines(path: Path) -> list[tuple[int, str]]:
     """The stripped lines that are not blank, with their numbers from 1."""
     return [(row, text) for row, line in enumerate(read_text(path).splitlines(), 1) if (text := line.strip())]
+
+
+def read_list(path: Path) -> list[tuple[int, str]]:
+    """As `read_lines`, without comments."""
+    return [(row, line.partition(" # ")[0].rstrip()) for row, line in read_lines(path) if line[0] != "#"]
+
+
+def read_xml(path: Path) -> Any:
+    """The root element, in the encoding that the file declares. Tags are in lower case, without their namespace."""
+    from lxml import etree
+
+    content = read_bytes(path).lstrip()
+    with reading(path):
+        if b"<!ENTITY" in content.replace(b"\0", b""):
+            raise ValueError("declares XML entities, which annotations never need and which can expand without bound")
+        parser = etree.XMLParser(resolve_entities=False, no_network=True, remove_comments=True, remove_pis=True)
+        try:
+            root = etree.fromstring(content, parser)
+        except etree.XMLSyntaxError as error:
+            if error.code in (etree.ErrorTypes.ERR_INVALID_ENCODING, etree.ErrorTypes.ERR_UNSUPPORTED_ENCODING):
+                raise ValueError("not UTF-8, and not in an encoding that it declares; save it as UTF-8") from error
+            raise ValueError(f"not well-formed XML: {error.msg}") from error
+        for element in root.iter(etree.Element):
+            element.tag = element.tag.rpartition("}")[2].lower()
+    return root
 
 
 def read_json(path: Path) -> Any:
@@ -127,6 +177,8 @@ def id_key(value: object) -> str:
 
 def parse_size(height: object, width: object) -> tuple[int, int] | None:
     """`(height, width)`, or None where a tool wrote nothing or zero."""
+    if type(height) is int and type(width) is int and 0 < height < MAX_MAGNITUDE and 0 < width < MAX_MAGNITUDE:
+        return height, width
     if any(side is None or str(side).strip() == "" for side in (height, width)):
         return None
     size = round(parse_number(height)), round(parse_number(width))
@@ -139,8 +191,3 @@ def parse_xywh(values: Any) -> tuple[float, float, float, float]:
         raise ValueError(f"bbox must be [x, y, width, height], not {values!r:.60}")
     x, y, width, height = map(parse_number, values)
     return x, y, x + width, y + height
-
-
-def enclosing_box(xs: list[float], ys: list[float]) -> tuple[float, float, float, float]:
-    """The corners around a polygon."""
-    return min(xs), min(ys), max(xs), max(ys)

@@ -1,41 +1,76 @@
 """The images that a command is given, and names for what it makes of them."""
 
-import glob
+import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 from fastdet.data.demo import DEMO, demo_folder
 from fastdet.data.folders import Folders, fold
 from fastdet.data.images import IMAGE_SUFFIXES
 from fastdet.errors import FastdetError
 
-_DEPTH = 8
 _KEPT_SUFFIXES = (".jpg", ".jpeg", ".png")
+_NEVER_PICTURES = (".txt", ".xml", ".json", ".yaml", ".yml", ".csv", ".md", ".db", ".ini", ".names", ".cache")
+_OUTPUTS = ".fastdet-outputs"  # lists what a command wrote inside a folder that it was reading
+
+
+class Survey(NamedTuple):
+    images: list[Path]
+    outputs: list[Path]  # pictures that an earlier command made of them
+    others: list[Path]  # files that may be pictures, in formats that cannot be read
 
 
 def list_images(sources: Iterable[str | Path]) -> list[Path]:
-    """Each image once, from files, folders (with their subfolders), patterns, or `"demo"` for its test images."""
-    images = [image for source in sources for image in _expand(source)]
-    return list({os.path.abspath(image): image for image in images}.values())
+    """Each image once, from files, folders (with their subfolders), or `"demo"` for its test images."""
+    return survey(sources).images
+
+
+def survey(sources: Iterable[str | Path], out: Path | None = None) -> Survey:
+    """As `list_images`, for a command that writes to `out`, and with the files that are passed over."""
+    found = Survey([], [], [])
+    for source in sources:
+        path, before = Path(source).expanduser(), len(found.images)
+        if path.is_file():
+            found.images.append(path)
+        else:
+            _add_folder(found, path, out)
+        if len(found.images) == before and str(source) == DEMO:
+            _add_folder(found, demo_folder() / "test", out)
+        if len(found.images) == before:
+            raise FastdetError(f"{source}: {'holds no images' if path.is_dir() else 'no such image or folder'}")
+    return found._replace(images=list({os.path.abspath(image): image for image in found.images}.values()))
+
+
+def mark_as_output(picture: Path) -> None:
+    """Keeps later commands from taking the picture for one of the images that it lies among."""
+    with picture.with_name(_OUTPUTS).open("a") as file:
+        print(json.dumps(picture.name), file=file)
+
+
+class OutputNames:
+    """New paths in a folder: an image's own name, with a number added if that is taken. None is an existing file's."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._taken = folder, _names_in(folder)
+        self._numbered: dict[str, Iterator[str]] = {}
+
+    def next_for(self, image: Path, suffix: str | None = None) -> Path:
+        """Without `suffix`, formats other than JPEG become PNG."""
+        ending = suffix or (image.suffix if image.suffix.lower() in _KEPT_SUFFIXES else ".png")
+        if fold(name := image.stem + ending) in self._taken:
+            numbered = self._numbered.setdefault(name, (f"{image.stem}-{number}{ending}" for number in count(2)))
+            name = next(name for name in numbered if fold(name) not in self._taken)
+        self._taken.add(fold(name))
+        return self._folder / name
 
 
 def output_paths(images: Sequence[Path], folder: Path, suffix: str | None = None) -> list[Path]:
-    """A new path in `folder` for each image: its own name, with a number added if that is taken.
-
-    No path is an existing file's, and so none is an input's. Without `suffix`, formats other than JPEG become PNG.
-    """
-    taken = _names_in(folder)
-    numbered: dict[str, Iterator[str]] = {}
-    paths = []
-    for image in images:
-        ending = suffix or (image.suffix if image.suffix.lower() in _KEPT_SUFFIXES else ".png")
-        candidates = numbered.setdefault(image.stem + ending, _numbered(image.stem, ending))
-        name = next(name for name in candidates if fold(name) not in taken)
-        taken.add(fold(name))
-        paths.append(folder / name)
-    return paths
+    """A new path in `folder` for each image, as `OutputNames` gives them."""
+    names = OutputNames(folder)
+    return [names.next_for(image, suffix) for image in images]
 
 
 def free_path(path: Path) -> Path:
@@ -43,28 +78,21 @@ def free_path(path: Path) -> Path:
     return output_paths([path], path.parent, path.suffix)[0]
 
 
-def _expand(source: str | Path) -> list[Path]:
-    path = Path(source).expanduser()
-    if path.is_file():
-        return [path]
-    if path.is_dir() or str(source) == DEMO:
-        images = Folders().files(path, IMAGE_SUFFIXES, _DEPTH)
-    else:  # Windows' shells leave patterns to the program
-        matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
-        images = [match for match in matches if match.suffix.lower() in IMAGE_SUFFIXES]
-    if not images and str(source) == DEMO:
-        return _expand(demo_folder() / "test")
-    if not images:
-        raise FastdetError(f"{source}: {'holds no images' if path.is_dir() else 'no such image or folder'}")
-    return images
+def _add_folder(found: Survey, top: Path, out: Path | None) -> None:
+    folders, out = Folders(), out and out.resolve()
+    for folder in folders.walk(top):
+        # Someone who names a folder of outputs, and writes elsewhere, means them.
+        marked = (folder / _OUTPUTS).is_file() and (folder != top or folder.resolve() == out)
+        outputs = set((folder / _OUTPUTS).read_text().splitlines()) if marked else set()
+        in_out = out is not None and folder.resolve().is_relative_to(out) and not top.resolve().is_relative_to(out)
+        for file in (folder / name for name in folders.listing(folder).files):
+            if file.suffix.lower() in IMAGE_SUFFIXES:
+                (found.outputs if in_out or json.dumps(file.name) in outputs else found.images).append(file)
+            elif file.suffix.lower() not in _NEVER_PICTURES:
+                found.others.append(file)
 
 
 def _names_in(folder: Path) -> set[str]:
     if folder.exists() and not folder.is_dir():
         raise FastdetError(f"{folder} is a file; the output needs a folder")
     return {fold(name) for name in os.listdir(folder)} if folder.exists() else set()
-
-
-def _numbered(stem: str, suffix: str) -> Iterator[str]:
-    yield stem + suffix
-    yield from (f"{stem}-{number}{suffix}" for number in count(2))

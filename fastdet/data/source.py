@@ -1,17 +1,23 @@
 """Opening a data set: which split a name means, and which classes and images of it to use."""
 
+import gc
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
-from fastdet.data.classes import align_classes, listing, select_classes
-from fastdet.data.dataset import Dataset
+from fastdet.data.classes import align_classes, listing, select_classes, select_rtts_renamed
+from fastdet.data.dataset import Dataset, Note
 from fastdet.data.demo import DEMO, demo_folder
-from fastdet.data.folders import Folders, split_kind
-from fastdet.data.readers import recognise
-from fastdet.data.readers.base import WHOLE, with_distinct_ids
+from fastdet.data.finding import Finder
+from fastdet.data.folders import split_kind
+from fastdet.data.formats import FORMATS, recognise
+from fastdet.data.formats.base import with_distinct_ids
+from fastdet.data.formats.layouts import WHOLE
+from fastdet.data.summary import require_no_bad_images, without_bad_images
 from fastdet.errors import FastdetError
 
 DEFAULT_VAL_FRACTION = 0.1
@@ -28,6 +34,9 @@ class DataOptions:
     val_fraction: float | None = None
     seed: int = 0
     images: str | None = None
+    format: str | None = None
+    skip_bad_images: bool = False
+    version: int = 2  # 1 reads boxes and draws splits as fastdet 0.1.0 did, for the runs that it began
 
 
 def open_dataset(
@@ -40,8 +49,10 @@ def open_dataset(
     val_fraction: float | None = None,
     seed: int = 0,
     images: str | Path | None = None,
+    format: str | None = None,
+    skip_bad_images: bool = False,
 ) -> Dataset:
-    """Opens a PASCAL VOC, COCO, YOLO, BDD100k or Cityscapes set, or `"demo"`, a generated one.
+    """Opens a data set in any of `FORMATS`, or `"demo"`, a generated one.
 
     Args:
         path: A folder, or one annotation file, which needs no split.
@@ -52,35 +63,58 @@ def open_dataset(
         val_fraction: Makes `"val"` this share of the training images (of their subset), and `"train"` the rest.
         seed: Fixes both draws.
         images: The images' folder, if it is not near the annotations.
+        format: One of `FORMATS`. By default it is recognised.
+        skip_bad_images: Decodes every image, and leaves out those that cannot be used. `bad_images` names them.
     """
-    classes = [classes] if isinstance(classes, str) else classes
-    options = DataOptions(classes, rename or {}, subset, val_fraction, seed, str(images) if images else None)
+    classes, folder = [classes] if isinstance(classes, str) else classes, str(images) if images else None
+    options = DataOptions(classes, rename or {}, subset, val_fraction, seed, folder, format, skip_bad_images)
     return DataSource(path, options).open(split)
+
+
+open_bdd100k = partial(open_dataset, format="bdd100k")
+open_cityscapes = partial(open_dataset, format="cityscapes")
+open_coco = partial(open_dataset, format="coco")
+open_cvat = partial(open_dataset, format="cvat")
+open_kitti = partial(open_dataset, format="kitti")
+open_labelme = partial(open_dataset, format="labelme")
+open_visdrone = partial(open_dataset, format="visdrone")
+open_voc = partial(open_dataset, format="voc")
+open_yolo = partial(open_dataset, format="yolo")
 
 
 def open_training_sets(
     path: str | Path, train_split: str | None = None, val_split: str | None = None, options: DataOptions | None = None
 ) -> tuple[Dataset, Dataset]:
-    """Training and validation sets with the same classes. With no validation split, a seeded tenth is held out."""
+    """Training and validation sets with the same classes. With no validation split, a seeded tenth is held out.
+
+    Unless `val_split` names it, the validation split loses the images that are in the training set too.
+    """
     source = DataSource(path, options)
-    train = source.draw(source.read(train_split or source.training_split))
-    if val_split and source.options.val_fraction is not None and split_kind(val_split) != "val":
+    train, fraction = source.draw(source.read(train_split or source.training_split)), source.options.val_fraction
+    if val_split and fraction is not None and split_kind(val_split) != "val":
         raise FastdetError(f"give a validation split ({val_split!r}) or a validation fraction, not both")
     name = val_split or source.find_split("val")
-    if name and source.options.val_fraction is None and not source.is_file:
+    if name and fraction is None and not source.is_file:
         val = align_classes(source.read(name), train.class_names)
-        # Unless asked for by name, never validate on training images: `trainval` holds `val`, and so may a data.yaml.
-        if val_split or {record.image for record in train.records}.isdisjoint(r.image for r in val.records):
-            return train, val
-    fraction = source.options.val_fraction
-    return train.split(DEFAULT_VAL_FRACTION if fraction is None else fraction, source.options.seed)
+        unseen = val if val_split else without_images_of(val, train)
+        if len(unseen) == len(val) or (unseen.records and source.options.version > 1):
+            return source.usable(train), source.usable(unseen)
+        train = train.with_notes(Note(f"the split {name!r} is trained on, so a tenth is held out instead", Path(path)))
+    train, val = train.split(DEFAULT_VAL_FRACTION if fraction is None else fraction, source.options.seed)
+    return source.usable(train), source.usable(val)
+
+
+def without_images_of(val: Dataset, train: Dataset) -> Dataset:
+    trained = {os.path.realpath(record.image) for record in train.records}
+    shared = {i: record.image for i, record in enumerate(val.records) if os.path.realpath(record.image) in trained}
+    notes = [Note("validation images left out: they are trained on", image) for image in shared.values()]
+    return val.take(set(range(len(val))) - shared.keys()).with_notes(*notes)
 
 
 def open_evaluation_set(path: str | Path, split: str | None = None, options: DataOptions | None = None) -> Dataset:
     """The split to score on: by default the validation split, else the test split, else every image."""
     source = DataSource(path, options)
-    drawn = "val" if source.options.val_fraction is not None else None
-    return source.open(split or drawn or source.find_split("val") or source.find_split("test"))
+    return source.open(split or source.evaluation_splits()[0])
 
 
 class DataSource:
@@ -88,15 +122,27 @@ class DataSource:
 
     def __init__(self, path: str | Path, options: DataOptions | None = None) -> None:
         self.name, self.options = str(path), options or DataOptions()
-        location, folders = _absolute(path), Folders(_absolute(self.options.images) if self.options.images else None)
+        location, images = _absolute(path), _absolute(self.options.images) if self.options.images else None
+        self._finder = Finder(location, images, self.options.version)
+        layout = recognise(location, self._finder, self.options.format)
         # A real set in a folder called demo comes first; a run's output of that name does not.
-        layout = recognise(location, folders) or (recognise(demo_folder(), folders) if self.name == DEMO else None)
+        if layout is None and self.name == DEMO:
+            self._finder = Finder(demo_folder(), images, self.options.version)
+            layout = recognise(demo_folder(), self._finder, self.options.format)
         if layout is None:
-            formats = "found no PASCAL VOC, COCO, YOLO, BDD100k or Cityscapes annotations"
+            formats = f"found no annotations in these formats: {self.options.format or listing(FORMATS)}"
             raise FastdetError(f"{path}: {formats if location.exists() else 'no such file or folder'}")
         self._layout = layout
         self.splits = [name for name in layout.splits if name != WHOLE]
         self.is_file = location.is_file() and not self.splits
+
+    def evaluation_splits(self) -> list[str]:
+        """The splits to score on, best first."""
+        if self.options.val_fraction is not None:
+            return ["val"]
+        val = self.find_split("val")
+        tests = [name for name in self.splits if split_kind(name) == "test"] if val else [self.find_split("test")]
+        return [*filter(None, [val, *tests]), WHOLE]
 
     @property
     def training_split(self) -> str:
@@ -129,17 +175,38 @@ class DataSource:
         """A split, with every option applied."""
         kind = split_kind(split or "")
         if self.options.val_fraction is None or kind not in ("train", "val"):
-            return self.draw(self.read(split))
+            return self.usable(self.draw(self.read(split)))
         train, val = self.draw(self.read(self.training_split)).split(self.options.val_fraction, self.options.seed)
-        return train if kind == "train" else val
+        return self.usable(train if kind == "train" else val)
 
     def read(self, split: str | None) -> Dataset:
         """All of a split's images, with the chosen classes."""
-        dataset = _join([self._layout.splits[name]() for name in self._resolve(split or WHOLE)])
+        with _collector_paused():
+            dataset = _join([self._read(name) for name in self._resolve(split or WHOLE)])
+        if not (self.options.skip_bad_images and dataset.records):
+            require_no_bad_images(dataset)
         if not dataset.records:
             raise FastdetError(f"{self.name}: {f'the split {split!r} has' if split else 'found'} no images")
-        classes = self.options.classes or (None if self.options.rename else self._layout.default_classes)
-        return select_classes(dataset, classes, self.options.rename)
+        dataset, classes, rename = dataset.with_notes(*self._layout.notes), self.options.classes, self.options.rename
+        if self.options.version == 1:
+            dataset = replace(dataset, records=[replace(record, clip="") for record in dataset.records])
+        if self._layout.rtts_by_default and not classes and not (rename and self.options.version == 1):
+            return select_rtts_renamed(dataset, rename)
+        return select_classes(dataset, classes, rename)
+
+    def usable(self, dataset: Dataset) -> Dataset:
+        return without_bad_images(dataset) if self.options.skip_bad_images else dataset
+
+    def _read(self, name: str) -> Dataset:
+        def read_others() -> None:
+            for other in (other for other in self.splits if other != name):
+                with suppress(FastdetError):  # a bad file stops only its own split
+                    self._layout.splits[other]()
+
+        self._finder.claims.clear()
+        dataset = self._layout.splits[name]()
+        self._finder.require_own(list(self._finder.claims), read_others)
+        return dataset
 
     def draw(self, dataset: Dataset) -> Dataset:
         return dataset if self.options.subset is None else dataset.subset(self.options.subset, self.options.seed)
@@ -154,10 +221,21 @@ class DataSource:
         if "+" in split:
             return [name for part in split.split("+") for name in self._resolve(part)]
         if self.splits:
-            raise FastdetError(f"{self.name} has no split {split!r}; it has: {listing(self.splits)}")
-        raise FastdetError(
-            f"{self.name} has no splits, so no {split!r}: leave the split out, or draw one with --val-fraction"
-        )
+            why = "".join(f"; {note.reason}" for note in self._layout.notes if "no split" in note.reason)
+            raise FastdetError(f"{self.name} has no split {split!r}; it has: {listing(self.splits)}{why}")
+        raise FastdetError(f"{self.name} has no splits, so no {split!r}: leave the split out")
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Parsing makes millions of containers and no cycles. Scanning them over and over would double its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _absolute(path: str | Path) -> Path:
@@ -181,4 +259,5 @@ def _join(sets: list[Dataset]) -> Dataset:
         records=with_distinct_ids(list({r.image: r for dataset in sets for r in dataset.records}.values())),
         categories=list({category.name: category for dataset in sets for category in dataset.categories}.values()),
         notes=[note for dataset in sets for note in dataset.notes],
+        bad_images={image: problem for dataset in sets for image, problem in dataset.bad_images.items()},
     )

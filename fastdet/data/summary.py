@@ -2,18 +2,21 @@
 
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from fastdet.data.dataset import Dataset, Record
+from fastdet.data.classes import listing
+from fastdet.data.dataset import Dataset, Note, Record
+from fastdet.data.finding import NOT_FOUND
 from fastdet.data.images import read_size
 from fastdet.errors import FastdetError
 
-_NAMED_PROBLEMS = 10
+_NAMED_PROBLEMS = 10_000
+_NAMED_IF_LOST = 3
 _CHUNK = 64
 
 
@@ -46,13 +49,35 @@ class Summary:
     """One message for each image that is missing, unreadable or of another size than its annotation says."""
 
     def raise_on_problems(self) -> None:
-        if self.problems:
-            more = len(self.problems) - _NAMED_PROBLEMS
-            lines = self.problems[:_NAMED_PROBLEMS] + ([f"and {more:,} more"] if more > 0 else [])
-            if len(self.problems) == self.images:
-                lines.append("If the images are in another folder, give it with --image-folder.")
-            heading = f"{len(self.problems):,} of {self.images:,} images cannot be used:"
-            raise FastdetError("\n  ".join([heading, *lines]))
+        if not self.problems:
+            return
+        searches = [remark for remark in self.remarks if remark.reason.startswith(NOT_FOUND)]
+        named = _NAMED_IF_LOST if searches else _NAMED_PROBLEMS
+        lines = self.problems[:named]
+        if len(self.problems) > named:
+            lines.append(f"and {len(self.problems) - named:,} more")
+        lines += [f"{reason[0].upper()}{reason[1:]}: {listing(folders)}" for reason, _, folders in searches]
+        if len(self.problems) < self.images:
+            lines.append("--skip-bad-images leaves them out.")
+        heading = f"{len(self.problems):,} of {self.images:,} images cannot be used:"
+        raise FastdetError("\n  ".join([heading, *lines]))
+
+
+def without_bad_images(dataset: Dataset) -> Dataset:
+    """The set without the images that are missing, unreadable or of the wrong size, which go to its `bad_images`."""
+    problems = _problems(dataset.records)
+    if len(problems) == len(dataset):
+        check_dataset(dataset)
+    good = dataset.take(i for i, record in enumerate(dataset.records) if record.image not in problems)
+    bad = dataset.bad_images | problems
+    return replace(good, bad_images=bad).with_notes(*(Note("images left out: cannot be used", image) for image in bad))
+
+
+def require_no_bad_images(dataset: Dataset) -> None:
+    """Raises if a reader had to leave images out, and then names every other bad image as well."""
+    if dataset.bad_images:
+        summary, known = summarize(dataset), list(dataset.bad_images.values())
+        replace(summary, images=summary.images + len(known), problems=known + summary.problems).raise_on_problems()
 
 
 def check_dataset(dataset: Dataset) -> Summary:
@@ -76,12 +101,12 @@ def summarize(dataset: Dataset, *, read_images: bool = True) -> Summary:
         empty_images=sum(len(record.labels) == 0 for record in records),
         boxes=int(counts[1].sum()),
         classes=[ClassCount(*column) for column in columns],
-        remarks=_remarks(dataset),
-        problems=_problems(records) if read_images else [],
+        remarks=remarks_on(dataset),
+        problems=list(_problems(records).values()) if read_images else [],
     )
 
 
-def _remarks(dataset: Dataset) -> list[Remark]:
+def remarks_on(dataset: Dataset) -> list[Remark]:
     elsewhere = {record.source for record in dataset.undrawn} - {record.source for record in dataset.records}
     amounts: dict[str, dict[Path, int]] = defaultdict(lambda: defaultdict(int))
     for note in dataset.notes:
@@ -90,17 +115,17 @@ def _remarks(dataset: Dataset) -> list[Remark]:
     return [Remark(reason, sum(files.values()), list(files)) for reason, files in amounts.items()]
 
 
-def _problems(records: list[Record]) -> list[str]:
+def _problems(records: list[Record]) -> dict[Path, str]:
     chunks = (records[start : start + _CHUNK] for start in range(0, len(records), _CHUNK))
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # Pillow decodes without the interpreter's lock
-        return [problem for problems in pool.map(_check_images, chunks) for problem in problems]
+        return dict(problem for problems in pool.map(_check_images, chunks) for problem in problems)
 
 
-def _check_images(records: list[Record]) -> list[str]:
+def _check_images(records: list[Record]) -> list[tuple[Path, str]]:
     problems = []
     for record in records:
         try:
             record.require_size(read_size(record.image, verify=True))
         except FastdetError as error:
-            problems.append(str(error))
+            problems.append((record.image, str(error)))
     return problems

@@ -11,9 +11,11 @@ from fastdet.dehaze.aod_net import AODNet
 from fastdet.dehaze.dark_channel import DarkChannelPrior
 from fastdet.errors import FastdetError
 
+_BATCH_PIXELS = 4_000_000
+
 
 class Dehazer:
-    """Maps uint8 `[3, H, W]` images of any sizes to dehazed ones on `device`. Images of one size run as a batch."""
+    """Maps uint8 `[3, H, W]` images of any sizes to dehazed ones on `device`. Small ones of a size share a batch."""
 
     def __init__(self, network: nn.Module, device: torch.device | str = "cpu") -> None:
         self.network, self.device = network.to(device).eval(), device
@@ -26,9 +28,11 @@ class Dehazer:
                 raise FastdetError(f"a dehazer takes uint8 [3, H, W] images, not {image.dtype} {list(image.shape)}")
             by_size[image.shape].append(index)
         results: dict[int, Tensor] = {}
-        for indices in by_size.values():
-            batch = torch.stack([images[index].to(self.device) for index in indices]) / 255
-            results.update(zip(indices, self.network(batch).mul(255).round().to(torch.uint8), strict=True))
+        for (_, height, width), alike in by_size.items():
+            step = max(1, _BATCH_PIXELS // max(1, height * width))
+            for indices in (alike[start : start + step] for start in range(0, len(alike), step)):
+                batch = torch.stack([images[index].to(self.device) for index in indices]) / 255
+                results.update(zip(indices, self.network(batch).mul(255).round().to(torch.uint8), strict=True))
         return [results[index] for index in range(len(images))]
 
 

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field, fields
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from fastdet.data.classes import match_classes
 from fastdet.data.dataset import Dataset
 from fastdet.errors import FastdetError
-from fastdet.evaluation.coco import coco_aps
+from fastdet.evaluation.coco import coco_aps, detection_cap
 from fastdet.evaluation.pairs import Found, ImageDetections, Truth, by_class
 from fastdet.evaluation.voc import Curve, voc_curve
 
@@ -43,6 +45,8 @@ class Evaluation(_CocoScores):
     voc12_map: float
     iou: float
     images: int
+    max_detections: int
+    """How many detections of a class in an image COCO's figures count."""
     unknown_classes: list[str]
     """Classes with objects that the model has no name for. They score 0."""
     classes: list[ClassScores] = field(repr=False)
@@ -68,8 +72,8 @@ def evaluate(
         detections: A dict of `boxes`, `scores` and `labels` for each image, in the data set's order.
         iou: The overlap that the VOC figures ask for. COCO's figures have their own.
         class_names: The model's classes, which are matched to the set's by name. By default the labels are the set's.
-        by_size: Also scores small, medium and large objects, which takes about four times as long.
-        coco: False leaves out COCO's figures, and so needs no pycocotools.
+        by_size: Also scores small, medium and large objects.
+        coco: False leaves out COCO's figures, and so needs no faster-coco-eval.
     """
     if not 0 < iou <= 1:
         raise FastdetError(f"the IoU threshold must be above 0 and at most 1, not {iou}")
@@ -77,24 +81,26 @@ def evaluate(
         raise FastdetError("the data set has no objects to score against")
     labels = range(len(dataset.class_names)) if class_names is None else match_classes(class_names, dataset)
     pairs = zip(dataset.class_names, by_class(dataset, detections, labels), strict=True)
-    classes = [_score_class(name, truth, found, iou, coco, by_size) for name, (truth, found) in pairs]
+    cap = detection_cap(max(int(np.bincount(record.labels).max(initial=0)) for record in dataset.records))
+    classes = [_score_class(name, truth, found, iou, cap if coco else 0, by_size) for name, (truth, found) in pairs]
     known = set(labels)
     return Evaluation(
         voc07_map=fmean(row.curve.eleven_point for row in classes if row.curve),
         voc12_map=fmean(row.curve.all_point for row in classes if row.curve),
         iou=iou,
         images=len(dataset),
+        max_detections=cap,
         unknown_classes=[row.name for label, row in enumerate(classes) if row.objects and label not in known],
         classes=classes,
         **{score.name: _mean([getattr(row, score.name) for row in classes]) for score in fields(_CocoScores)},
     )
 
 
-def _score_class(name: str, truth: Truth, found: Found, iou: float, coco: bool, by_size: bool) -> ClassScores:
+def _score_class(name: str, truth: Truth, found: Found, iou: float, cap: int, by_size: bool) -> ClassScores:
     objects = int((~(truth.difficult | truth.iscrowd)).sum())
     if not objects:
         return ClassScores(name, 0, len(found.scores))
-    curve, aps = voc_curve(truth, found, iou), coco_aps(truth, found, by_size) if coco else {}
+    curve, aps = voc_curve(truth, found, iou), coco_aps(truth, found, by_size, cap) if cap else {}
     return ClassScores(name, objects, len(found.scores), curve.eleven_point, curve.all_point, curve, **aps)
 
 

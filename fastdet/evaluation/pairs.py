@@ -20,6 +20,7 @@ class Truth(NamedTuple):
     difficult: np.ndarray
     iscrowd: np.ndarray
     area: np.ndarray
+    region: np.ndarray  # no object, but a place in which nothing was annotated
 
 
 class Found(NamedTuple):
@@ -38,14 +39,25 @@ def by_class(
     order = sorted(range(len(dataset)), key=lambda i: (isinstance(dataset.records[i].id, str), dataset.records[i].id))
     records = [dataset.records[i] for i in order]
     arrays = [_arrays(detections[i], len(labels), dataset.records[i].id) for i in order]
-    truth = [np.concatenate([getattr(record, name) for record in records]) for name in ("labels", *Truth._fields[1:])]
+    truth = [np.concatenate([getattr(record, name) for record in records]) for name in ("labels", *Truth._fields[1:-1])]
     found = [np.concatenate(column) for column in zip(*arrays, strict=True)]
     found[0] = np.array(labels, np.int64)[found[0]]
     truth.insert(1, np.repeat(np.arange(len(order)), [len(record.labels) for record in records]))
     found.insert(1, np.repeat(np.arange(len(order)), [len(columns[0]) for columns in arrays]))
+    ignored = [record.ignored for record in records]
+    regions = np.repeat(np.arange(len(order)), list(map(len, ignored))), np.concatenate(ignored)
     count = len(dataset.class_names)
     for truth_rows, found_rows in zip(_rows(truth[0], count), _rows(found[0], count), strict=True):
-        yield Truth(*(column[truth_rows] for column in truth[1:])), Found(*(column[found_rows] for column in found[1:]))
+        own = _with_regions([column[truth_rows] for column in truth[1:]], *regions)
+        yield own, Found(*(column[found_rows] for column in found[1:]))
+
+
+def _with_regions(objects: list[np.ndarray], image: np.ndarray, boxes: np.ndarray) -> Truth:
+    """A region in which nothing was annotated is a crowd of every class."""
+    no, yes = np.zeros(len(image), bool), np.ones(len(image), bool)
+    pairs = zip([*objects, np.zeros(len(objects[0]), bool)], (image, boxes, no, yes, yes, yes), strict=True)
+    order = np.argsort(np.concatenate([objects[0], image]), kind="stable")
+    return Truth(*(np.concatenate(pair)[order] for pair in pairs))
 
 
 def _rows(labels: np.ndarray, count: int) -> list[np.ndarray]:

@@ -1,6 +1,5 @@
 """COCO-style results: a JSON list with an `image_id`, `category_id`, `bbox` and `score` for each detection."""
 
-import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,13 +9,14 @@ import torch
 from torch import Tensor
 
 from fastdet.data.classes import listing, match_classes
-from fastdet.data.dataset import LEFT_OUT, Dataset, Id, Record
-from fastdet.data.folders import fold, image_stem, parts
+from fastdet.data.dataset import LEFT_OUT, Dataset, Id
 from fastdet.data.parsing import id_key, parse_name, parse_number, parse_xywh, read_json, reading
 from fastdet.errors import FastdetError
+from fastdet.evaluation.file_names import match_files
 from fastdet.evaluation.pairs import ImageDetections
 
 _COLUMNS = ("boxes", "scores", "labels")
+_ELSEWHERE = "If they stand for its images, as fogged copies do, give their folder with --image-folder"
 
 
 def coco_results(
@@ -32,26 +32,47 @@ def coco_results(
     With `dataset`, the ids are its annotation files' own, and classes that it lacks are left out. Without, an image's
     id is its name without the suffix, as a number if it is one, and a class's is from `category_ids` or is its label.
     """
-    image_ids, categories = _name_ids(images), dict(enumerate(category_ids or range(len(class_names))))
-    if dataset is not None:
-        positions = _match_files([image.as_posix() for image in images], dataset.records)
-        if strangers := [image for image in images if image.as_posix() not in positions]:
-            raise FastdetError(f"the data set has no id for these images: {listing(strangers, 5)}")
-        image_ids, own = [dataset.records[positions[image.as_posix()]].id for image in images], dataset.category_ids
-        categories = {old: own[new] for old, new in enumerate(match_classes(class_names, dataset)) if new != LEFT_OUT}
-    return [
-        {
-            "image_id": image_id,
-            "category_id": categories[label],
-            "bbox": [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)],
-            "score": score,
-            "file_name": image.as_posix(),
-            "category_name": class_names[label],
-        }
-        for found, image, image_id in zip(detections, images, image_ids, strict=True)
-        for (x1, y1, x2, y2), score, label in zip(*(found[column].tolist() for column in _COLUMNS), strict=True)
-        if label in categories
-    ]
+    rows = ResultRows(images, class_names, category_ids, dataset)
+    return [row for found, image in zip(detections, images, strict=True) for row in rows.of(found, image)]
+
+
+class ResultRows:
+    """`coco_results` for one image at a time."""
+
+    def __init__(
+        self,
+        images: Sequence[Path],
+        class_names: Sequence[str],
+        category_ids: Sequence[Id] | None = None,
+        dataset: Dataset | None = None,
+    ) -> None:
+        image_ids, categories = _name_ids(images), dict(enumerate(category_ids or range(len(class_names))))
+        if dataset is not None:
+            positions = match_files([image.as_posix() for image in images], dataset.records)
+            if strangers := [image for image in images if image.as_posix() not in positions]:
+                raise FastdetError(f"the data set has no id for these images: {listing(strangers, 5)}. {_ELSEWHERE}")
+            image_ids, own = [dataset.records[positions[image.as_posix()]].id for image in images], dataset.category_ids
+            labels = enumerate(match_classes(class_names, dataset))
+            categories = {old: own[new] for old, new in labels if new != LEFT_OUT}
+        self._image_ids, self._categories, self._names = (
+            dict(zip(images, image_ids, strict=True)),
+            categories,
+            class_names,
+        )
+
+    def of(self, found: ImageDetections, image: Path) -> list[dict[str, Any]]:
+        return [
+            {
+                "image_id": self._image_ids[image],
+                "category_id": self._categories[label],
+                "bbox": [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)],
+                "score": score,
+                "file_name": image.as_posix(),
+                "category_name": self._names[label],
+            }
+            for (x1, y1, x2, y2), score, label in zip(*(found[column].tolist() for column in _COLUMNS), strict=True)
+            if label in self._categories
+        ]
 
 
 def read_results(file: str | Path, dataset: Dataset) -> list[dict[str, Tensor]]:
@@ -82,9 +103,9 @@ class _Resolver:
 
     def __init__(self, rows: list[Any], dataset: Dataset) -> None:
         files = list(dict.fromkeys(row["file_name"] for row in rows if row.get("file_name")))
-        self.files = _match_files(files, dataset.records)
+        self.files = match_files(files, dataset.records)
         if files and not self.files:
-            raise ValueError(f"none of its images is in the data set: {listing(files, 3)}")
+            raise ValueError(f"none of its images is in the data set: {listing(files, 3)}. {_ELSEWHERE}")
         names = list(dict.fromkeys(parse_name(row["category_name"]) for row in rows if row.get("category_name")))
         self.names = dict(zip(names, match_classes(names, dataset), strict=True))
         self.images = _image_keys(dataset)
@@ -125,30 +146,3 @@ def _image_keys(dataset: Dataset) -> dict[str, int]:
             aliases[str(int(digits))].add(position)
     unique = {alias: positions.pop() for alias, positions in aliases.items() if len(positions) == 1}
     return unique | {id_key(record.id): position for position, record in records}
-
-
-def _match_files(names: Sequence[str], records: Sequence[Record]) -> dict[str, int]:
-    """The record that each file name means. Among equal names, the longest shared end of the path decides."""
-    ends = defaultdict(list)
-    for position, record in enumerate(records):
-        for end in _ends(os.path.abspath(record.image)):
-            ends[end].append(position)
-    claims = defaultdict(list)
-    for name in names:
-        end = next((end for end in _ends(name) if end in ends), "")
-        if end and len(ends[end]) > 1:
-            first, second = (records[position].image for position in ends[end][:2])
-            raise FastdetError(f"the image {name} could be either {first} or {second}")
-        if end:
-            claims[ends[end][0]].append((-end.count("/"), name))
-    for position, rivals in claims.items():
-        rivals.sort()
-        if len(rivals) > 1 and rivals[0][0] == rivals[1][0]:
-            raise FastdetError(f"both {rivals[0][1]} and {rivals[1][1]} could be the image {records[position].image}")
-    return {rivals[0][1]: position for position, rivals in claims.items()}
-
-
-def _ends(path: str) -> list[str]:
-    """`a/b/c.jpg`, `b/c.jpg`, `c.jpg`, then `c`, which lets a fogged or dehazed PNG stand for its JPEG."""
-    steps = parts(fold(path))[-4:]
-    return ["/" + "/".join(steps[start:]) for start in range(len(steps))] + [image_stem(step) for step in steps[-1:]]

@@ -22,8 +22,9 @@ def voc_curve(truth: Truth, found: Found, threshold: float) -> Curve:
     """One class's curve. Difficult boxes and crowds are not misses, and finding one is neither right nor wrong."""
     ignored = truth.difficult | truth.iscrowd
     objects = int((~ignored).sum())
-    matches = _best_matches(truth, found, threshold)[np.argsort(-found.scores, kind="stable")]
-    matches = matches[(matches < 0) | ~ignored[matches]]
+    order = np.argsort(-found.scores, kind="stable")
+    matches = _best_matches(truth, found, threshold)[order]
+    matches = matches[np.where(matches < 0, ~_in_regions(truth, found, threshold)[order], ~ignored[matches])]
     first = np.zeros(len(matches), bool)
     first[np.unique(matches, return_index=True)[1]] = True  # later detections of the same object are false alarms
     hit = first & (matches >= 0)
@@ -46,6 +47,17 @@ def _best_matches(truth: Truth, found: Found, threshold: float) -> np.ndarray:
             overlaps = _inclusive_iou(found.boxes[rows], truth.boxes[first:last])
             matches[rows] = np.where(overlaps.max(1) >= threshold, first + overlaps.argmax(1), -1)
     return matches
+
+
+def _in_regions(truth: Truth, found: Found, threshold: float) -> np.ndarray:
+    """The detections of which `threshold` or more lies inside a region in which nothing was annotated."""
+    inside = np.zeros(len(found.image), bool)
+    for image, region in zip(truth.image[truth.region], truth.boxes[truth.region], strict=True):
+        rows = slice(*np.searchsorted(found.image, [image, image + 1]))
+        boxes = found.boxes[rows]
+        shared = (np.minimum(boxes[:, 2:], region[2:]) - np.maximum(boxes[:, :2], region[:2])).clip(0).prod(1)
+        inside[rows] |= (shared > 0) & (shared >= threshold * (boxes[:, 2:] - boxes[:, :2]).prod(1))
+    return inside
 
 
 def _inclusive_iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:

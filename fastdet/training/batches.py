@@ -1,7 +1,9 @@
 """The batches of a run. Which images a step sees, and how they are augmented, depends on the step's number alone."""
 
+import multiprocessing
 import signal
 from collections.abc import Generator
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -46,6 +48,7 @@ class Batches(torch.utils.data.Dataset[list[Batch] | Exception]):
     """Item `step` is this process's share of that step, in `settings.accumulate` parts."""
 
     def __init__(self, dataset: Dataset, config: DetectorConfig, settings: Settings) -> None:
+        dataset = replace(dataset, pixel_range=config.pixel_range)
         self.dataset = dataset.with_effect(Fog(probability=settings.fog)) if settings.fog else dataset
         self.settings = settings
         self.config = config
@@ -76,12 +79,20 @@ class Batches(torch.utils.data.Dataset[list[Batch] | Exception]):
             sampler=range(first_step, self.settings.steps),
             num_workers=self.settings.workers,
             pin_memory=device.type == "cuda",
-            worker_init_fn=_ignore_ctrl_c,
+            worker_init_fn=_ignore_signals,
         )
-        for parts in loader:
-            if isinstance(parts, Exception):
-                raise parts
-            yield [part.to(device) for part in parts]
+        others = set(multiprocessing.active_children())
+        steps = iter(loader)
+        workers = set(multiprocessing.active_children()) - others
+        try:
+            for parts in steps:
+                if isinstance(parts, Exception):
+                    raise parts
+                yield [part.to(device) for part in parts]
+        finally:
+            del steps  # asks the workers to end. The loader's last resort is SIGTERM, which they ignore
+            for worker in workers:
+                worker.kill()
 
     def _batch(self, views: list[View]) -> Batch:
         samples = [self._sample(view) for view in views]
@@ -111,6 +122,7 @@ def _permutation(count: int, seed: int) -> list[int]:
     return torch.randperm(count, generator=torch.Generator().manual_seed(seed)).tolist()
 
 
-def _ignore_ctrl_c(worker: int) -> None:
-    """The terminal signals every process, and the workers must outlive the main one's last step."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _ignore_signals(worker: int) -> None:
+    """A terminal, `timeout` or a scheduler signals every process, and workers must outlive the main one's last step."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)

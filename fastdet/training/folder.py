@@ -1,8 +1,8 @@
-"""A run's folder: its record, its checkpoints and its validation scores."""
+"""A run's folder: its record, its list of images, its checkpoints and its validation scores."""
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ from filelock import FileLock, Timeout
 
 from fastdet.errors import FastdetError
 from fastdet.files import write_json
+
+RUN_FORMAT = 2  # of run.json. fastdet 0.1.0 wrote no number
 
 # A killed run's loader workers share its lock, and take up to five seconds to notice.
 _LOCK_SECONDS = 8.0
@@ -20,6 +22,8 @@ class RunFolder:
         self.path = Path(path)
         self.record = self.path / "run.json"
         self.scores = self.path / "validation.json"
+        self.images = self.path / "images.json"
+        self.saved = self.path / ".saved"  # outlives a lost checkpoint
         self.best = self.path / "best.safetensors"
         self.last = self.path / "last.safetensors"
 
@@ -31,11 +35,29 @@ class RunFolder:
             raise FastdetError(f"{self.path} already holds a run: continue it with --resume, or choose another --out")
 
     def checkpoint(self) -> Path:
-        """The checkpoint that the folder stands for: the best, or the last when nothing was validated."""
-        for file in (self.best, self.last):
+        """The checkpoint that the folder stands for: the best, or the last when nothing was validated.
+
+        A paper's run stands for its last, as the papers validate on their test split, which must choose nothing.
+        """
+        paper = False
+        with suppress(FastdetError, OSError):
+            paper = self.read_record().get("recipe") == "paper"
+        for file in [self.last] if paper else [self.best, self.last]:
             if file.exists():
                 return file
+        if paper:
+            raise FastdetError(
+                f"{self.path} holds a run of the paper recipe, but not the {self.last.name} it stands for"
+            )
         raise FastdetError(f"{self.path} is a folder with neither {self.best.name} nor {self.last.name} in it")
+
+    def require_last(self) -> None:
+        """Raises if the run has had a checkpoint to resume from, and it is gone."""
+        if not self.last.exists() and any(file.exists() for file in (self.saved, self.best, self.scores)):
+            raise FastdetError(
+                f"{self.last} is gone, so the run cannot resume. Put it back, or start a new run in another --out"
+                + (f" with --weights {self.best}" if self.best.exists() else "")
+            )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -53,6 +75,13 @@ class RunFolder:
 
     def read_record(self) -> dict[str, Any]:
         return _read_json(self.record, dict)
+
+    def read_images(self) -> dict[str, Any] | None:
+        """None for a run that fastdet 0.1.0 began."""
+        listed = _read_json(self.images, dict) if self.images.exists() else None
+        if listed and not {"train", "validation", "inherited"} <= listed.keys():
+            raise FastdetError(f"{self.images} is not as fastdet wrote it")
+        return listed
 
     def read_scores(self) -> list[dict[str, float]]:
         return _read_json(self.scores, list) if self.scores.exists() else []

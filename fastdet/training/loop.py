@@ -12,25 +12,35 @@ from torch import Tensor
 from fastdet.data import Dataset
 from fastdet.errors import FastdetError
 from fastdet.training import distributed
-from fastdet.training.batches import Batches
+from fastdet.training.batches import Batch, Batches
 from fastdet.training.checkpoint import save_model
 from fastdet.training.folder import RunFolder
+from fastdet.training.images import Seen
 from fastdet.training.reporter import Reporter
 from fastdet.training.trainer import EXPLODED_LOSS, Trainer
 from fastdet.training.validation import validate
 
 _GPU_STEPS_PER_REPORT = 20  # reading a loss makes the host wait for the device
 _MAX_STRIKES = 10
+_HOPELESS_LAST_LOSS = 1e3
 
 
 class Loop:
     """Writes `last`, then validates, then writes `best`, then the score. A resumed run redoes what has no score."""
 
     def __init__(
-        self, trainer: Trainer, batches: Batches, val_set: Dataset, folder: RunFolder, reporter: Reporter, stop: Event
+        self,
+        trainer: Trainer,
+        batches: Batches,
+        val_set: Dataset,
+        folder: RunFolder,
+        reporter: Reporter,
+        stop: Event,
+        seen: Seen,
     ) -> None:
         self.trainer, self.model, self.settings = trainer, trainer.model, trainer.settings
         self.batches, self.val_set, self.folder, self.reporter, self.stop = batches, val_set, folder, reporter, stop
+        self.facts = {"category_ids": batches.dataset.category_ids, **seen.for_header()}
         self.scores = distributed.on_first(folder.read_scores)
         self.saved_at = time.monotonic()
         self.skipped = int(trainer.skipped)
@@ -50,6 +60,8 @@ class Loop:
                 milestone = step == settings.steps or settings.validates_after(step)
                 if milestone or step % report_every == 0:
                     self._report(step, losses)
+                    if milestone:
+                        self._require_sound(step, parts[0])
                     self._checkpoint(step, milestone)
 
     def _report(self, step: int, losses: dict[str, Tensor]) -> None:
@@ -71,6 +83,18 @@ class Loop:
             self.reporter.note(f"Step {step}: {skipped} step(s) skipped so far, for a non-finite loss or gradient.")
             self.skipped = skipped
 
+    def _require_sound(self, step: int, part: Batch) -> None:
+        """A step's loss is that of the weights before it, so those about to be scored need a look of their own."""
+        limit = _HOPELESS_LAST_LOSS if step == self.settings.steps else EXPLODED_LOSS
+        if (loss := self.trainer.loss_of(step, part)) < limit:
+            return
+        other = self.batches[step]  # one bad batch is no divergence
+        if isinstance(other, Exception) or not self.trainer.loss_of(step, other[0].to(self.model.device)) < limit:
+            raise FastdetError(
+                f"training has diverged at step {step}: the loss is {loss:.3g}. These weights were not saved. "
+                f"Start a new run with an --lr below {self.settings.lr:g}"
+            )
+
     def _checkpoint(self, step: int, milestone: bool) -> None:
         wishes = [self.stop.is_set(), time.monotonic() - self.saved_at >= self.settings.save_seconds]
         stop, due = distributed.average(torch.tensor(wishes, dtype=torch.float32, device=self.model.device)).tolist()
@@ -90,13 +114,16 @@ class Loop:
         best = all(score["ap50"] >= earlier["ap50"] for earlier in self.scores)
         if best:
             distributed.on_first(lambda: self._save(self.folder.best, step))
-        self._plot(step, {f"val/{name}": value for name, value in scores.items() if name != "images"})
+        self._plot(
+            step, {f"val/{name}": value for name, value in scores.items() if name not in ("images", "max_detections")}
+        )
         distributed.on_first(lambda: self.folder.add_score(score))
         self.scores.append(score)
         self.reporter.validated(score, best)
 
     def _save(self, path: Path, step: int, state: dict[str, Tensor] | None = None) -> None:
-        save_model(self.model, path, state, step=step, category_ids=self.batches.dataset.category_ids)
+        save_model(self.model, path, state, step=step, **self.facts)
+        self.folder.saved.touch()
 
     def _plot(self, step: int, scalars: dict[str, float]) -> None:
         distributed.on_first(lambda: self.curves.add(step, scalars))

@@ -81,6 +81,7 @@ def make_plan(
         settings = recipes.paper_settings(name, len(dataset))
     else:
         config = config.updated(recipes.quick_options(config))
+        config = config.updated(recipes.fit_detections(config, dataset))
         if not weights or weights.class_names != dataset.class_names:  # heads that are kept keep their priors
             config = _fitted(name, config, dataset, options)
         settings = recipes.quick_settings(config.updated(options), dataset)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastdet import models
 from fastdet.data import Dataset
+from fastdet.evaluation.coco import COCO_CAP, detection_cap
 from fastdet.models import DetectorConfig
 from fastdet.models.cascade_rcnn import CascadeConfig
 from fastdet.training.settings import Settings
@@ -77,6 +78,15 @@ def quick_options(config: DetectorConfig) -> dict[str, Any]:
         samples = {"train_proposals": 300, "test_proposals": 300, "roi_samples": 96, "border_anchors": True}
         return {"frozen_stages": 2, **samples}
     return {"frozen_stages": 4}
+
+
+def fit_detections(config: DetectorConfig, dataset: Dataset) -> dict[str, Any]:
+    """Room for every object of the densest image, at each place where a detector limits its boxes."""
+    cap = detection_cap(max(len(record.labels) for record in dataset.records))
+    needs = {"max_detections": cap, "top_k": 2 * cap, "train_proposals": 2 * cap, "test_proposals": 2 * cap}
+    return {
+        name: max(need, vars(config)[name]) for name, need in needs.items() if name in vars(config) and cap > COCO_CAP
+    }
 
 
 def fit_image_size(config: DetectorConfig, dataset: Dataset) -> dict[str, Any]:

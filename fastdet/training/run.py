@@ -1,8 +1,6 @@
 """Starts or resumes a run."""
 
-import hashlib
-import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
@@ -17,7 +15,8 @@ from fastdet.models import Detector
 from fastdet.training import distributed
 from fastdet.training.batches import Batches
 from fastdet.training.checkpoint import load_model, load_state, saved_step
-from fastdet.training.folder import RunFolder
+from fastdet.training.folder import RUN_FORMAT, RunFolder
+from fastdet.training.images import Seen, as_listed, fingerprint, list_of
 from fastdet.training.interruption import deferred_interrupts
 from fastdet.training.loop import Loop
 from fastdet.training.plan import Plan, make_plan
@@ -38,6 +37,7 @@ def train(
     device: str | None = None,
     reporter: Reporter | None = None,
     origin: Mapping[str, Any] | None = None,
+    inherited: Iterable[str] = (),
 ) -> Detector:
     """Trains the model of that name into the folder `out`, and returns it as the last step left it, in eval mode.
 
@@ -47,6 +47,7 @@ def train(
         weights: A detector to fine-tune. For other classes, only its class predictions start afresh.
         resume: Continues the run in `out`, or starts it if there is none yet.
         origin: JSON facts for the run's record, such as where the data came from.
+        inherited: The digests of the images that `weights` were trained on, which count as this run's too.
     """
     folder, overrides = RunFolder(out), overrides or {}
     if weights and weights.name != model:
@@ -58,7 +59,11 @@ def train(
     with distributed.joined(device) as own_device, ExitStack() as held:
         reporter = reporter if reporter and distributed.rank() == 0 else Reporter()
         record = distributed.on_first(lambda: _open(folder, resume, held))
-        facts = {"data": _fingerprint(train_set, val_set), "fine_tuned": weights is not None}
+        if record:
+            train_set, val_set = _own_sets(folder, record, train_set, val_set, reporter)
+        if resume and not folder.last.exists():
+            reporter.note(f"{folder.path} holds no checkpoint yet, so the run starts at its first step.")
+        facts = {"data": fingerprint(train_set, val_set), "fine_tuned": weights is not None}
         if record:
             plan = _recorded_plan(folder, record, model, recipe, facts).resumed(overrides, len(train_set))
         else:
@@ -69,13 +74,22 @@ def train(
         batches, val_images = Batches(train_set, plan.config, plan.settings), _validation_images(val_set, plan)
         distributed.on_first(lambda: _check_data(train_set, val_set, reporter))  # last of the checks, as it is slowest
         trainer, step = _start(plan, folder, train_set.class_names, weights, own_device)
+        seen = distributed.on_first(lambda: _list_images(folder, not record, train_set, val_set, inherited))
+        if shared := len(seen.trained & seen.validated):
+            reporter.note(f"{shared:,} of the validation images are trained on as well, which flatters their scores.")
         if not record:
-            record = {**asdict(plan), "class_names": train_set.class_names, **facts, "origin": origin or {}}
+            record = {
+                "format": RUN_FORMAT,
+                **asdict(plan),
+                "class_names": train_set.class_names,
+                **facts,
+                "origin": origin or {},
+            }
             distributed.on_first(lambda: write_json(folder.record, record))
         held.enter_context(torch.backends.cudnn.flags(True, benchmark=False, deterministic=True))
         with deferred_interrupts() as stop:
             try:
-                Loop(trainer, batches, val_images, folder, reporter, stop).run(step)
+                Loop(trainer, batches, val_images, folder, reporter, stop, seen).run(step)
             except torch.OutOfMemoryError:
                 raise FastdetError("the device ran out of memory; start again with a larger --accumulate") from None
     return trainer.model.eval()
@@ -87,9 +101,29 @@ def _open(folder: RunFolder, resume: bool, held: ExitStack) -> dict[str, Any] | 
         folder.require_unused()  # before waiting for the lock, and again once no other run can start
     held.enter_context(folder.locked())
     if resume and folder.holds_a_run():
+        folder.require_last()
         return folder.read_record()
     folder.require_unused()
     return None
+
+
+def _own_sets(
+    folder: RunFolder, record: Mapping[str, Any], train_set: Dataset, val_set: Dataset, reporter: Reporter
+) -> tuple[Dataset, Dataset]:
+    """The sets without the images that were added after the run began."""
+    if fingerprint(train_set, val_set) != record.get("data") and (listed := distributed.on_first(folder.read_images)):
+        own = as_listed(listed, train_set, val_set)
+        if fingerprint(*own) == record.get("data"):
+            added = len(train_set) + len(val_set) - sum(map(len, own))
+            reporter.note(f"The run goes on with the images that it began with, and without {added:,} others.")
+            return own
+    return train_set, val_set
+
+
+def _list_images(folder: RunFolder, new: bool, train_set: Dataset, val_set: Dataset, inherited: Iterable[str]) -> Seen:
+    if new or not (listed := folder.read_images()):
+        write_json(folder.images, listed := list_of(train_set, val_set, inherited))
+    return Seen.from_list(listed)
 
 
 def _check_data(train_set: Dataset, val_set: Dataset, reporter: Reporter) -> None:
@@ -133,15 +167,6 @@ def _validation_images(val_set: Dataset, plan: Plan) -> Dataset:
     if plan.settings.validations and all((record.difficult | record.iscrowd).all() for record in val_set.records):
         raise FastdetError("the validation images have no objects: give others, or train with --set validations=0")
     return val_set
-
-
-def _fingerprint(train_set: Dataset, val_set: Dataset) -> dict[str, Any]:
-    """Follows the annotations and the images' names, but not where they lie, so that a run can move."""
-    digest = hashlib.sha256(json.dumps(train_set.class_names).encode())
-    for record in (*train_set.records, *val_set.records):
-        digest.update(json.dumps(record.image.name).encode())
-        digest.update(record.boxes.tobytes() + record.labels.tobytes() + record.iscrowd.tobytes())
-    return {"train_images": len(train_set), "val_images": len(val_set), "sha256": digest.hexdigest()}
 
 
 def _machine(plan: Plan, device: torch.device) -> dict[str, Any]:

@@ -40,7 +40,8 @@ class Trainer:
         self.strikes = torch.zeros((), device=model.device)  # recent diverged steps
         norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d) and layer.training]
         self.statistics = [buffer for norm in norms for buffer in norm.buffers()]
-        self._loss: Any = _Loss(model, settings)
+        self._own_loss = _Loss(model, settings)
+        self._loss: Any = self._own_loss
         self._rehearse = distributed.processes() > 1
         if distributed.processes() > 1:
             self._loss = DistributedDataParallel(self._loss)
@@ -64,6 +65,17 @@ class Trainer:
         self.strikes.add_(torch.where(sound, -_FORGIVEN_PER_GOOD_STEP, 1.0)).clamp_(min=0)
         self.skipped.add_(~applied)
         return {"total": total, **dict(zip(passes[0], terms, strict=True))}
+
+    @torch.no_grad()
+    def loss_of(self, step: int, part: Batch) -> float:
+        """The loss that the weights have as they are. Nothing changes."""
+        before = [buffer.clone() for buffer in self.statistics]
+        torch.manual_seed(seed_for(self.settings.seed, Draw.SAMPLING, step))
+        with torch.autocast(self.model.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            total = torch.stack(list(self._own_loss(part).values())).sum()
+        for buffer, old in zip(self.statistics, before, strict=True):
+            buffer.copy_(old)
+        return float(distributed.average(total))
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors that, with the model's, make up a run's state."""

@@ -1,7 +1,7 @@
 """Running a detector over a data set, and scoring it during a run."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from fastdet.training import distributed
 
 Found = dict[str, Tensor]
 
-_IMAGES_HELD = 8
+_IMAGES_HELD, _PIXELS_HELD = 8, 8_000_000
 
 
 def predict_each(
@@ -21,12 +21,22 @@ def predict_each(
     images: Iterable[Tensor],
     prepare: Callable[[list[Tensor]], list[Tensor]] | None = None,
 ) -> Iterator[tuple[Tensor, Found]]:
-    """Each image, as `prepare` leaves it, with its detections. Only a few are in memory at a time."""
-    remaining = iter(images)
-    while chunk := list(islice(remaining, _IMAGES_HELD)):
+    """Each image, as `prepare` leaves it, with its detections. Only a few, or one large one, are in memory."""
+    for chunk in _chunks(images):
         chunk = prepare(chunk) if prepare else chunk
         for image, found in zip(chunk, predict(chunk), strict=True):
             yield image, {name: column.cpu() for name, column in found.items()}
+
+
+def _chunks(images: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    chunk: list[Tensor] = []
+    for image in images:
+        chunk.append(image)
+        if len(chunk) == _IMAGES_HELD or sum(held[0].numel() for held in chunk) >= _PIXELS_HELD:
+            yield chunk
+            chunk = []
+    if chunk:
+        yield chunk
 
 
 def no_detections(images: int) -> list[Found]:
@@ -37,7 +47,7 @@ def no_detections(images: int) -> list[Found]:
 
 def validate(model: Detector, dataset: Dataset, after_image: Callable[[], None]) -> dict[str, float]:
     """Every process detects in its own share of the images, none twice, and all return the same scores."""
-    processes = distributed.processes()
+    processes, dataset = distributed.processes(), replace(dataset, pixel_range=model.config.pixel_range)
     images = (dataset[index][0] for index in range(distributed.rank(), len(dataset), processes))
     share = []
     for _, found in predict_each(model.predict, images):
@@ -50,4 +60,7 @@ def validate(model: Detector, dataset: Dataset, after_image: Callable[[], None])
 
 def _scores(dataset: Dataset, detections: list[Found]) -> dict[str, float]:
     scores = evaluate(dataset, detections).to_dict()
-    return {"images": len(detections), **{name: scores[name] for name in ("ap50", "ap", "voc07_map", "voc12_map")}}
+    return {
+        "images": len(detections),
+        **{name: scores[name] for name in ("ap50", "ap", "voc07_map", "voc12_map", "max_detections")},
+    }

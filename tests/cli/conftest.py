@@ -3,12 +3,20 @@ from typing import NamedTuple
 import pytest
 
 from fastdet.cli.main import main
+from tests.training import toy
 
 
 class Result(NamedTuple):
     code: int
     out: str
     err: str
+
+
+@pytest.fixture(scope="module")
+def toy_model():
+    with pytest.MonkeyPatch.context() as patch:
+        toy.register(patch.setattr)
+        yield
 
 
 @pytest.fixture

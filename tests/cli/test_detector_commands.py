@@ -12,19 +12,16 @@ from fastdet.cli.progress import ProgressBar
 from fastdet.cli.train_report import TrainingReport
 from fastdet.data import list_images, read_image
 from fastdet.drawing import draw_detections
+from fastdet.errors import FastdetError
 from fastdet.interop.coco import COCO_CLASSES
 from fastdet.loading import category_ids
+from fastdet.training.validation import predict_each
 from tests.training import toy
+
+pytestmark = pytest.mark.usefixtures("toy_model")
 
 TRAIN = ["train", toy.NAME, "--data", "demo", "--subset", 5, "--val-fraction", 0.4, "--steps", 4, "--workers", 0]
 LEARNT = ["--data", "demo", "--split", "train", "--subset", 4]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _toy_model():
-    with pytest.MonkeyPatch.context() as patch:
-        toy.register(patch.setattr)
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +30,7 @@ def learnt():
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory, learnt):
+def run(tmp_path_factory, toy_model, learnt):
     """A detector that knows four images well."""
     folder = tmp_path_factory.mktemp("run")
     overrides = {"steps": 60, "lr": 0.02, "augmentation": "none", "validations": 1}
@@ -149,6 +146,55 @@ def test_an_unreadable_image_fails_detect_but_not_the_other_images(cli, run, lea
     assert {row["file_name"] for row in json.loads((tmp_path / "out/detections.json").read_text())} == {str(good)}
 
 
+@pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("float16", torch.float16)])
+def test_detect_and_eval_run_in_the_dtype_asked_for(cli, run, learnt, tmp_path, monkeypatch, name, dtype):
+    used, optimize = [], toy.Toy.optimize
+    monkeypatch.setattr(toy.Toy, "optimize", lambda model, dtype: used.append(dtype) or optimize(model, dtype))
+    assert cli("detect", run, learnt.records[0].image, "--out", tmp_path, "--dtype", name).code == 0
+    half, full = scores(cli, run, *LEARNT, "--dtype", name), scores(cli, run, *LEARNT)
+    assert used == [dtype, dtype, torch.float32] and half["ap50"] == pytest.approx(full["ap50"], abs=0.1)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), FastdetError("cannot write it")], ids=["ctrl-c", "drawing"])
+def test_the_json_holds_the_images_done_whatever_stops_a_drawing(cli, run, learnt, tmp_path, monkeypatch, error):
+    def write_image(picture, path):
+        sizes.append(len({row["file_name"] for row in json.loads((tmp_path / "detections.json").read_text())}))
+        if len(sizes) == 2:
+            raise error
+
+    sizes = []
+    monkeypatch.setattr("fastdet.data.write_image", write_image)
+    assert cli("detect", run, *(record.image for record in learnt.records), "--out", tmp_path).code != 0
+    done = len({row["file_name"] for row in json.loads((tmp_path / "detections.json").read_text())})
+    assert sizes == list(range(1, done + 1)) and done == (4 if isinstance(error, FastdetError) else 2)
+
+
+@pytest.mark.parametrize("outs", [["found"] * 3, ["."] * 3, ["first", "second", "."]])
+def test_earlier_drawings_are_not_inputs(cli, run, learnt, tmp_path, outs):
+    for record in learnt.records[:2]:
+        shutil.copy(record.image, tmp_path)
+    for out in outs:
+        assert "in 2 images" in cli("detect", run, tmp_path, "--out", tmp_path / out).out
+
+
+def test_files_that_may_be_pictures_are_read_or_named(cli, run, learnt, tmp_path):
+    shutil.copy(learnt.records[0].image, tmp_path)
+    for name in ("phone.HEIC", "raw.dng", "labels.txt"):
+        (tmp_path / name).write_text("no picture")
+    result = cli("detect", run, tmp_path, "--out", tmp_path / "out")
+    assert result.code == 1 and "phone.HEIC" in result.err and "raw.dng" in result.err and "labels" not in result.err
+
+
+def test_large_images_are_held_one_at_a_time():
+    def predict(images):
+        counts.append(len(images))
+        return [{}] * len(images)
+
+    counts, pixel = [], torch.zeros(3, 1, 1, dtype=torch.uint8)
+    list(predict_each(predict, [pixel.expand(3, 3000, 4000)] * 2 + [pixel] * 9))
+    assert counts == [1, 1, 8, 1]
+
+
 def test_only_confident_boxes_are_drawn_whatever_their_classes_are_called():
     boxes = torch.tensor([[10.0, 10, 40, 40], [10, 60, 40, 90]])
     found = {"boxes": boxes, "scores": torch.tensor([0.9, 0.2]), "labels": torch.tensor([0, 0])}
@@ -187,6 +233,8 @@ def test_heatmap_writes_a_picture_for_each_layer(cli, run, learnt, tmp_path):
         ("eval --data demo --detections FILE", "file.txt"),
         ("eval --data demo --detections FILE --fog", "give a checkpoint"),
         ("eval RUN --data demo --iou 2", "IoU"),
+        ("eval RUN --data demo --dtype int8", "--dtype must be one of float32"),
+        ("eval RUN --data demo --format csv", "unknown format"),
         ("eval RUN --data demo --dehaze magic", "no such dehazer"),
         ("eval RUN --data demo --plots FILE", "file.txt"),
         ("detect MISSING demo --out OUT", "short names are"),

@@ -11,7 +11,8 @@ from tests.data.samples import picture, write
 def test_fog_is_the_librarys_and_spares_its_input(cli, tmp_path):
     image = picture(tmp_path / "a.png")
     clear = read_image(image)
-    assert cli("fog", image, "--out", tmp_path, "--seed", 3).code == 0
+    result = cli("fog", image, "--out", tmp_path, "--seed", 3)
+    assert result.code == 0 and "Wrote a.png as a-2.png" in result.out
     assert torch.equal(read_image(image), clear)
     assert torch.equal(read_image(tmp_path / "a-2.png"), Fog(seed=3)(clear, image))
 

@@ -81,7 +81,7 @@ def test_images_kept_elsewhere(tmp_path):
         ("annotations", {"bbox": [1, 2, None, 4]}, "None is not a usable number"),
         ("annotations", {"bbox": [1, 2, 10**400, 4]}, "too large"),
         ("images", {"id": 7}, "an earlier image has the id 7"),
-        ("images", {"width": "wide"}, "image 8: 'wide' is not a usable number"),
+        ("images", {"width": "wide"}, "image number 2: 'wide' is not a usable number"),
         ("categories", {"name": None}, "class name is empty"),
         ("categories", {"name": "a\x1b[2J"}, "control character"),
     ],
@@ -109,3 +109,21 @@ def test_a_bad_entry_is_named_with_the_cause(tmp_path, section, change, cause):
 def test_a_bad_file_is_named_with_the_cause(tmp_path, content, cause):
     with pytest.raises(FastdetError, match=rf"set\.json.*{cause}"):
         open_dataset(write(tmp_path / "set.json", content))
+
+
+def test_cvats_rotation_turns_the_box(tmp_path):
+    content = coco_json(objects=[("cat", [20, 35, 80, 45])])
+    content["annotations"][0]["attributes"] = {"rotation": 90.0}
+    assert open_dataset(write(tmp_path / "set.json", content)).records[0].boxes.tolist() == [[45, 10, 55, 70]]
+
+
+def test_boxes_in_fractions_are_refused(tmp_path):
+    with pytest.raises(FastdetError, match=r"set\.json.*look like fractions"):
+        open_dataset(write(tmp_path / "set.json", coco_json(objects=[("cat", [0.5, 0.25, 1.1, 0.75])])))
+
+
+def test_a_repeated_annotation_counts_once_but_not_one_with_another_mask(tmp_path):
+    content = coco_json(objects=OBJECTS * 3)
+    content["annotations"][-1]["area"] = 55
+    dataset = open_dataset(write(tmp_path / "set.json", content))
+    assert (dataset.records[0].area.tolist(), dataset.notes[-1].amount) == ([400, 600, 55], 3)

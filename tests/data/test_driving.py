@@ -2,7 +2,7 @@
 
 import pytest
 
-from fastdet.data import DataSource, open_dataset
+from fastdet.data import DataSource, open_dataset, open_training_sets
 from tests.data.samples import HEIGHT, WIDTH, ids_of, objects_of, picture, write
 
 BOX = [10, 5, 30, 25]
@@ -10,7 +10,7 @@ RTTS = ["person", "car", "bus", "bicycle", "motorbike"]
 
 
 def labels(*categories):
-    box = dict(zip(("x1", "y1", "x2", "y2"), BOX, strict=True))
+    box = dict(zip(("x1", "y1", "x2", "y2"), [10, 5, 29, 24], strict=True))  # the last pixels inside BOX
     return [*({"category": name, "box2d": box} for name in categories), {"category": "lane", "poly2d": []}]
 
 
@@ -42,6 +42,7 @@ def test_bdd100k_forms_map_to_rtts(tmp_path, file, content, image):
 
 def test_bdd100k_crowds_look_alikes_and_unlabelled_frames(tmp_path):
     objects = labels("car", "car", "other vehicle")
+    objects[2]["box2d"] = objects[2]["box2d"] | {"x1": 0}
     objects[1]["attributes"] = {"crowd": True}
     frames = [{"name": "a.jpg", "labels": objects}, {"name": "b.jpg", "labels": None}, {"name": "c.jpg"}]
     dataset = open_dataset(write(tmp_path / "frames.json", frames))
@@ -75,3 +76,27 @@ def test_foggy_cityscapes_has_a_split_for_each_density(cityscapes):
     assert DataSource(cityscapes).splits == ["val", "val_foggy", "val_foggy_0.01", "val_foggy_0.02"]
     assert ids_of(open_dataset(cityscapes, "val_foggy_0.02")) == ["ulm_01_leftImg8bit_foggy_beta_0.02"]
     assert len(open_dataset(cityscapes, "val_foggy")) == len(open_dataset(cityscapes, "val")) == 2
+
+
+@pytest.mark.parametrize(
+    ("rename", "names", "objects"),
+    [
+        ({"car": "vehicle"}, ["person", "vehicle", *RTTS[2:]], ["person", "vehicle", "motorbike"]),
+        ({"motorcycle": "bicycle"}, RTTS[:4], ["person", "car", "bicycle"]),
+        ({"truck": "car"}, RTTS, ["person", "car", "car", "motorbike"]),
+    ],
+)
+def test_renaming_a_class_of_cityscapes_changes_no_other(cityscapes, rename, names, objects):
+    dataset = open_dataset(cityscapes, "val", rename=rename)
+    assert (dataset.class_names, [name for name, _ in objects_of(dataset)]) == (names, objects)
+
+
+@pytest.mark.parametrize("videos", [1, 2, 20])
+def test_whole_clips_are_held_out_or_else_the_end_of_the_only_one(tmp_path, videos):
+    frames = [{"name": f"{v}-{n}.jpg", "videoName": str(v), "labels": NEW} for v in range(videos) for n in range(10)]
+    train, val = open_training_sets(write(tmp_path / "frames.json", frames))
+    if videos == 1:
+        assert ids_of(val) == ["0-9"] and "of one clip" in val.notes[-1].reason
+    else:
+        assert {record.clip for record in train.records}.isdisjoint(record.clip for record in val.records)
+        assert len(val) == max(videos, 10)

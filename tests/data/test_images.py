@@ -46,7 +46,7 @@ def test_every_mode_becomes_three_channels_in_range(tmp_path, name, image, expec
     assert pixels[:, 2, 3].tolist() == pytest.approx(expected, abs=2)
 
 
-@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp", "avif"])
 def test_boxes_and_pixels_agree_under_exif_rotation(tmp_path, suffix):
     rotated(tmp_path / f"a.{suffix}")
     write(tmp_path / "a.txt", "0 0.75 0.5 0.5 1")
@@ -103,10 +103,10 @@ def test_writing_round_trips_and_never_replaces_a_file(tmp_path):
     assert torch.equal(read_image(tmp_path / "new/a.png"), image)
 
 
-def test_inputs_are_listed_once_from_files_folders_and_patterns(tmp_path):
+def test_inputs_are_listed_once_from_files_and_folders(tmp_path):
     a, b = picture(tmp_path / "a.JPG"), picture(tmp_path / "[sub]/b.png")
     write(tmp_path / "Thumbs.db", "x")
-    assert list_images([tmp_path, a, tmp_path / "*.JPG", b.parent]) == [a, b]
+    assert list_images([tmp_path, a, b.parent]) == [a, b]
     with pytest.raises(FastdetError, match="no such image or folder"):
         list_images([tmp_path / "gone.jpg"])
 
@@ -116,3 +116,38 @@ def test_outputs_are_distinct_and_never_an_existing_file(tmp_path):
     names = [path.name for path in output_paths(inputs, tmp_path)]
     assert names == ["a-2.jpg", "a-3.jpg", "A-4.jpg", "a-2-2.jpg", "b.png", "b-2.png"]
     assert free_path(write(tmp_path / "r.json", "[]")).name == "r-2.json"
+
+
+@pytest.mark.parametrize(("low", "high", "kind"), [(0, 4095, "u2"), (7400, 7800, "u2"), (-20.0, 45.5, "f4")])
+def test_the_range_in_use_fills_8_bits_whatever_a_dead_pixel_holds(tmp_path, low, high, kind):
+    values = np.linspace(low, high, 4096).astype(kind).reshape(64, 64)
+    values[9, 9], values[8, 8] = 0 if kind == "u2" else np.nan, 65535
+    Image.fromarray(values).save(tmp_path / "a.tif")
+    pixels = read_image(tmp_path / "a.tif")[0]
+    assert (len(pixels.unique()), pixels[32, 0].item()) == (256, pytest.approx(128, abs=1))
+
+
+def test_16_bit_colour_keeps_its_low_bytes_and_older_models_keep_the_full_range(tmp_path):
+    def chunk(kind, content):
+        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+    rows = zlib.compress(b"\0" + np.repeat(np.arange(256) * 16, 3).astype(">u2").tobytes())
+    chunks = chunk(b"IHDR", struct.pack(">IIBBBBB", 256, 1, 16, 2, 0, 0, 0)), chunk(b"IDAT", rows), chunk(b"IEND", b"")
+    file = write(tmp_path / "a.png", b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
+    assert read_image(file)[1, 0].tolist() == list(range(256))
+    assert read_image(file, "full").max() == 15
+
+
+@pytest.mark.parametrize("mode", ["L", "I;16", "RGB"])
+def test_an_uncompressed_tiff_is_turned_upright(tmp_path, mode):
+    image = Image.new(mode, (40, 80))
+    image.paste(Image.new(mode, (40, 40), "white" if mode == "RGB" else 255))
+    image.save(tmp_path / "a.tif", tiffinfo={274: 6})
+    pixels = read_image(tmp_path / "a.tif")
+    assert pixels.shape == (3, 40, 80) and pixels[:, :, 40:].min() == 255 and pixels[:, :, :40].max() == 0
+
+
+@pytest.mark.parametrize("suffix", ["avif", "jp2"])
+def test_newer_formats_are_images_of_a_set(tmp_path, suffix):
+    picture(tmp_path / f"a.{suffix}")
+    assert open_dataset(write(tmp_path / "a.xml", voc_xml()))[0][0].shape == (3, 40, 80)

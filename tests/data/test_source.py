@@ -87,7 +87,7 @@ def test_a_path_that_is_not_one_set_is_explained(tmp_path):
     with pytest.raises(FastdetError, match="no such file or folder"):
         open_dataset(tmp_path / "gone")
     write(tmp_path / "notes.txt", "hello")
-    with pytest.raises(FastdetError, match="found no PASCAL VOC"):
+    with pytest.raises(FastdetError, match="found no annotations in these formats"):
         open_dataset(tmp_path)
     voc_folder(tmp_path / "one")
     voc_folder(tmp_path / "two")
@@ -112,3 +112,9 @@ def test_the_demo_set_has_bright_shapes_where_its_boxes_are(tmp_path, monkeypatc
         for x1, y1, x2, y2 in target["boxes"].long().tolist():
             assert image[:, (y1 + y2) // 2, (x1 + x2) // 2].min() > 120
     assert open_dataset(voc_folder(tmp_path / "demo").name).class_names == ["cat", "dog"]
+
+
+def test_roboflows_copies_of_one_photograph_stay_on_one_side(tmp_path):
+    names = [f"{photo}_jpg.rf.{copy}.jpg" for photo in range(20) for copy in "abc"]
+    _, val = open_training_sets(write(tmp_path / "set.json", coco_json(names)))
+    assert (len(val), len({record.image.name.split("_")[0] for record in val.records})) == (6, 2)

@@ -17,6 +17,8 @@ VARIANTS = {
     "utf-16": CLEAN.encode("utf-16"),
     "blank line before the declaration": '\n<?xml version="1.0"?>' + CLEAN,
     "tags in capitals": CLEAN.replace("xmin", "XMin").replace("object", "OBJECT").replace("annotation", "Annotation"),
+    "gb2312": ('<?xml version="1.0" encoding="gb2312"?>' + CLEAN.replace("a.jpg", "猫.jpg")).encode("gb2312"),
+    "comment": CLEAN.replace(">cat<", "><!-- checked -->cat<"),
     "namespace": CLEAN.replace("<annotation>", '<annotation xmlns="urn:labels">'),
     "number spellings": CLEAN.replace(">10<", ">1.0e1<").replace(">30<", ">+030<").replace(">25<", ">25,0<"),
     "parts": CLEAN.replace("<object>", f"<object>{PART}"),
@@ -49,9 +51,9 @@ def test_fractions_difficult_and_empty_files(tmp_path):
         (CLEAN.replace(">70<", ">nan<"), "'nan' is not a usable number"),
         (CLEAN.replace(">70<", ">1,070<"), "'1,070' is ambiguous"),
         (CLEAN.replace(">cat<", "> <"), "class name is empty"),
-        (CLEAN.replace("cat", "caté").encode("latin-1"), "not well-formed"),
+        (CLEAN.replace("cat", "caté").encode("latin-1"), "not UTF-8"),
         ('<!DOCTYPE a [<!ENTITY x "xx"><!ENTITY y "&x;&x;">]><annotation>&y;</annotation>', "XML entities"),
-        ("<annotations><image/></annotations>", "not a PASCAL VOC annotation"),
+        ("<notes><item><bndbox/></item></notes>", "not a PASCAL VOC annotation"),
     ],
 )
 def test_a_bad_file_is_named_with_the_cause(tmp_path, xml, cause):
@@ -139,3 +141,8 @@ def test_exports_with_a_folder_for_each_split(tmp_path, xml, image):
 def test_one_file_needs_no_split(tmp_path):
     dataset = open_dataset(voc_folder(tmp_path, ["a", "b"]) / "Annotations/b.xml")
     assert (ids_of(dataset), objects_of(dataset), dataset.notes) == (["b"], OBJECTS, [])
+
+
+def test_a_listed_id_in_a_folder_never_means_its_namesake(tmp_path):
+    with pytest.raises(FastdetError, match="'camB/a' has no XML file"):
+        open_dataset(voc_folder(tmp_path, val=["camB/a"]), "val")

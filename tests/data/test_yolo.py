@@ -37,6 +37,14 @@ LAYOUTS = {
         {"pets.names": NAMES, "train.txt": "./train2/JPEGImages/a.jpg", "val.txt": "val2\\JPEGImages\\a.jpg"},
     ),
     "no configuration": ("images/{}/a.jpg", "labels/{}/a.txt", {"labels/classes.txt": NAMES}),
+    "a list of files": (
+        "images/{}/a.jpg",
+        "labels/{}/a.txt",
+        {
+            "data.yaml": "train: [images/train/a.jpg]\nval: val.txt\nnames: [cat, dog]",
+            "val.txt": "# val\n./images/val/a.jpg",
+        },
+    ),
     "roboflow darknet": ("{}/a.jpg", "{}/a.txt", {"train/_darknet.labels": NAMES, "val/_darknet.labels": NAMES}),
 }
 
@@ -80,6 +88,11 @@ def test_labels_exported_without_their_images(tmp_path, train):
         "\ufeff\r\n" + YOLO.replace("\n", " \r\n\r\n"),
         YOLO.replace("\n", "\r").replace(" ", "\t"),
         YOLO.replace(".", ","),
+        YOLO.replace("\n", " 0.93\n"),
+        YOLO.replace("\n", " 17\n"),
+        YOLO.replace("\n", " 0.93 17\n"),
+        YOLO.replace("\n", " 0.3 0.4 2 0 0 0\n"),
+        "# checked\n" + YOLO,
         "0.0 .25 3.75e-1 +0.25 0.50\n1.0e+00 0.6875 0.5 0.375 0.5",
         "0 0.125 0.125 0.375 0.2 0.2 0.625\n1 0.5 0.25 0.875 0.25 0.875 0.75 0.5 0.75",
     ],
@@ -98,7 +111,7 @@ def test_an_empty_or_missing_label_file_is_an_image_with_no_objects(tmp_path):
     write(tmp_path / "orphan.txt", YOLO)
     summary = summarize(open_dataset(tmp_path))
     assert (summary.images, summary.empty_images) == (2, 2)
-    assert [file.name for remark in summary.remarks for file in remark.files] == ["b.jpg", "orphan.txt"]
+    assert [file.name for remark in summary.remarks for file in remark.files] == ["orphan.txt", "b.jpg"]
 
 
 @pytest.mark.parametrize(
@@ -108,7 +121,7 @@ def test_an_empty_or_missing_label_file_is_an_image_with_no_objects(tmp_path):
         ("2 0.5 0.5 0.1 0.1", "class 2 is past the 2 class names"),
         ("-1 0.5 0.5 0.1 0.1", "not a whole number"),
         ("cat 0.5 0.5 0.1 0.1", "'cat' is not a usable number"),
-        ("0 0.5 0.5 0.1 0.1 0.9", "got 6 values"),
+        ("0 0.5 0.5 0.1", "got 4 values"),
         ("0 0.5 nan 0.1 0.1", "'nan' is not a usable number"),
     ],
 )
@@ -133,3 +146,30 @@ def test_a_yaml_bomb_is_refused_without_expanding_it(tmp_path):
     levels = "".join(f"l{i + 1}: &l{i + 1} [{', '.join([f'*l{i}'] * 9)}]\n" for i in range(20))
     with pytest.raises(FastdetError, match=r"data\.yaml.*not text"):
         open_dataset(write(tmp_path / "data.yaml", f"l0: &l0 x\n{levels}names: *l20\ntrain: ."))
+
+
+def test_a_box_with_keypoints_is_never_read_as_a_polygon(tmp_path):
+    with pytest.raises(FastdetError, match=r"a\.txt.*polygons, or boxes followed by keypoints"):
+        open_dataset(flat_set(tmp_path, "0 .5 .5 .2 .25 .45 .45 1 0 0 0"))
+    for setting, box in (("kpt_shape: [2, 3]", [32, 15, 48, 25]), ("task: segment", [0, 0, 80, 20])):
+        write(tmp_path / "data.yaml", f"train: .\nnames: [cat]\n{setting}")
+        assert objects_of(open_dataset(tmp_path)) == [("cat", box)]
+
+
+def test_a_repeated_row_is_one_box(tmp_path):
+    dataset = open_dataset(flat_set(tmp_path, YOLO * 2))
+    assert objects_of(dataset) == OBJECTS and "the same as an earlier one" in dataset.notes[0].reason
+
+
+def test_label_studios_export(tmp_path):
+    picture(tmp_path / "images/a.jpg")
+    write(tmp_path / "labels/a.txt", YOLO)
+    write(tmp_path / "classes.txt", NAMES)
+    write(tmp_path / "notes.json", {"categories": [{"id": 0, "name": "cat"}, {"id": 1, "name": "dog"}], "info": {}})
+    assert objects_of(open_dataset(tmp_path)) == OBJECTS
+
+
+def test_a_configuration_with_a_count_and_no_names(tmp_path):
+    (flat_set(tmp_path, YOLO) / "classes.txt").unlink()
+    file = write(tmp_path / "pets.yaml", "train: .\nnc: 3")
+    assert open_dataset(file).class_names == open_dataset(tmp_path).class_names == ["0", "1", "2"]

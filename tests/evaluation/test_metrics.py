@@ -6,10 +6,10 @@ import torch
 
 from fastdet.data import open_dataset
 from fastdet.errors import FastdetError
-from fastdet.evaluation import evaluate, read_results
+from fastdet.evaluation import evaluate, evaluation_table, read_results
 from tests.data.samples import OBJECTS, coco_json, write
 
-pytest.importorskip("pycocotools")
+pytest.importorskip("faster_coco_eval")
 
 CAT, DOG = (box for _, box in OBJECTS)
 
@@ -118,10 +118,10 @@ def test_a_models_classes_are_matched_by_name_and_missing_ones_score_zero(make):
     assert ([row.voc12_ap for row in result.classes], result.unknown_classes) == ([0, 1], ["cat"])
 
 
-def test_voc_figures_need_no_pycocotools(make, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pycocotools.cocoeval", None)
+def test_voc_figures_need_no_coco_evaluator(make, monkeypatch):
+    monkeypatch.setitem(sys.modules, "faster_coco_eval", None)
     assert headline(evaluate(make(coco_json()), [found([CAT])], coco=False)) == (None, None, 0.5, 0.5)
-    with pytest.raises(FastdetError, match="pip install pycocotools"):
+    with pytest.raises(FastdetError, match="pip install faster-coco-eval"):
         evaluate(make(coco_json()), [found([CAT])])
 
 
@@ -138,3 +138,11 @@ def test_voc_figures_need_no_pycocotools(make, monkeypatch):
 def test_bad_arguments_are_explained(make, detections, iou, message):
     with pytest.raises(FastdetError, match=message):
         evaluate(make(coco_json()), detections, iou)
+
+
+@pytest.mark.parametrize(("objects", "cap"), [(100, 100), (300, 500)])
+def test_perfect_detections_of_a_dense_scene_score_one(make, objects, cap):
+    boxes = [[x, y, x + 2, y + 2] for x in range(0, 60, 2) for y in range(0, 20, 2)][:objects]
+    result = evaluate(make(coco_json(objects=[("cat", box) for box in boxes])), [found(boxes)])
+    assert (headline(result), result.to_dict()["max_detections"]) == (pytest.approx((1, 1, 1, 1)), cap)
+    assert ("up to 500 detections" in evaluation_table(result).caption.plain) == (cap != 100)

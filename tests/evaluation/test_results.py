@@ -6,7 +6,7 @@ import torch
 from fastdet.data import open_dataset
 from fastdet.errors import FastdetError
 from fastdet.evaluation import coco_results, read_results
-from tests.data.samples import coco_json, voc_folder, write
+from tests.data.samples import coco_json, picture, voc_folder, write
 
 FOUND = {
     "boxes": torch.tensor([[40.0, 10, 70, 30]] * 2),
@@ -46,7 +46,7 @@ def test_without_a_set_ids_come_from_the_names():
 
 def test_results_written_without_a_set_score_on_any_by_name(tmp_path, labels_read):
     dataset = open_dataset(voc_folder(tmp_path, "abc", val="ab"), "val")
-    rows = coco_results([FOUND] * 2, [Path("foggy/b.png"), Path("foggy/c.png")], MODEL_CLASSES)
+    rows = coco_results([FOUND] * 2, [Path("b.png"), tmp_path / "JPEGImages/c.jpg"], MODEL_CLASSES)
     assert labels_read(rows, dataset) == [[], [1]]
 
 
@@ -87,3 +87,20 @@ def test_images_and_classes_that_were_not_selected_are_skipped(tmp_path, labels_
 def test_bad_results_are_named_with_the_cause(tmp_path, labels_read, rows, cause):
     with pytest.raises(FastdetError, match=rf"found\.json.*{cause}"):
         labels_read(rows, open_dataset(write(tmp_path / "set.json", coco_json())))
+
+
+@pytest.mark.parametrize(
+    ("name", "credited"),
+    [
+        ("/old/day/JPEGImages/a.jpg", True),
+        ("copy/a.jpg", True),
+        ("/old/night/JPEGImages/a.jpg", False),
+        ("gone/a.jpg", False),
+        ("night/a.jpg", False),
+    ],
+)
+def test_a_namesake_in_another_folder_is_not_credited(tmp_path, monkeypatch, labels_read, name, credited):
+    monkeypatch.chdir(tmp_path)
+    picture(tmp_path / "copy/a.jpg"), picture(tmp_path / "night/a.jpg", colour="black")
+    rows = [ROW | {"file_name": file, "category_id": 1} for file in (name, "b.jpg")]
+    assert labels_read(rows, open_dataset(voc_folder(tmp_path / "day", "ab"))) == [[1] * credited, [1]]

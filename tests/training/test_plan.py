@@ -108,3 +108,13 @@ def test_fine_tuning_on_other_classes_replaces_only_the_head(names):
     old, new = weights.state_dict(), plan(toy.NAME, weights=weights).build(classes, weights).state_dict()
     changed = {key.split(".")[0] for key in old if not torch.equal(old[key], new[key])}
     assert changed == {"head"}
+
+
+@pytest.mark.parametrize(("name", "limit"), [("ssd300", "top_k"), ("hr-cascade-rcnn-w18", "test_proposals")])
+def test_the_quick_recipe_has_room_for_the_densest_image(name, limit):
+    dataset = toy.sets(2)[0]
+    first, rows = dataset.records[0], [0] * 5000
+    dense = replace(first, **{key: getattr(first, key)[rows] for key in ("boxes", "labels", "difficult", "iscrowd")})
+    config = plan(name, dataset=replace(dataset, records=[dense, dataset.records[1]])).config
+    assert getattr(config, limit) >= config.max_detections == 7500
+    assert plan(name, dataset=dataset).config.max_detections == models.configure(name).max_detections

@@ -6,6 +6,8 @@ import json
 import os
 import resource
 import signal
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -14,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import fastdet
 from fastdet.errors import FastdetError
-from fastdet.training import validation
+from fastdet.training import interruption, validation
 from fastdet.training.checkpoint import saved_step
 from tests.training import toy
 
@@ -54,7 +56,8 @@ def test_a_signal_saves_the_step_and_resuming_needs_no_settings(tmp_path, number
     assert resumed(tmp_path / "run") == toy.outcome(tmp_path / "unbroken")
 
 
-def test_a_second_ctrl_c_stops_at_once_and_the_curves_show_each_step_once(tmp_path, unbroken):
+def test_a_second_ctrl_c_stops_at_once_and_the_curves_show_each_step_once(tmp_path, monkeypatch, unbroken):
+    monkeypatch.setattr(interruption, "_ECHO_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         toy.train(tmp_path / "run", reporter=signalled_at(5, times=2))
     assert saved_step(tmp_path / "run/last.safetensors") == 3
@@ -82,7 +85,9 @@ def test_an_interrupted_validation_is_redone(tmp_path, monkeypatch, unbroken):
     assert resumed(tmp_path / "run") == unbroken
 
 
-@pytest.mark.parametrize("write", range(6))  # the record, then last, best and the scores, then last and the next
+@pytest.mark.parametrize(
+    "write", range(7)
+)  # the images and the record, then last, best and the scores, then last and the next
 def test_a_full_disk_at_any_write_loses_nothing(tmp_path, monkeypatch, unbroken, write):
     def fsync(descriptor):
         if next(writes) >= write:
@@ -121,7 +126,7 @@ def train_until(folder, data, threads, fault, count):
         raise SystemExit(error.errno) from None
 
 
-@pytest.mark.parametrize(("fault", "count"), [*(("kill", write) for write in (0, 1, 2, 4, 5, 7, 9)), ("full", 5)])
+@pytest.mark.parametrize(("fault", "count"), [*(("kill", write) for write in (0, 1, 3, 5, 6, 8, 10)), ("full", 5)])
 def test_a_process_that_dies_while_writing_resumes_exactly(tmp_path, processes, unbroken, fault, count):
     arguments = tmp_path / "run", toy.sets(), torch.get_num_threads(), fault, count
     process = processes.Process(target=train_until, args=arguments)
@@ -151,3 +156,31 @@ def test_resuming_refuses_whatever_would_make_it_another_run(tmp_path, unbroken)
         with pytest.raises(FastdetError, match=r"run\.json"):
             toy.train(folder, resume=True)
     assert toy.outcome(folder) == unbroken
+
+
+def train_until_the_group_is_signalled(folder, data):
+    def as_timeout_does():
+        os.kill(os.getpid(), signal.SIGTERM)
+        os.killpg(0, signal.SIGTERM)
+        time.sleep(0.2)  # for a worker that would die of it
+
+    os.setsid()
+    toy.register()
+    with suppress(KeyboardInterrupt):
+        toy.train(folder, data, overrides={"workers": 1}, reporter=toy.At(2, as_timeout_does))
+
+
+def test_sigterm_to_the_loaders_workers_too_saves_the_step(tmp_path, processes):
+    process = processes.Process(target=train_until_the_group_is_signalled, args=(tmp_path, toy.sets()))
+    process.start()
+    process.join()
+    assert (process.exitcode, saved_step(tmp_path / "last.safetensors")) == (0, 2)
+
+
+@pytest.mark.parametrize("step", [2, 4])  # before and after the first validation
+def test_a_run_that_has_lost_its_last_checkpoint_does_not_start_again(tmp_path, step):
+    with pytest.raises(KeyboardInterrupt):
+        toy.train(tmp_path, reporter=signalled_at(step))
+    (tmp_path / "last.safetensors").unlink()
+    with pytest.raises(FastdetError, match=r"last\.safetensors is gone"):
+        toy.train(tmp_path, resume=True)

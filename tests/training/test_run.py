@@ -80,7 +80,7 @@ def test_one_bad_batch_is_skipped_and_reported(tmp_path, monkeypatch):
         def note(self, text):
             notes.append(text)
 
-    notes, factors, loss = [], iter([1, math.nan, 1, 1, 1, 1]), toy.Toy.loss
+    notes, factors, loss = [], iter([1, math.nan, *[1] * 6]), toy.Toy.loss
     monkeypatch.setattr(toy.Toy, "loss", lambda *a, **k: {"all": sum(loss(*a, **k).values()) * next(factors)})
     toy.train(tmp_path, reporter=Notes())
     assert len(notes) == 1 and notes[0].startswith("Step 2: 1 step(s) skipped")
@@ -105,3 +105,15 @@ def test_a_truncated_image_is_named_before_the_first_step_and_the_folder_stays_f
     with pytest.raises(FastdetError, match=r"cut\.jpg"):
         toy.train(tmp_path / "run", (train_set, replace(val_set, records=[replace(val_set.records[0], image=cut)])))
     assert not folder.RunFolder(tmp_path / "run").holds_a_run()
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_run_that_diverges_in_its_last_steps_says_so(tmp_path, steps):
+    with pytest.raises(FastdetError, match="diverged"):
+        toy.train(tmp_path, overrides={"lr": 1e6, "steps": steps})
+    assert not list(tmp_path.glob("*.safetensors"))
+
+
+def test_a_papers_run_stands_for_its_last_checkpoint(tmp_path):
+    toy.train(tmp_path, recipe="paper", overrides={"steps": 2, "batch_size": 2, "validations": 1})
+    assert folder.RunFolder(tmp_path).checkpoint().name == "last.safetensors"

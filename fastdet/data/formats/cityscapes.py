@@ -6,33 +6,39 @@ from functools import partial
 from pathlib import Path
 
 from fastdet.data.dataset import Dataset
-from fastdet.data.folders import Folders
+from fastdet.data.finding import Finder
+from fastdet.data.folders import Folders, split_kind
+from fastdet.data.formats.base import Collector, Frame, Object, enclosing_box
+from fastdet.data.formats.layouts import WHOLE, Layout
 from fastdet.data.images import IMAGE_SUFFIXES
-from fastdet.data.parsing import enclosing_box, parse_flag, parse_name, parse_number, parse_size, read_json, reading
-from fastdet.data.readers.base import WHOLE, Collector, Layout, Object
+from fastdet.data.parsing import parse_flag, parse_name, parse_number, parse_size, read_json, reading
 
 _CLASSES = ("person", "rider", "car", "truck", "bus", "train", "motorcycle", "bicycle")
 _POLYGONS = "_gtFine_polygons.json"
 _IMAGE = re.compile(r"(?P<scene>.+)_leftImg8bit(_foggy_beta_(?P<beta>[\d.]+))?")
 _CLEAR = ""
 
+is_own = re.compile(rb'"imgheight"\s*:').search
 
-def find(path: Path, folders: Folders) -> Layout | None:
+
+def find(path: Path, folders: Finder) -> Layout | None:
     single = path.is_file() and path.name.endswith(_POLYGONS)
     inside = next((top for top in [path, *path.parents[2:3]] if top.name == "gtFine" and (single or top == path)), None)
     if not (truth := inside or _folder(path, "gtFine", folders)):
         return None
     splits = {}
-    for folder in [path.parents[1]] if single else folders.split_folders(truth):
+    for folder in [path.parents[1]] if single else [f for f in folders.subfolders(truth) if split_kind(f.name)]:
         files = [path] if single else [f for f in folders.files(folder, {".json"}, 1) if f.name.endswith(_POLYGONS)]
         images = _images(truth, folder.name, folders)
         betas = sorted(images.keys() - {_CLEAR})
         choices = {"": betas if betas and _CLEAR not in images else [_CLEAR]}
         if betas and not single:
             choices |= {"_foggy": betas} | {f"_foggy_{beta}": [beta] for beta in betas}
-        for suffix, chosen in choices.items():
-            splits[WHOLE if single else folder.name + suffix] = partial(_read, files, {b: images[b] for b in chosen})
-    return Layout(splits, default_classes=["rtts"]) if splits else None
+        for suffix, chosen in choices.items() if files else ():
+            splits[WHOLE if single else folder.name + suffix] = partial(
+                _read, files, {b: images[b] for b in chosen}, folders
+            )
+    return Layout(splits, rtts_by_default=True) if splits else None
 
 
 def _folder(root: Path, name: str, folders: Folders) -> Path | None:
@@ -41,7 +47,7 @@ def _folder(root: Path, name: str, folders: Folders) -> Path | None:
     return next(filter(None, (folders.child(top, name) for top in [root, *archives])), None)
 
 
-def _images(truth: Path, split: str, folders: Folders) -> dict[str, dict[str, Path]]:
+def _images(truth: Path, split: str, folders: Finder) -> dict[str, dict[str, Path]]:
     """Each scene's image, by fog density."""
     root = truth.parents[1] if "_trainval" in truth.parent.name else truth.parent
     foggy = _folder(root, "leftImg8bit_foggy", folders) or _folder(root, "leftImg8bit_foggyDBF", folders)
@@ -54,16 +60,16 @@ def _images(truth: Path, split: str, folders: Folders) -> dict[str, dict[str, Pa
     return images
 
 
-def _read(files: list[Path], images: dict[str, dict[str, Path]]) -> Dataset:
-    collector = Collector()
+def _read(files: list[Path], images: dict[str, dict[str, Path]], finder: Finder) -> Dataset:
+    frames = []
     for file in files:
         scene = file.name.removesuffix(_POLYGONS)
         size, objects = _parse(file)
         for beta, by_scene in images.items():
             name = f"{scene}_leftImg8bit" + (f"_foggy_beta_{beta}" if beta else "")
             usual = file.parents[3].joinpath("leftImg8bit_foggy" if beta else "leftImg8bit", *file.parts[-3:-1])
-            collector.add(name, by_scene.get(scene, usual / f"{name}.png"), file, size, objects)
-    return collector.dataset("Cityscapes", _CLASSES)
+            frames.append(Frame(name, by_scene.get(scene, usual / f"{name}.png"), file, size, objects, clip=scene))
+    return Collector("Cityscapes", finder).dataset(frames, _CLASSES)
 
 
 def _parse(file: Path) -> tuple[tuple[int, int] | None, list[Object]]:
@@ -72,7 +78,7 @@ def _parse(file: Path) -> tuple[tuple[int, int] | None, list[Object]]:
         for entry in content["objects"]:
             name = parse_name(entry["label"]).lower()
             if name.removesuffix("group") in _CLASSES and entry["polygon"] and not parse_flag(entry.get("deleted")):
-                xs, ys = ([parse_number(value) for value in axis] for axis in zip(*entry["polygon"], strict=True))
+                box = enclosing_box([*map(parse_number, point)] for point in entry["polygon"])
                 label = _CLASSES.index(name.removesuffix("group"))
-                objects.append(Object(enclosing_box(xs, ys), label, iscrowd=name.endswith("group")))
+                objects.append(Object(box, label, iscrowd=name.endswith("group")))
         return parse_size(content.get("imgHeight"), content.get("imgWidth")), objects

@@ -1,0 +1,66 @@
+"""Which images a run trains and validates on. Its folder lists them, and its checkpoints hold their digests."""
+
+import hashlib
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from fastdet.data import Dataset
+from fastdet.data.identity import DIGEST_LENGTH, digests
+
+
+class Seen(NamedTuple):
+    """The digests of the images that shaped a checkpoint's weights, and of those that chose among checkpoints."""
+
+    trained: frozenset[str]
+    validated: frozenset[str]
+
+    @classmethod
+    def from_list(cls, listed: Mapping[str, Any]) -> "Seen":
+        trained, validated = (frozenset(digest for digest, _ in listed[side]) for side in ("train", "validation"))
+        return cls(trained | frozenset(listed["inherited"]), validated)
+
+    @classmethod
+    def from_header(cls, header: Mapping[str, Any]) -> "Seen":
+        texts = header["trained_on"], header["validated_on"]
+        return cls(*(frozenset(re.findall("." * DIGEST_LENGTH, text)) for text in texts))
+
+    def for_header(self) -> dict[str, str]:
+        return {"trained_on": "".join(sorted(self.trained)), "validated_on": "".join(sorted(self.validated))}
+
+
+def list_of(train_set: Dataset, val_set: Dataset, inherited: Iterable[str] = ()) -> dict[str, Any]:
+    """The content of `images.json`."""
+    sides = {"train": train_set, "validation": val_set}
+    listed = {
+        side: [[digest, str(record.image)] for digest, record in zip(digests(dataset), dataset.records, strict=True)]
+        for side, dataset in sides.items()
+    }
+    skipped = {str(image): problem for dataset in sides.values() for image, problem in dataset.bad_images.items()}
+    return {**listed, "skipped": skipped, "inherited": sorted(inherited)}
+
+
+def as_listed(listed: Mapping[str, Any], train_set: Dataset, val_set: Dataset) -> tuple[Dataset, Dataset]:
+    """The run's own two sets, as far as these hold their images, whatever has been added to them."""
+    pool = defaultdict(list)
+    for dataset in (train_set, val_set):
+        for digest, record in zip(digests(dataset), dataset.records, strict=True):
+            pool[digest, record.image.name].append(record)
+
+    def recorded(side: str, dataset: Dataset) -> Dataset:
+        twins = (pool[digest, path.rpartition("/")[2]] for digest, path in listed[side])
+        return replace(dataset, records=[records.pop(0) for records in twins if records])
+
+    return recorded("train", train_set), recorded("validation", val_set)
+
+
+def fingerprint(train_set: Dataset, val_set: Dataset) -> dict[str, Any]:
+    """Follows the annotations and the images' names, but not where they lie, so that a run can move."""
+    digest = hashlib.sha256(json.dumps(train_set.class_names).encode())
+    for record in (*train_set.records, *val_set.records):
+        digest.update(json.dumps(record.image.name).encode())
+        digest.update(record.boxes.tobytes() + record.labels.tobytes() + record.iscrowd.tobytes())
+    return {"train_images": len(train_set), "val_images": len(val_set), "sha256": digest.hexdigest()}
