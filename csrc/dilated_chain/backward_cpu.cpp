@@ -123,7 +123,7 @@ void finish_panel(const Backward& p, const Partials<M>& partials, int channel, M
     }
   }
   for (int c = channel; c < channel + count; ++c) {
-    finish_norms(p, c, correction, true, [&](int head) {
+    finish_norms(p, c, correction, [&](int head) {
       NormSums sums{};
       for (int share = 0; share < partials.shares; ++share) {
         const NormSums& part = *partials.norms_at(share, head, c);

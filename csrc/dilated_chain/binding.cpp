@@ -86,6 +86,21 @@ class Chain {
             layers * growth};
   }
 
+  Map rows(void* data, int64_t channels, int64_t stride) const {
+    return {data, state.math, 1, static_cast<int>(pixels), static_cast<int>(channels), stride, 1};
+  }
+
+  // At least one column of ones, and rows of whole 16-byte packs in any dtype.
+  Map padded_map(const Tensor& padded) {
+    const int64_t columns = round_up(layers * growth + 1, 8);
+    call.require_floating("padded", padded);
+    const Dtype dtype = padded.scalar_type();
+    call.require(math_dtype(dtype) == state.math, "padded must be float64 exactly when input is");
+    Map map = rows(update("padded", padded, {pixels, columns}, dtype, Layout::kContiguous), columns, columns);
+    map.dtype = dtype;
+    return map;
+  }
+
   void measure(const Stage& stage) {
     if (stage.uses_batch()) run(FoldBatch{stage}, call);
   }
@@ -132,10 +147,6 @@ class Chain {
     return {{whole.first + first, count, whole.eps, whole.batch}, weights_[layer] + first, whole.channels};
   }
 
-  Map rows(void* data, int64_t channels, int64_t stride) const {
-    return {data, state.math, 1, static_cast<int>(pixels), static_cast<int>(channels), stride, 1};
-  }
-
   int64_t element_bytes() const { return state.math == Dtype::Double ? sizeof(double) : sizeof(float); }
   void* advance(void* data, int64_t count) const { return static_cast<char*>(data) + count * element_bytes(); }
 
@@ -169,57 +180,75 @@ Tensor _chain_shares(Tensor input, Tensor parameters, Tensor table, int64_t grow
   return hidden;
 }
 
-// Completes `hidden` and `table` layer by layer, and returns the new channels.
-Tensor _chain_grow(Tensor input, Tensor parameters, Tensor table, Tensor hidden, int64_t growth, int64_t bottleneck,
-                   Sizes dilations, Sizes training, std::vector<double> eps) {
+// Completes `hidden` and `table` layer by layer, and returns the new channels. `padded` gets them too, followed by
+// ones, for the last convolution's GEMM to add its bias with.
+Tensor _chain_grow(Tensor input, Tensor parameters, Tensor table, Tensor hidden, Tensor padded, int64_t growth,
+                   int64_t bottleneck, Sizes dilations, Sizes training, std::vector<double> eps) {
   Chain chain(input, parameters, growth, bottleneck, dilations, training, eps);
   chain.state.table = chain.update("table", table, chain.table_shape());
   void* bottlenecks = chain.update("hidden", hidden, chain.hidden_shape());
+  const Map copy = chain.padded_map(padded);
   Tensor grown = chain.call.empty(chain.grown_shape(), chain.state.math);
   void* taps = chain.scratch(chain.pixels * kTaps * growth);
   for (int layer = 0; layer < chain.layers; ++layer) {
-    if (layer > 0) {
-      const Stage narrow = chain.narrow_stage(layer, grown.data_ptr());
-      chain.measure(narrow);
-      run(Forward{narrow, chain.hidden_of(layer, bottlenecks), true}, chain.call);
+    Grow grow{chain.dilated_stage(layer, bottlenecks), chain.taps_of(layer, taps, grown.data_ptr()), {}, {}, {}};
+    chain.measure(grow.dilated);
+    if (layer + 1 == chain.layers) {
+      grow.grown = chain.rows(grown.data_ptr(), chain.layers * growth, chain.layers * growth), grow.padded = copy;
+      run(grow, chain.call);
+      break;
     }
-    const Stage dilated = chain.dilated_stage(layer, bottlenecks);
-    chain.measure(dilated);
-    run(Forward{dilated, taps, false}, chain.call);
-    run(SumTaps{chain.taps_of(layer, taps, grown.data_ptr())}, chain.call);
+    const Forward next{chain.narrow_stage(layer + 1, grown.data_ptr()), chain.hidden_of(layer + 1, bottlenecks), true};
+    const bool waits = next.stage.uses_batch();  // for every pixel's new channels
+    if (!waits) grow.next = next;
+    run(grow, chain.call);
+    chain.measure(next.stage);
+    if (waits) run(next, chain.call);
   }
   return grown;
 }
 
-// `grad_input` and `grad_grown` arrive with the last convolution's part, and the layers' part is added to them.
-Tensor _chain_backward(Tensor input, Tensor parameters, Tensor table, Tensor hidden, Tensor grown, Tensor grad_input,
-                       Tensor grad_grown, int64_t growth, int64_t bottleneck, Sizes dilations, Sizes training,
-                       std::vector<double> eps) {
+// `grad_grown` arrives with the last convolution's part, and the layers' part is added to it. Returns the gradient of
+// `hidden`, and writes all of `grad_parameters` that does not meet the input's channels.
+Tensor _chain_grow_backward(Tensor input, Tensor parameters, Tensor table, Tensor hidden, Tensor grown,
+                            Tensor grad_grown, Tensor grad_parameters, int64_t growth, int64_t bottleneck,
+                            Sizes dilations, Sizes training, std::vector<double> eps) {
   Chain chain(input, parameters, growth, bottleneck, dilations, training, eps);
   chain.state.table = chain.read("table", table, chain.table_shape());
   void* bottlenecks = chain.read("hidden", hidden, chain.hidden_shape());
   void* channels = chain.read("grown", grown, chain.grown_shape());
-  void* to_input = chain.update("grad_input", grad_input, sizes_of(input), input.scalar_type(), layout_of(input));
   void* to_grown = chain.update("grad_grown", grad_grown, chain.grown_shape());
-  Tensor grad_parameters = chain.call.empty({chain.parameter_count}, chain.state.math);
-  void* to_parameters = grad_parameters.data_ptr();
+  void* to_parameters = chain.update("grad_parameters", grad_parameters, {chain.parameter_count});
   void* to_taps = chain.scratch(chain.pixels * kTaps * growth);
-  void* to_hidden = chain.scratch(chain.layers * chain.pixels * bottleneck);
+  Tensor grad_hidden = chain.call.empty(chain.hidden_shape(), chain.state.math);
   for (int layer = chain.layers - 1; layer >= 0; --layer) {
-    void* to_layer = chain.hidden_of(layer, to_hidden);
+    void* to_layer = chain.hidden_of(layer, grad_hidden.data_ptr());
     run(SpreadTaps{chain.taps_of(layer, to_taps, to_grown)}, chain.call);
     run(Backward{chain.dilated_stage(layer, bottlenecks), to_taps, to_layer, false, to_parameters}, chain.call);
     if (layer > 0)
       run(Backward{chain.narrow_stage(layer, channels), to_layer, to_grown, true, to_parameters}, chain.call);
   }
+  return grad_hidden;
+}
+
+// Adds the layers' part to `grad_input`, and writes the rest of `grad_parameters`. The Triton kernels can take this
+// step's place.
+void _chain_shares_backward(Tensor input, Tensor parameters, Tensor table, Tensor grad_hidden, Tensor grad_input,
+                            Tensor grad_parameters, int64_t growth, int64_t bottleneck, Sizes dilations, Sizes training,
+                            std::vector<double> eps) {
+  Chain chain(input, parameters, growth, bottleneck, dilations, training, eps);
+  chain.state.table = chain.read("table", table, chain.table_shape());
+  void* to_hidden = chain.read("grad_hidden", grad_hidden, chain.hidden_shape());
+  void* to_input = chain.update("grad_input", grad_input, sizes_of(input), input.scalar_type(), layout_of(input));
+  void* to_parameters = chain.update("grad_parameters", grad_parameters, {chain.parameter_count});
   run(Backward{chain.wide_stage(), to_hidden, to_input, true, to_parameters}, chain.call);
-  return grad_parameters;
 }
 
 FASTDET_OP(_chain_fold);
 FASTDET_OP(_chain_shares);
 FASTDET_OP(_chain_grow);
-FASTDET_OP(_chain_backward);
+FASTDET_OP(_chain_grow_backward);
+FASTDET_OP(_chain_shares_backward);
 
 }  // namespace
 }  // namespace fastdet::dilated_chain

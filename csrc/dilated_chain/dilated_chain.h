@@ -118,14 +118,23 @@ struct Taps {
   }
 };
 
-struct SumTaps : Taps {};     // taps to grown
-struct SpreadTaps : Taps {};  // its backward
+// A layer's dilated 3×3, whose norm is in the table already, and then the steps that need no other pixel. The CPU goes
+// through `taps.taps`; CUDA needs no such memory.
+struct Grow {
+  Stage dilated;
+  Taps taps;
+  Forward next;  // the next layer's narrow stage, unless its output is null
+  Map grown;     // every layer's new channels
+  Map padded;    // unless its data is null, gets those channels in its own dtype, and then ones
+};
+
+struct SpreadTaps : Taps {};  // the backward of the sum of taps
 
 void run(const FoldRunning&, Context&);
 void run(const FoldBatch&, Context&);
 void run(const Forward&, Context&);
+void run(const Grow&, Context&);
 void run(const Backward&, Context&);
-void run(const SumTaps&, Context&);
 void run(const SpreadTaps&, Context&);
 
 }  // namespace fastdet::dilated_chain

@@ -43,7 +43,7 @@ struct Moments {
   double pivot, sum = 0, squares = 0;
 
   template <class M>
-  FASTDET_HOST_DEVICE void add(const SpanMoments<M>& span, int count) {
+  FASTDET_HOST_DEVICE void add(const SpanMoments<M>& span, double count) {
     const double gap = span.pivot - pivot;
     sum += span.sum + count * gap;
     squares += span.squares + gap * (2.0 * span.sum + count * gap);
@@ -69,7 +69,7 @@ struct NormSums {
 // through the batch's statistics has the form of a norm, (x - mean) × scale + shift: it goes to those three rows of
 // `correction` [3, channels], summed over the heads.
 template <class M, class SumsOf>
-FASTDET_HOST_DEVICE void finish_norms(const Backward& p, int channel, M* correction, bool write, SumsOf sums_of) {
+FASTDET_HOST_DEVICE void finish_norms(const Backward& p, int channel, M* correction, SumsOf sums_of) {
   const State& state = p.stage.state;
   M* grad = static_cast<M*>(p.grad_parameters);
   double mean = 0, scale = 0, shift = 0;
@@ -77,14 +77,13 @@ FASTDET_HOST_DEVICE void finish_norms(const Backward& p, int channel, M* correct
     const NormSums sums = sums_of(h);
     const int entry = p.stage.head[h].norm.first + channel;
     const double inverse_deviation = row_of<M>(state, kInverseDeviation)[entry];
-    if (write) grad[entry] = sums.centred * inverse_deviation, grad[state.normed + entry] = sums.plain;
+    grad[entry] = sums.centred * inverse_deviation, grad[state.normed + entry] = sums.plain;
     if (!p.stage.head[h].norm.batch) continue;
     const double share = row_of<M>(state, kScale)[entry] / static_cast<double>(p.stage.input.pixels());
     mean = row_of<M>(state, kMean)[entry];
     scale -= share * sums.centred * inverse_deviation * inverse_deviation;
     shift -= share * sums.plain;
   }
-  if (!write) return;
   const int channels = p.stage.input.channels;
   correction[kMean * channels + channel] = mean;
   correction[kScale * channels + channel] = scale;

@@ -21,9 +21,7 @@ void for_each_pixel(const Taps& p, const Body& body) {
   });
 }
 
-}  // namespace
-
-void run(const SumTaps& p, Context&) {
+void sum_taps(const Taps& p) {
   dispatch_math(p.math, [&]<class M>(M) {
     for_each_pixel(p, [&, growth = p.growth](int64_t pixel, const int64_t* neighbours) {
       const int64_t size = int64_t{p.pixels} * kTaps * growth;
@@ -39,6 +37,26 @@ void run(const SumTaps& p, Context&) {
       }
     });
   });
+}
+
+template <class T>
+void pad(const Map& grown, const Map& padded) {
+  parallel_for(grown.pixels(), kGrain, [&](int64_t begin, int64_t end) {
+    for (int64_t pixel = begin; pixel < end; ++pixel) {
+      const auto* source = static_cast<const Math<T>*>(grown.data) + pixel * grown.channels;
+      T* target = static_cast<T*>(padded.data) + pixel * padded.channels;
+      std::fill(std::copy_n(source, grown.channels, target), target + padded.channels, static_cast<T>(1));
+    }
+  });
+}
+
+}  // namespace
+
+void run(const Grow& p, Context& context) {
+  run(Forward{p.dilated, p.taps.taps, false}, context);
+  sum_taps(p.taps);
+  if (p.next.output) run(p.next, context);
+  if (p.padded.data) dispatch_floating(p.padded.dtype, [&]<class T>(T) { pad<T>(p.grown, p.padded); });
 }
 
 void run(const SpreadTaps& p, Context&) {

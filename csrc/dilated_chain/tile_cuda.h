@@ -1,6 +1,4 @@
-// The CUDA kernels share one shape of block: 12 quads of columns by 16 rows of threads, so a tile is 48 columns wide.
-// That is the default bottleneck, and it divides the 384 and 768 channels of AFE-SSD's maps. A thread holds one quad of
-// every 16th row. Which threads are neighbours follows the memory, so that both layouts coalesce.
+// What the CUDA kernels share: a thread's patch of a matrix, folded norms, and tiles of a map in either layout.
 #pragma once
 
 #include "common/cuda.h"
@@ -8,231 +6,277 @@
 
 namespace fastdet::dilated_chain {
 
+// Tiles are 48 columns wide. That is the default bottleneck, and it divides the 384 and 768 channels of AFE-SSD's maps.
 inline constexpr int kQuads = 12, kColumns = 4 * kQuads;
-inline constexpr int kThreadRows = 16;
-inline constexpr int kThreads = kQuads * kThreadRows;
-inline constexpr int kWarps = kThreads / kWarpSize;
-
-// Rows per thread of a tile of pixels. Eight would need about 170 registers, at the very edge of what lets two blocks
-// share a multiprocessor. Doubles get half as many, to fit the same registers and shared memory.
-template <class T>
-inline constexpr int kTall = 24 / sizeof(Math<T>);
-template <class T>
-inline constexpr int kTilePixels = kTall<T> * kThreadRows;
-inline constexpr int kSquare = kColumns / kThreadRows;
 
 template <class T>
 using Quad = Pack<T, 4>;
 
-struct Slot {
-  int row, column;
-};
-
-// The part of a strided matrix from a tile's corner onwards. Beyond its edge it reads as zero and ignores writes.
-template <class T>
-struct View {
-  T* data;
-  int64_t row_stride, column_stride;
-  int rows, columns;
-
-  __device__ __forceinline__ View from(int row, int column) const {
-    return {data + row * row_stride + column * column_stride, row_stride, column_stride, rows - row, columns - column};
-  }
-
-  __device__ __forceinline__ View transposed() const { return {data, column_stride, row_stride, columns, rows}; }
-
-  __device__ __forceinline__ Slot slot() const {
-    const int thread = threadIdx.x;
-    return column_stride == 1 ? Slot{thread / kQuads, thread % kQuads * 4}
-                              : Slot{thread % kThreadRows, thread / kThreadRows * 4};
-  }
-
-  __device__ __forceinline__ bool packed() const {
-    return column_stride == 1 && row_stride % 4 == 0 && columns % 4 == 0 &&
-           reinterpret_cast<uintptr_t>(data) % alignof(Quad<std::remove_const_t<T>>) == 0;
-  }
-};
-
-// `data` is laid out like `map`.
-template <class T>
-__device__ __forceinline__ View<T> view_of(const Map& map, void* data, const Span& span) {
-  return {static_cast<T*>(data) + span.offset, map.pixel_stride, map.channel_stride, span.count, map.channels};
-}
-
-// A span's rows of one head, in a stage's output or its gradient.
-template <class M>
-__device__ __forceinline__ View<M> outputs_of(const Stage& stage, M* data, int head, const Span& span) {
-  return {data + (int64_t{head} * stage.input.pixels() + span.first) * stage.outputs, stage.outputs, 1, span.count,
-          stage.outputs};
-}
-
-template <class M>
-__device__ __forceinline__ View<const M> weights_of(const Stage& stage, int head) {
-  const M* weight = static_cast<const M*>(stage.state.parameters) + stage.head[head].weight;
-  return {weight, stage.head[head].weight_stride, 1, stage.outputs, stage.input.channels};
-}
-
-// A thread's part of a tile.
-template <class T, int Rows>
-struct Fragment {
-  Quad<T> at[Rows];
-};
-
-// Calls `whole(r, address)` for each quad of a thread's fragment that is in the view, or, where quads are not aligned
-// runs of memory, `single(r, i, address)` for each element.
-template <int Rows, class T, class Whole, class Single>
-__device__ __forceinline__ void visit(const View<T>& view, Slot slot, Whole whole, Single single) {
-  const View<T> own = view.from(slot.row, slot.column);
-  const int64_t step = kThreadRows * own.row_stride;
-  if (view.packed()) {
-    T* address = own.data;
-#pragma unroll
-    for (int r = 0; r < Rows; ++r, address += step) {
-      if (own.columns > 0 && r * kThreadRows < own.rows) whole(r, address);
-    }
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (i >= own.columns) return;
-    T* address = own.data + i * own.column_stride;
-#pragma unroll
-    for (int r = 0; r < Rows; ++r, address += step) {
-      if (r * kThreadRows < own.rows) single(r, i, address);
-    }
-  }
-}
-
-template <int Rows, class T>
-__device__ __forceinline__ auto fetch(const View<T>& view, Slot slot) {
-  Fragment<std::remove_const_t<T>, Rows> fragment{};
-  visit<Rows>(
-      view, slot, [&](int r, const T* address) { fragment.at[r] = load_pack<4>(address); },
-      [&](int r, int i, const T* address) { fragment.at[r][i] = *address; });
-  return fragment;
-}
-
-template <class T, int Rows>
-__device__ __forceinline__ void put(const View<T>& view, Slot slot, const Fragment<T, Rows>& fragment) {
-  visit<Rows>(
-      view, slot, [&](int r, T* address) { store_pack(address, fragment.at[r]); },
-      [&](int r, int i, T* address) { *address = fragment.at[r][i]; });
-}
-
-// Calls `body(r, i)` for each element of a fragment.
-template <int Rows, class Body>
+// Calls `body(i, j)` for each pair, unrolled.
+template <int Outer, int Inner, class Body>
 __device__ __forceinline__ void for_each(Body body) {
 #pragma unroll
-  for (int r = 0; r < Rows; ++r) {
+  for (int i = 0; i < Outer; ++i) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) body(r, i);
+    for (int j = 0; j < Inner; ++j) body(i, j);
   }
 }
 
-template <class To, class From, int Rows>
-__device__ __forceinline__ Fragment<To, Rows> convert(const Fragment<From, Rows>& fragment) {
-  Fragment<To, Rows> result;
-  for_each<Rows>([&](int r, int i) { result.at[r][i] = static_cast<To>(fragment.at[r][i]); });
-  return result;
+// Calls `body(T{}, channels_last)` with the map's element type, and its layout as a constant.
+template <class Body>
+void dispatch_map(const Map& map, Body body) {
+  dispatch_floating(map.dtype, [&](auto zero) {
+    if (map.channel_stride == 1) return body(zero, std::true_type{});
+    body(zero, std::false_type{});
+  });
 }
 
-// A tile in shared memory. The spare quad puts neighbouring rows in different banks.
-template <class M, int Rows>
-struct SharedTile {
-  Quad<M> at[Rows * kThreadRows][kQuads + 1];
-
-  __device__ __forceinline__ void keep(Slot slot, const Fragment<M, Rows>& fragment) {
-#pragma unroll
-    for (int r = 0; r < Rows; ++r) at[slot.row + r * kThreadRows][slot.column / 4] = fragment.at[r];
-  }
+// How a patch lies in memory: lines `stride` apart, of values `step` apart. A packed line moves in one access.
+struct Rows {
+  int stride;
+  bool packed;
+  static constexpr int step = 1;
 };
 
-template <class M, int Rows>
-struct Operands {
-  SharedTile<M, Rows> left;
-  SharedTile<M, kSquare> right;
+struct Planes {
+  int stride, step;
+  static constexpr bool packed = false;
+};
 
-  // sums += left × right, over `depth` or the tile's width. With 6 rows, 10 loads of 16 bytes feed 96 multiply-adds.
-  __device__ __forceinline__ void multiply(Slot slot, int depth, Fragment<M, Rows>& sums) const {
-    const int quads = min(kQuads, ceil_div(depth, 4));
-#pragma unroll 2
-    for (int q = 0; q < quads; ++q) {
-      Quad<M> b[4];
-#pragma unroll
-      for (int d = 0; d < 4; ++d) b[d] = right.at[4 * q + d][slot.column / 4];
-#pragma unroll
-      for (int r = 0; r < Rows; ++r) {
-        const Quad<M> a = left.at[slot.row + r * kThreadRows][q];
-        for_each<4>([&](int d, int i) { sums.at[r][i] = fma(a[d], b[d][i], sums.at[r][i]); });
+// A thread's part of a matrix. From its corner on, the matrix has `lines` lines of `count` values; the rest reads as
+// zero and ignores writes. Only a patch on the edge pays for a test of each line or value.
+template <class T, int Lines, int Count = 4>
+struct Patch {
+  Pack<T, Count> at[Lines];
+
+  __device__ __forceinline__ Math<T> operator()(int line, int i) const { return static_cast<Math<T>>(at[line][i]); }
+
+  template <class Strides>
+  __device__ __forceinline__ void fetch(const T* corner, Strides strides, int lines, int count) {
+    constexpr bool kQuadLines = std::is_same_v<Strides, Rows>;
+    const auto whole = [&](int line, const T* values) {
+      if constexpr (kQuadLines) {
+        at[line] = load_pack<Count>(values);
+      } else {
+        for_each<Count, 1>([&](int i, int) { at[line][i] = *values, values += strides.step; });
       }
-    }
+    };
+    const bool plain = count >= Count && (strides.packed || !kQuadLines);
+    if (plain && lines >= Lines) return walk(corner, strides, Lines, whole);
+    *this = {};
+    if (plain) return walk(corner, strides, lines, whole);
+    walk(corner, strides, count > 0 ? lines : 0, [&](int line, const T* values) {
+      for_each<Count, 1>([&](int i, int) {
+        if (i < count) at[line][i] = *values;
+        values += strides.step;
+      });
+    });
+  }
+
+  template <class Strides>
+  __device__ __forceinline__ void put(T* corner, Strides strides, int lines, int count) const {
+    if (strides.packed && count >= Count)
+      return walk(corner, strides, lines, [&](int line, T* values) { store_pack(values, at[line]); });
+    walk(corner, strides, lines, [&](int line, T* values) {
+      for_each<Count, 1>([&](int i, int) {
+        if (i < count) *values = at[line][i];
+        values += strides.step;
+      });
+    });
+  }
+
+ private:
+  template <class Value, class Strides, class Body>
+  static __device__ __forceinline__ void walk(Value* corner, Strides strides, int lines, Body body) {
+    for_each<Lines, 1>([&](int line, int) {
+      if (line < lines) body(line, corner);
+      corner += strides.stride;
+    });
   }
 };
 
-// Adds two quads a thread down the columns of the block.
+// For a patch of a map whose lines are pixels, `apart` pixels from each other.
+template <bool ChannelsLast>
+__device__ __forceinline__ auto pixels_of(const Map& map, int apart) {
+  const int stride = map.pixel_stride;
+  if constexpr (ChannelsLast) {
+    return Rows{apart * stride, stride % 4 == 0};
+  } else {
+    return Planes{apart, map.plane};
+  }
+}
+
+template <bool ChannelsLast>
+__device__ __forceinline__ int64_t offset_in(const Map& map, int pixel, int channel) {
+  return ChannelsLast ? pixel * static_cast<int>(map.pixel_stride) + channel : pixel + int64_t{channel} * map.plane;
+}
+
+// Four channels of a folded norm.
+template <class M>
+struct Affine {
+  Quad<M> mean, scale, shift;
+
+  __device__ __forceinline__ M operator()(M x, int i) const { return fma(x - mean[i], scale[i], shift[i]); }
+
+  // The norm and the ReLU of the patch's channels from `first` on. The ReLU keeps a NaN, as torch's does.
+  template <class T, int Lines, int Count>
+  __device__ __forceinline__ Patch<M, Lines> activate(const Patch<T, Lines, Count>& x, int first = 0) const {
+    Patch<M, Lines> y;
+    for_each<Lines, 4>([&](int r, int i) { y.at[r][i] = x(r, first + i) - mean[i]; });
+    for_each<Lines, 4>([&](int r, int i) { y.at[r][i] = fma(y.at[r][i], scale[i], shift[i]); });
+    for_each<Lines, 4>([&](int r, int i) { y.at[r][i] = y.at[r][i] < 0 ? 0 : y.at[r][i]; });
+    return y;
+  }
+
+  // `first` is the first channel's mean in the table. Past `channels` a norm is zero.
+  __device__ __forceinline__ void fetch(const M* first, Rows table, int channels) {
+    Patch<M, 3> rows;
+    rows.fetch(first, table, 3, channels);
+    *this = {rows.at[kMean], rows.at[kScale], rows.at[kShift]};
+  }
+};
+
+// Some channels of a folded norm in shared memory, to which each thread brings one value.
+template <class M, int Channels>
+struct SharedNorm {
+  static constexpr int kValues = 3 * Channels;
+
+  Quad<M> rows[3][Channels / 4];
+
+  static __device__ __forceinline__ M fetch(const M* first, int stride, int channels, int index) {
+    const int row = index / Channels, channel = index % Channels;
+    return index < kValues && channel < channels ? first[row * stride + channel] : 0;
+  }
+
+  __device__ __forceinline__ void keep(int index, M value) {
+    if (index < kValues) reinterpret_cast<M*>(rows)[index] = value;
+  }
+
+  __device__ __forceinline__ Affine<M> operator[](int quad) const {
+    return {rows[kMean][quad], rows[kScale][quad], rows[kShift][quad]};
+  }
+};
+
+template <class M>
+__device__ __forceinline__ const M* norm_of(const Stage& stage, int head) {
+  return row_of<M>(stage.state, kMean) + stage.head[head].norm.first;
+}
+
+template <class M>
+__device__ __forceinline__ const M* weights_of(const Stage& stage, int head) {
+  return static_cast<const M*>(stage.state.parameters) + stage.head[head].weight;
+}
+
+FASTDET_HOST_DEVICE Rows norm_rows(const Stage& stage, int head) {
+  return {stage.state.normed, (stage.state.normed | stage.head[head].norm.first) % 4 == 0};
+}
+
+FASTDET_HOST_DEVICE Rows weight_rows(const Stage& stage, int head) {
+  const int first = stage.head[head].weight, stride = stage.head[head].weight_stride;
+  return {stride, (first | stride) % 4 == 0};
+}
+
+// Of a stage's output or its gradient, with lines `apart` pixels from each other.
+FASTDET_HOST_DEVICE Rows output_rows(const Stage& stage, int apart = 1) {
+  return {apart * stage.outputs, stage.outputs % 4 == 0};
+}
+
+// One step of a sum over lanes that leaves each with a part of the results: lanes `distance` apart add up, and keep,
+// one half each of the first `Count` values.
+template <int Count, class M>
+__device__ __forceinline__ void halve(M* values, int distance) {
+  const bool upper = threadIdx.x & distance;
+  M given[Count / 2];
+  for_each<Count / 2, 1>([&](int i, int) { given[i] = upper ? values[i] : values[i + Count / 2]; });
+  for_each<Count / 2, 1>([&](int i, int) { given[i] = __shfl_xor_sync(kFullWarp, given[i], distance); });
+  for_each<Count / 2, 1>([&](int i, int) { values[i] = (upper ? values[i + Count / 2] : values[i]) + given[i]; });
+}
+
+// A lane's place among 8 rows by 4 quads. Lanes 1 apart share a row and lanes 2 apart a quad, which is the condition
+// for a 16-byte read of shared memory to serve a half-warp at once.
+struct Slot {
+  int row, quad;
+};
+
+__device__ __forceinline__ Slot lane_slot() {
+  const int lane = threadIdx.x % kWarpSize;
+  return {(lane >> 1 & 1) | (lane >> 2 & 6), (lane & 1) | (lane >> 1 & 2)};
+}
+
+// The kernels that visit each value of a map once have blocks of 16 rows by 12 quads of threads. A thread holds its
+// quad of channels in every 16th pixel of a tile. Doubles get half as many pixels, to fit the same registers.
+inline constexpr int kThreadRows = 16, kTileThreads = kThreadRows * kQuads;
+template <class T>
+inline constexpr int kTall = 32 / sizeof(Math<T>);
+template <class T>
+inline constexpr int kTilePixels = kTall<T> * kThreadRows;
+
+// A thread's place in a grid of `tiles_of` blocks, which takes channels first.
+template <bool ChannelsLast>
+struct Place {
+  int index, first;  // the span's, and the tile's first channel
+  Span span;
+  Slot slot;             // neighbouring lanes follow the memory
+  int pixels, channels;  // from the thread's corner on
+  int64_t offset;        // of that corner
+
+  __device__ __forceinline__ Place(const Map& map, int span_pixels) {
+    const unsigned blocks = ceil_div(map.channels, kColumns);
+    const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+    index = blockIdx.x / blocks, first = (blockIdx.x - index * blocks) * kColumns, span = map.span(index, span_pixels);
+    slot = ChannelsLast ? Slot{warp / 3 * 8 + lane_slot().row, warp % 3 * 4 + lane_slot().quad}
+                        : Slot{lane / 2, 2 * warp + lane % 2};
+    const int channel = first + 4 * slot.quad;
+    pixels = span.count - slot.row, channels = map.channels - channel;
+    offset = span.offset + offset_in<ChannelsLast>(map, slot.row, channel);
+  }
+};
+
+// How many of a thread's lines, which are 16 pixels apart, lie within `pixels`.
+__device__ __forceinline__ int lines_in(int pixels) { return (pixels + kThreadRows - 1) >> 4; }
+
+inline unsigned tiles_of(const Map& map, int span_pixels) {
+  return blocks_for(int64_t{map.spans(span_pixels)} * ceil_div(map.channels, kColumns), 1);
+}
+
+// Adds two quads a thread down the columns of a tile.
 template <class M>
 struct ColumnSums {
   Quad<M> at[2][kThreadRows][kQuads];
 
   // The first `kColumns` threads get the two sums of the column with their number. It holds one barrier.
   __device__ __forceinline__ Pack<M, 2> add(Slot slot, const Quad<M>& first, const Quad<M>& second) {
-    at[0][slot.row][slot.column / 4] = first;
-    at[1][slot.row][slot.column / 4] = second;
+    at[0][slot.row][slot.quad] = first;
+    at[1][slot.row][slot.quad] = second;
     __syncthreads();
     Pack<M, 2> sums{};
     if (threadIdx.x >= kColumns) return sums;
-#pragma unroll
-    for (int row = 0; row < kThreadRows; ++row) {
-      sums[0] += at[0][row][threadIdx.x / 4][threadIdx.x % 4];
-      sums[1] += at[1][row][threadIdx.x / 4][threadIdx.x % 4];
-    }
+    for_each<kThreadRows, 2>([&](int row, int i) { sums[i] += at[i][row][threadIdx.x / 4][threadIdx.x % 4]; });
     return sums;
   }
 };
 
-// N channels of a folded norm, `step` apart, and zero past the last channel.
-template <class M, int N = 4>
-struct Affine {
-  M mean[N], scale[N], shift[N];
+// Adds the spans' results in double. A block takes 8 channels, and 32 threads share each one's spans, so that few warps
+// go through the last steps: GeForce cards issue doubles at 1/32 of their rate or less.
+struct SpanSums {
+  static constexpr int kChannels = 8, kShares = 32, kThreads = kChannels * kShares;
 
-  __device__ __forceinline__ Affine(const M* table, int stride, int first, int channels, int step = 1) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const int channel = first + i * step;
-      mean[i] = channel < channels ? table[kMean * stride + channel] : 0;
-      scale[i] = channel < channels ? table[kScale * stride + channel] : 0;
-      shift[i] = channel < channels ? table[kShift * stride + channel] : 0;
-    }
+  Pack<double, 2> at[kThreads / kWarpSize][kChannels];
+
+  static __device__ __forceinline__ int channel() { return blockIdx.x * kChannels + threadIdx.x % kChannels; }
+  static __device__ __forceinline__ int share() { return threadIdx.x / kChannels; }
+
+  __device__ __forceinline__ void keep(Pack<double, 2> sums) {
+    for_each<2, 2>([&](int step, int i) { sums[i] += __shfl_xor_sync(kFullWarp, sums[i], kChannels << step); });
+    if (threadIdx.x % kWarpSize < kChannels) at[threadIdx.x / kWarpSize][threadIdx.x % kChannels] = sums;
   }
 
-  __device__ __forceinline__ Affine(const Stage& stage, int head, int first, int step = 1)
-      : Affine(row_of<M>(stage.state, kMean) + stage.head[head].norm.first, stage.state.normed, first,
-               stage.input.channels, step) {}
-
-  __device__ __forceinline__ M operator()(M x, int i) const { return fma(x - mean[i], scale[i], shift[i]); }
+  // After a barrier.
+  __device__ __forceinline__ Pack<double, 2> total() const {
+    Pack<double, 2> sums{};
+    for_each<kThreads / kWarpSize, 2>([&](int warp, int i) { sums[i] += at[warp][threadIdx.x % kChannels][i]; });
+    return sums;
+  }
 };
-
-// Keeps a NaN, as torch's does.
-template <class M>
-__device__ __forceinline__ M relu(M x) {
-  return x < 0 ? 0 : x;
-}
-
-// The tile of a map that this block owns, in a grid of `tiles_of` blocks that takes channels first.
-struct Place {
-  int index, channel;  // the span's, and the first one
-  Span span;
-};
-
-template <class T>
-unsigned tiles_of(const Map& map) {
-  return blocks_for(int64_t{map.spans(kTilePixels<T>)} * ceil_div(map.channels, kColumns), 1);
-}
-
-template <class T>
-__device__ __forceinline__ Place place_in(const Map& map) {
-  const int blocks = ceil_div(map.channels, kColumns), index = blockIdx.x / blocks;
-  return {index, static_cast<int>(blockIdx.x % blocks) * kColumns, map.span(index, kTilePixels<T>)};
-}
 
 }  // namespace fastdet::dilated_chain

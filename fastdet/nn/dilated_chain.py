@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fastdet.ops import ChainImplementation, ChainLayer, ChainNorm, dilated_conv_chain
+from fastdet.ops.dilated_chain import FrozenChain
 
 
 class DilatedConvChain(nn.Module):
@@ -15,6 +16,8 @@ class DilatedConvChain(nn.Module):
     The children are ordinary `BatchNorm2d` and `Conv2d` modules that hold the state and each norm's mode. One fused op
     reads them, so their own `forward` and hooks never run. `implementation` is passed to `dilated_conv_chain`.
     """
+
+    _frozen: FrozenChain | None = None
 
     def __init__(
         self,
@@ -38,7 +41,25 @@ class DilatedConvChain(nn.Module):
         )
         self.project = nn.Conv2d(channels + len(dilations) * growth, channels, 1)
 
+    def freeze(self) -> None:
+        """Packs and folds the weights once, for calls without gradients in their present dtype and on their device.
+
+        Every norm must use its running statistics, and the weights must not change afterwards: `train()` undoes this.
+        `implementation` may still change.
+        """
+        norms = [layer.get_submodule(name) for layer in self.layers for name in ("norm1", "norm2")]
+        if not all(map(_uses_running_statistics, norms)):
+            raise ValueError("DilatedConvChain.freeze needs running statistics in every norm, and eval mode")
+        self._frozen = FrozenChain([_arguments(layer) for layer in self.layers], self.project.weight, self.project.bias)
+
+    def train(self, mode: bool = True) -> "DilatedConvChain":
+        if mode:
+            self._frozen = None
+        return super().train(mode)
+
     def forward(self, input: Tensor) -> Tensor:
+        if self._frozen is not None and self._frozen.serves(input, self.implementation):
+            return self._frozen(input, self.implementation)
         layers = [_arguments(layer) for layer in self.layers]
         return dilated_conv_chain(
             input, layers, self.project.weight, self.project.bias, implementation=self.implementation
@@ -63,11 +84,15 @@ def _arguments(layer: Any) -> ChainLayer:
     return ChainLayer(_step(layer.norm1), conv1.weight, _step(layer.norm2), conv2.weight, conv2.dilation[0])
 
 
+def _uses_running_statistics(norm: Any) -> bool:
+    # torchvision's and timm's FrozenBatchNorm2d have no mode and no momentum.
+    return not hasattr(norm, "momentum") or (not norm.training and norm.running_mean is not None)
+
+
 def _step(norm: Any) -> ChainNorm:
     """What `norm` would pass to `F.batch_norm` now. Like `norm` itself, this counts a training batch."""
     mean, variance = norm.running_mean, norm.running_var
-    # torchvision's and timm's FrozenBatchNorm2d have no mode and no momentum.
-    if not hasattr(norm, "momentum") or (not norm.training and mean is not None):
+    if _uses_running_statistics(norm):
         return ChainNorm(mean, variance, norm.weight, norm.bias, eps=norm.eps)
     if isinstance(norm, nn.SyncBatchNorm) and dist.is_initialized() and dist.get_world_size(norm.process_group) > 1:
         raise ValueError("DilatedConvChain cannot share batch statistics between processes: keep its BatchNorm2d")

@@ -13,7 +13,8 @@ from fastdet.ops.reference import dilated_chain as reference
 from fastdet.ops.reference.dilated_chain import ChainLayer, ChainNorm
 
 ChainImplementation = Literal["auto", "native", "triton", "reference"]
-_IMPLEMENTATIONS = get_args(ChainImplementation)  # in the order of the op's AUTO, NATIVE and TRITON
+_IMPLEMENTATIONS = get_args(ChainImplementation)
+KERNELS = _IMPLEMENTATIONS[:3]  # in the order of the op's AUTO, NATIVE and TRITON
 
 
 def dilated_conv_chain(
@@ -34,36 +35,46 @@ def dilated_conv_chain(
         raise ValueError(
             f"dilated_conv_chain: implementation must be one of {_IMPLEMENTATIONS}, got {implementation!r}"
         )
-    _check_arguments(input, layers, weight, bias)
+    check_arguments(input, layers, weight, bias)
     exporting = implementation == "auto" and torch.onnx.is_in_onnx_export()
     if implementation == "reference" or exporting or not has_kernels(input):
         return reference.dilated_conv_chain(input, layers, weight, bias)
 
-    norms = [norm for layer in layers for norm in (layer.norm1, layer.norm2)]
-    growth, bottleneck = layers[0].weight2.shape[:2]
-    dilations = [layer.dilation for layer in layers]
-    plan = Plan(growth, bottleneck, dilations, [int(norm.training) for norm in norms], [norm.eps for norm in norms])
-    math = torch.promote_types(input.dtype, torch.float32)
-    dtype = _convolution_dtype(input)
+    plan, parameters, running = pack(layers, input.dtype)
+    dtype = convolution_dtype(input)
     output, table, _, _ = torch.ops.fastdet.dilated_conv_chain(
         input,
-        _pack_parameters(layers, norms).to(math),
-        _pack_running(norms).to(math),
+        parameters,
+        running,
         weight.to(dtype),
         None if bias is None else bias.to(dtype),
-        _IMPLEMENTATIONS.index(implementation),
+        KERNELS.index(implementation),
         *plan,
     )
     if input.numel() > 0:
-        _update_running(norms, table)
+        _update_running(_norms_of(layers), table)
     return output
 
 
-def _convolution_dtype(input: Tensor) -> torch.dtype:
+def convolution_dtype(input: Tensor) -> torch.dtype:
     """What a convolution of `input` would run in. The norms read `input` unrounded, as they do unfused."""
     device = input.device.type
     autocast = not input.is_meta and torch.is_autocast_enabled(device) and input.dtype != torch.float64
     return torch.get_autocast_dtype(device) if autocast else input.dtype
+
+
+def _norms_of(layers: Sequence[ChainLayer]) -> list[ChainNorm]:
+    return [norm for layer in layers for norm in (layer.norm1, layer.norm2)]
+
+
+def pack(layers: Sequence[ChainLayer], dtype: torch.dtype) -> tuple[Plan, Tensor, Tensor]:
+    """The plan, parameters and running statistics that the ops take with an input of `dtype`."""
+    norms = _norms_of(layers)
+    growth, bottleneck = layers[0].weight2.shape[:2]
+    dilations = [layer.dilation for layer in layers]
+    plan = Plan(growth, bottleneck, dilations, [int(norm.training) for norm in norms], [norm.eps for norm in norms])
+    math = torch.promote_types(dtype, torch.float32)
+    return plan, _pack_parameters(layers, norms).to(math), _pack_running(norms).to(math)
 
 
 def _pack_parameters(layers: Sequence[ChainLayer], norms: list[ChainNorm]) -> Tensor:
@@ -92,7 +103,7 @@ def _update_running(norms: list[ChainNorm], table: Tensor) -> None:
         torch._foreach_lerp_(averages, batch, momenta)
 
 
-def _check_arguments(input: Tensor, layers: Sequence[ChainLayer], weight: Tensor, bias: Tensor | None) -> None:
+def check_arguments(input: Tensor, layers: Sequence[ChainLayer], weight: Tensor, bias: Tensor | None) -> None:
     if len(layers) == 0:
         raise ValueError("dilated_conv_chain: layers must hold at least one layer")
     check("layers[0].weight1", layers[0].weight1, (None, None, 1, 1), layers[0].weight1)

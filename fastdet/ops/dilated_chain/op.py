@@ -7,12 +7,11 @@ the grown channels.
 from typing import Any, NoReturn
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fastdet.ops import triton
 from fastdet.ops._library import layout_of, library
-from fastdet.ops.dilated_chain import steps
+from fastdet.ops.dilated_chain import projection, steps
 from fastdet.ops.dilated_chain.steps import PLAN, Plan
 
 AUTO, NATIVE, TRITON = range(3)
@@ -24,7 +23,7 @@ library.define(
 )
 library.define(
     "dilated_conv_chain_backward(Tensor grad, Tensor input, Tensor parameters, Tensor weight, Tensor table, "
-    f"Tensor hidden, Tensor grown, {PLAN}) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"Tensor hidden, Tensor grown, int kernel, {PLAN}) -> (Tensor, Tensor, Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 
@@ -54,7 +53,7 @@ def _check_projection(input: Tensor, weight: Tensor, plan: Plan) -> None:
 
 
 def uses_triton(kernel: int, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the Triton kernel reads the input, when convolutions run in `dtype`."""
+    """Whether the Triton kernels read the input, when convolutions run in `dtype`."""
     if kernel not in (AUTO, NATIVE, TRITON):
         raise ValueError(f"dilated_conv_chain: kernel must be 0, 1 or 2, got {kernel}")
     if kernel == AUTO:
@@ -69,6 +68,24 @@ def uses_triton(kernel: int, device: torch.device, dtype: torch.dtype) -> bool:
     return kernel == TRITON
 
 
+def dense(input: Tensor) -> Tensor:
+    return input.contiguous(memory_format=layout_of(input))
+
+
+def run_layers(
+    input: Tensor, parameters: Tensor, table: Tensor, kernel: int, dtype: torch.dtype, plan: Plan
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The bottlenecks, the grown channels, and the latter padded and in `dtype` for the projection."""
+    if uses_triton(kernel, input.device, dtype):
+        from fastdet.ops.triton.dilated_chain import input_shares
+
+        hidden = input_shares(input, table, parameters, plan.growth, plan.bottleneck, len(plan.dilations), dtype)
+    else:
+        hidden = torch.ops.fastdet._chain_shares(input, parameters, table, *plan)
+    padded = steps.empty_padded(input, dtype, plan)
+    return hidden, torch.ops.fastdet._chain_grow(input, parameters, table, hidden, padded, *plan), padded
+
+
 def _forward(
     input: Tensor, parameters: Tensor, running: Tensor, weight: Tensor, bias: Tensor | None, kernel: int, *rest: Any
 ) -> tuple[Tensor, ...]:
@@ -78,23 +95,11 @@ def _forward(
         check("bias", bias, (weight.shape[0],), input, weight.dtype)
     if input.numel() == 0:
         return tuple(x.zero_() for x in _forward_outputs(input, parameters, running, weight, bias, kernel, *plan))
-    layout = layout_of(input)
-    input = input.contiguous(memory_format=layout)
+    input = dense(input)
     table = torch.ops.fastdet._chain_fold(input, parameters, running, *plan)
-    if uses_triton(kernel, input.device, weight.dtype):
-        from fastdet.ops.triton.dilated_chain import input_shares
-
-        hidden = input_shares(input, table, parameters, plan.growth, plan.bottleneck, len(plan.dilations), weight.dtype)
-    else:
-        hidden = torch.ops.fastdet._chain_shares(input, parameters, table, *plan)
-    grown = torch.ops.fastdet._chain_grow(input, parameters, table, hidden, *plan)
-
-    images, channels = input.shape[:2]
+    hidden, grown, padded = run_layers(input, parameters, table, kernel, weight.dtype, plan)
     with torch.autocast(input.device.type, enabled=False):
-        output = _convolve(input.to(weight.dtype), weight[:, :channels, 0, 0], bias)
-        new = grown.to(weight.dtype).view(images, -1, grown.shape[1])
-        output.flatten(2).baddbmm_(weight[:, channels:, 0, 0].expand(images, -1, -1), new.mT)
-    return output, table, hidden, grown
+        return projection.Projection.split(weight, bias, input.shape[1])(input, padded), table, hidden, grown
 
 
 def _backward(
@@ -105,6 +110,7 @@ def _backward(
     table: Tensor,
     hidden: Tensor,
     grown: Tensor,
+    kernel: int,
     *rest: Any,
 ) -> tuple[Tensor, ...]:
     plan = Plan(*rest)
@@ -115,35 +121,23 @@ def _backward(
         return tuple(x.zero_() for x in _backward_outputs(grad, input, parameters, weight))
     layout = layout_of(input)
     input, grad = input.contiguous(memory_format=layout), grad.contiguous(memory_format=layout)
+    on_triton = uses_triton(kernel, input.device, weight.dtype)
+    tf32 = on_triton and weight.dtype == torch.float32 and triton.allows_tf32()
     with torch.autocast(input.device.type, enabled=False):
-        grad_input = (
-            _convolve(grad, weight[:, :channels, 0, 0].T, None).to(input.dtype).contiguous(memory_format=layout)
+        grad_input, grad_grown = projection.input_gradients(grad, weight, channels)
+        grad_input = grad_input.to(input.dtype).contiguous(memory_format=layout)
+        grad_parameters = parameters.new_empty(parameters.shape)
+        grad_hidden = torch.ops.fastdet._chain_grow_backward(
+            input, parameters, table, hidden, grown, grad_grown.to(parameters.dtype), grad_parameters, *plan
         )
-        grad_grown = torch.bmm(grad.flatten(2).mT, weight[:, channels:, 0, 0].expand(images, -1, -1))
-        grad_grown = grad_grown.flatten(0, 1).to(parameters.dtype)
-        grad_parameters = torch.ops.fastdet._chain_backward(
-            input, parameters, table, hidden, grown, grad_input, grad_grown, *plan
-        )
-        new = grown.reshape(images, height, width, -1).permute(0, 3, 1, 2)
-        grad_weight = torch.cat([_weight_gradient(grad, x.to(grad.dtype)) for x in (input, new)], dim=1)
-        return grad_input, grad_parameters, grad_weight[:, :, None, None], grad.sum((0, 2, 3))
+        gradients = grad_hidden, grad_input, grad_parameters
+        if on_triton:
+            from fastdet.ops.triton.dilated_chain_backward import input_shares_backward
 
-
-def _convolve(input: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    """A convolution, not a matmul, so that it has TF32 exactly when the unfused form does.
-
-    It serves the backward too, since cuDNN's backward convolutions may add with atomics and its forward ones do not.
-    """
-    # A strided weight would pass for channels_last, and have an NCHW input converted and converted back.
-    weight = matrix.contiguous().view(*matrix.shape, 1, 1)
-    return F.conv2d(input, weight, bias).contiguous(memory_format=layout_of(input))
-
-
-def _weight_gradient(grad: Tensor, features: Tensor) -> Tensor:
-    """`[grad's channels, features' channels]`, without transposing either in memory."""
-    if grad.is_contiguous(memory_format=torch.channels_last):
-        return grad.movedim(1, -1).flatten(0, 2).T @ features.movedim(1, -1).flatten(0, 2)
-    return torch.bmm(grad.flatten(2), features.flatten(2).mT).sum(0)
+            input_shares_backward(input, table, parameters, *gradients, plan.growth, plan.training[::2], weight.dtype)
+        else:
+            torch.ops.fastdet._chain_shares_backward(input, parameters, table, *gradients, *plan)
+        return grad_input, grad_parameters, *projection.parameter_gradients(grad, input, grown, tf32)
 
 
 def _forward_outputs(
@@ -160,7 +154,7 @@ def _backward_outputs(
 ) -> tuple[Tensor, ...]:
     return (
         _empty_map(input, input.shape[1], input.dtype),
-        steps.empty_grad_parameters(input, parameters),
+        parameters.new_empty(parameters.shape),
         weight.new_empty(weight.shape),
         weight.new_empty(weight.shape[0]),
     )
@@ -172,7 +166,7 @@ def _empty_map(input: Tensor, channels: int, dtype: torch.dtype) -> Tensor:
 
 
 def _setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
-    input, parameters, _, weight, bias, _, *ctx.plan = inputs
+    input, parameters, _, weight, bias, ctx.kernel, *ctx.plan = inputs
     ctx.has_bias = bias is not None
     ctx.save_for_backward(input, parameters, weight, *output[1:])
     ctx.mark_non_differentiable(*output[1:])
@@ -182,7 +176,8 @@ def _setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
 def _gradients(ctx: Any, grad: Tensor | None, *unused: Tensor | None) -> tuple:
     if grad is None:
         return (None,) * (6 + len(ctx.plan))
-    input, parameters, weight, bias = torch.ops.fastdet.dilated_conv_chain_backward(grad, *ctx.saved_tensors, *ctx.plan)
+    backward = torch.ops.fastdet.dilated_conv_chain_backward
+    input, parameters, weight, bias = backward(grad, *ctx.saved_tensors, ctx.kernel, *ctx.plan)
     return input, parameters, None, weight, bias if ctx.has_bias else None, None, *[None] * len(ctx.plan)
 
 

@@ -19,15 +19,34 @@ class Plan(NamedTuple):
     training: list[int]
     eps: list[float]
 
+    def sizes(self, channels: int) -> tuple[int, int]:
+        """The channels of all norms, and the length of `parameters`, for an input of `channels`."""
+        layers = len(self.dilations)
+        inputs = sum(channels + layer * self.growth for layer in range(layers))
+        normed = inputs + layers * self.bottleneck
+        return normed, 2 * normed + (inputs + layers * 9 * self.growth) * self.bottleneck
+
 
 PLAN = "int growth, int bottleneck, int[] dilations, int[] training, float[] eps"
 define(f"_chain_fold(Tensor input, Tensor parameters, Tensor running, {PLAN}) -> Tensor")
 define(f"_chain_shares(Tensor input, Tensor parameters, Tensor table, {PLAN}) -> Tensor")
-define(f"_chain_grow(Tensor input, Tensor parameters, Tensor(a!) table, Tensor(b!) hidden, {PLAN}) -> Tensor")
 define(
-    "_chain_backward(Tensor input, Tensor parameters, Tensor table, Tensor hidden, Tensor grown, "
-    f"Tensor(a!) grad_input, Tensor(b!) grad_grown, {PLAN}) -> Tensor"
+    "_chain_grow(Tensor input, Tensor parameters, Tensor(a!) table, Tensor(b!) hidden, Tensor(c!) padded, "
+    f"{PLAN}) -> Tensor"
 )
+define(
+    "_chain_grow_backward(Tensor input, Tensor parameters, Tensor table, Tensor hidden, Tensor grown, "
+    f"Tensor(a!) grad_grown, Tensor(b!) grad_parameters, {PLAN}) -> Tensor"
+)
+define(
+    "_chain_shares_backward(Tensor input, Tensor parameters, Tensor table, Tensor grad_hidden, "
+    f"Tensor(a!) grad_input, Tensor(b!) grad_parameters, {PLAN}) -> ()"
+)
+
+
+def padded_width(grown: int) -> int:
+    """The grown channels, then ones up to the next multiple of 8, which tensor cores need."""
+    return grown // 8 * 8 + 8
 
 
 def empty_table(input: Tensor, parameters: Tensor, running: Tensor, *plan: Any) -> Tensor:
@@ -40,14 +59,20 @@ def empty_hidden(input: Tensor, parameters: Tensor, table: Tensor, *rest: Any) -
 
 
 def empty_grown(input: Tensor, parameters: Tensor, table: Tensor, hidden: Tensor, *rest: Any) -> Tensor:
-    return parameters.new_empty(hidden.shape[1], hidden.shape[0] * Plan(*rest).growth)
+    return parameters.new_empty(hidden.shape[1], hidden.shape[0] * Plan(*rest[-len(Plan._fields) :]).growth)
 
 
-def empty_grad_parameters(input: Tensor, parameters: Tensor, *rest: Any) -> Tensor:
-    return parameters.new_empty(parameters.shape)
+def empty_padded(input: Tensor, dtype: torch.dtype, plan: Plan) -> Tensor:
+    pixels = input.shape[0] * input.shape[2] * input.shape[3]
+    return input.new_empty(pixels, padded_width(len(plan.dilations) * plan.growth), dtype=dtype)
+
+
+def _empty_grad_hidden(input: Tensor, parameters: Tensor, table: Tensor, hidden: Tensor, *rest: Any) -> Tensor:
+    return hidden.new_empty(hidden.shape)
 
 
 torch.library.register_fake("fastdet::_chain_fold", empty_table)
 torch.library.register_fake("fastdet::_chain_shares", empty_hidden)
 torch.library.register_fake("fastdet::_chain_grow", empty_grown)
-torch.library.register_fake("fastdet::_chain_backward", empty_grad_parameters)
+torch.library.register_fake("fastdet::_chain_grow_backward", _empty_grad_hidden)
+torch.library.register_fake("fastdet::_chain_shares_backward", lambda *arguments: None)

@@ -8,28 +8,31 @@ from tests.ops.dilated_chain.chains import random_chain, random_map
 
 STEPS = {
     "dilated_conv_chain": "input parameters running weight bias kernel",
-    "dilated_conv_chain_backward": "grad input parameters weight table hidden grown",
+    "dilated_conv_chain_backward": "grad input parameters weight table hidden grown kernel",
+    "_chain_layers": "input parameters table kernel",
     "_chain_fold": "input parameters running",
     "_chain_shares": "input parameters table",
-    "_chain_grow": "input parameters table hidden",
-    "_chain_backward": "input parameters table hidden grown grad_input grad_grown",
+    "_chain_grow": "input parameters table hidden padded",
+    "_chain_grow_backward": "input parameters table hidden grown grad_grown grad_parameters",
+    "_chain_shares_backward": "input parameters table grad_hidden grad_input grad_parameters",
 }
 PLAN = {"growth": 2, "bottleneck": 3, "dilations": [1], "training": [1, 0], "eps": [1e-5, 1e-5]}
 SHAPES = {
     **dict.fromkeys(("input", "grad", "grad_input"), (2, 4, 3, 5)),
     **dict.fromkeys(("grown", "grad_grown"), (30, 2)),
-    "parameters": (2 * 7 + 3 * 4 + 18 * 3,),
+    **dict.fromkeys(("parameters", "grad_parameters"), (2 * 7 + 3 * 4 + 18 * 3,)),
+    **dict.fromkeys(("hidden", "grad_hidden"), (1, 30, 3)),
     "running": (2 * 7,),
     "weight": (4, 6, 1, 1),
     "bias": (4,),
     "table": (5, 7),
-    "hidden": (1, 30, 3),
+    "padded": (30, 8),
 }
 
 
 def op_arguments(step, device):
     given = {name: torch.rand(SHAPES[name], device=device) if name in SHAPES else 1 for name in STEPS[step].split()}
-    return given | PLAN
+    return given | PLAN | ({"training": [0, 0]} if step == "_chain_layers" else {})
 
 
 @pytest.mark.parametrize("step", STEPS)
@@ -42,7 +45,7 @@ def test_a_direct_call_checks_every_tensor(backend, step):
                 op(*(good | {name: wrong}).values())
 
 
-@pytest.mark.parametrize("step", list(STEPS)[2:])
+@pytest.mark.parametrize("step", list(STEPS)[3:])
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -61,10 +64,10 @@ def test_a_direct_call_checks_the_plan(backend, step, change, message):
 
 
 def test_a_step_refuses_to_write_through_strides(backend):
-    given = op_arguments("_chain_backward", backend.device)
+    given = op_arguments("_chain_shares_backward", backend.device)
     given["grad_input"] = given["grad_input"][:1].expand(2, -1, -1, -1)
     with pytest.raises(RuntimeError, match="grad_input must be dense"):
-        torch.ops.fastdet._chain_backward(*given.values())
+        torch.ops.fastdet._chain_shares_backward(*given.values())
 
 
 def test_too_many_pixels_are_refused(backend):

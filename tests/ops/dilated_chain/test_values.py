@@ -176,9 +176,9 @@ def around(*edges):
 
 
 @given(
-    widths=st.tuples(around(16, 48, 96), around(12), around(16, 48)),
+    widths=st.tuples(around(32, 48, 64, 96), around(12), around(16, 48)),
     dilations=st.lists(st.integers(1, 4), min_size=1, max_size=3),
-    shape=st.tuples(st.integers(1, 2), st.integers(1, 2), around(48, 96)),
+    shape=st.tuples(st.integers(1, 2), st.integers(1, 2), around(32, 64, 96, 128)),
     dtype=st.sampled_from(list(TOLERANCE)),
     layout=st.sampled_from(list(LAYOUTS)),
     view=st.sampled_from(list(VIEWS)),
@@ -232,7 +232,7 @@ def test_calls_from_several_python_threads(backend):
             torch.testing.assert_close(actual[name], expected)
 
 
-@pytest.mark.parametrize(("training", "forward", "backward"), [(False, 10, 21), (True, 22, 27)])
+@pytest.mark.parametrize(("training", "forward", "backward"), [(False, 5, 21), (True, 19, 27)])
 def test_launch_counts(emulator, training, forward, backward):
     output = random_chain(dilations=(1, 2, 3), training=training)(random_map(2, 8, 3, 3))
     assert emulator.launches == forward
