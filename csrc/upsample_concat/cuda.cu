@@ -1,178 +1,197 @@
-// One launch each way. Every part has its own range of blocks, so a block either copies or interpolates. All kernels
-// are bound by bandwidth: a thread finds its coordinates once and then moves several 16-byte packs.
+// One launch each way, in which every part has its own range of blocks. A thread owns a few channels of one column of
+// the map that is written, and walks down a strip of its rows. Resizing is separable, so the thread finds its weights
+// across once, and resizes each row that it reads across once, for all the rows that use it.
+// In a simulated GTX 1080, DRAM bounds channels-last and the NCHW forward, which issue in under a quarter of their
+// slots. The NCHW backward waits for its loads, with 16 warps an SM.
 #include <algorithm>
 
-#include "common/channel_group.h"
+#include "upsample_concat/column_cuda.h"
 #include "upsample_concat/upsample_concat.h"
 
 namespace fastdet::upsample {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kSteps = 4;      // packs that a forward thread writes
+constexpr int kThreads = 128;  // 256 is within 2%, simulated
 constexpr int kMaxParts = 16;  // in one launch, whose arguments must fit 4 KB
+constexpr int kCopySteps = 4;  // loads that a copying thread has in flight
+constexpr int kHeldTaps = 4;   // output columns that read one input column, when the size doubles
+// Simulated, upsample-forward-nchw takes 45k cycles with strips of up to 4 rows, 40k with 8 and 37k with 16.
+constexpr int kMaxStrip = 16;
+// Strips are cut shorter until there are so many threads. Simulated, upsample-backward takes 40k cycles, and 43k at
+// 1024.
+constexpr int kThreadsPerMultiprocessor = 512;
 
-// A part's work in one image is a grid of `rows` × `columns` items, and a block takes neighbouring items of one row.
-struct Extent {
-  int64_t rows, columns;
-};
-
+// A part's work in one image is `strips` rows of `items` threads, and a block takes neighbouring threads of one row.
 template <class T>
 struct Job {
-  Pair<T> pair;
-  int64_t columns;
-  unsigned first_block, blocks_per_row, rows;
-  bool is_packed;  // planar kernel only: a copy can load whole packs
+  FeatureMap source, target;
+  Resize<Math<T>> y, x;
+  int64_t items;
+  unsigned first_block, blocks_per_strip, strips;
+  int strip_height;
+  bool is_copy;
+  bool is_flat;  // a copy of one aligned run for each image
 };
 
 template <class T>
 struct Jobs {
   Job<T> list[kMaxParts];
   int count;
+  bool channels_last;
 };
-
-struct Item {
-  int job;
-  unsigned image, row;
-  int64_t column;
-};
-
-template <class T>
-__device__ __forceinline__ Item this_item(const Jobs<T>& jobs) {
-  int index = 0;
-  while (index + 1 < jobs.count && jobs.list[index + 1].first_block <= blockIdx.x) ++index;
-  const Job<T>& job = jobs.list[index];
-  const unsigned block = blockIdx.x - job.first_block, row = block / job.blocks_per_row;
-  return {index, row / job.rows, row % job.rows, int64_t{block % job.blocks_per_row} * kThreads + threadIdx.x};
-}
 
 template <class Real>
 __device__ __forceinline__ Real mix(Real low, Real high, Real fraction) {
   return (1 - fraction) * low + fraction * high;
 }
 
-template <class T, class Real>
-__device__ __forceinline__ T bilinear(T top_left, T top_right, T bottom_left, T bottom_right, Real x, Real y) {
-  return static_cast<T>(mix(mix<Real>(top_left, top_right, x), mix<Real>(bottom_left, bottom_right, x), y));
+template <class T>
+__device__ __forceinline__ void copy_run(const T* source, T* target, int64_t size, int64_t block) {
+  constexpr int kPack = 16 / sizeof(T), kStep = kThreads * kPack;
+  const int64_t first = block * kCopySteps * kStep + threadIdx.x * kPack;
+  uint4 packs[kCopySteps];
+#pragma unroll
+  for (int i = 0; i < kCopySteps; ++i) {
+    if (first + i * kStep < size) packs[i] = *reinterpret_cast<const uint4*>(source + first + i * kStep);
+  }
+#pragma unroll
+  for (int i = 0; i < kCopySteps; ++i) {
+    if (first + i * kStep < size) __stwb(reinterpret_cast<uint4*>(target + first + i * kStep), packs[i]);
+  }
 }
 
-// Channels-last output. A thread owns N channels of one column, in kSteps rows.
-template <class T, int N>
-__global__ void __launch_bounds__(kThreads) join_pixels_kernel(const Jobs<T> jobs) {
-  const Item item = this_item(jobs);
-  if (item.column >= jobs.list[item.job].columns) return;
-  const Pair<T>& pair = jobs.list[item.job].pair;
-  const unsigned packs = pair.part.channels / N;
-  const int x = static_cast<int>(item.column / packs), channel = static_cast<int>(item.column % packs) * N;
-  const Blend<Math<T>> across = pair.x.blend(x);
-  const auto load = [&](int row, int column) {
-    return load_pack<N>(pair.part.template at<T>(item.image, channel, row, column));
+template <class Column>
+__device__ __forceinline__ void copy_rows(const Column& source, const Column& target, int first, int last) {
+  for (int y = first; y < last; y += kCopySteps) {
+    typename Column::Stored rows[kCopySteps];
+#pragma unroll
+    for (int i = 0; i < kCopySteps; ++i) {
+      if (y + i < last) rows[i] = source.load(y + i);
+    }
+#pragma unroll
+    for (int i = 0; i < kCopySteps; ++i) {
+      if (y + i < last) target.store(y + i, rows[i]);
+    }
+  }
+}
+
+// Forward. `source` stands on column 0, and `target` on column `x`.
+template <class T, class Column>
+__device__ __forceinline__ void resize_rows(const Job<T>& job, const Column& source, const Column& target, int x,
+                                            int first, int last) {
+  using Sums = typename Column::Sums;
+  const Blend<Math<T>> across = job.x.blend(x);
+  const Column left = source.moved(across.low), right = source.moved(across.high);
+  const auto resized_row = [&](int y) {
+    const typename Column::Stored a = left.load(y), b = right.load(y);
+    Sums row;
+#pragma unroll
+    for (int i = 0; i < Column::kSize; ++i) row[i] = mix<Math<T>>(a[i], b[i], across.fraction);
+    return row;
   };
 
-  Pack<T, N> packs_out[kSteps];  // every load is issued before the first store, which might alias it
+  const Resize<Math<T>> rows = job.y;
+  Blend<Math<T>> down = rows.blend(first);
+  Sums upper = resized_row(down.low), lower = resized_row(down.high);
+  for (int y = first;;) {
+    Sums row;
 #pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    const int y = min(static_cast<int>(item.row) * kSteps + step, pair.joined.height - 1);
-    if (pair.is_copy()) {
-      packs_out[step] = load(y, x);
-      continue;
+    for (int i = 0; i < Column::kSize; ++i) row[i] = mix(upper[i], lower[i], down.fraction);
+    target.store(y, Column::rounded(row));
+    if (++y == last) return;
+    const Blend<Math<T>> next = rows.blend(y);
+    if (next.low != down.low) {
+      upper = next.low == down.high ? lower : resized_row(next.low);
+      lower = resized_row(next.high);
     }
-    const Blend<Math<T>> down = pair.y.blend(y);
-    const Pack<T, N> a = load(down.low, across.low), b = load(down.low, across.high);
-    const Pack<T, N> c = load(down.high, across.low), d = load(down.high, across.high);
-#pragma unroll
-    for (int i = 0; i < N; ++i) packs_out[step][i] = bilinear(a[i], b[i], c[i], d[i], across.fraction, down.fraction);
-  }
-#pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    const int y = item.row * kSteps + step;
-    if (y < pair.joined.height) store_pack(pair.joined.template at<T>(item.image, channel, y, x), packs_out[step]);
+    down = next;
   }
 }
 
-// nvcc turns a plain store of a pack that was filled on two branches into one store for each element.
-template <class T, int N>
-__device__ __forceinline__ void store_unsplit(T* target, const Pack<T, N>& pack) {
-  if constexpr (N == 1) {
-    *target = pack[0];
+// A term with no weight is left out, so that an infinity or a NaN reaches only the pixels that it was made from.
+template <class Sums, class Real, class Values>
+__device__ __forceinline__ void add(Sums& sums, Real weight, const Values& values) {
+#pragma unroll
+  for (int i = 0; i < static_cast<int>(sizeof(Sums) / sizeof(Real)); ++i) {
+    sums[i] = weight != 0 ? sums[i] + weight * static_cast<Real>(values[i]) : sums[i];
+  }
+}
+
+// Backward. Each output row is summed across, and then added to the two input rows that it was made from. The order of
+// the terms does not depend on the strips.
+template <class T, class Column>
+__device__ __forceinline__ void gather_rows(const Job<T>& job, const Column& source, const Column& target, int x,
+                                            int first, int last) {
+  using Sums = typename Column::Sums;
+  const Resize<Math<T>> rows = job.y, columns = job.x;
+  int left = columns.first_output(x - 1);
+  const int right = columns.first_output(x + 1);
+  while (left < right && columns.weight(left, x) == 0) ++left;
+  Math<T> weights[kHeldTaps];
+  Column taps[kHeldTaps];
+#pragma unroll
+  for (int i = 0; i < kHeldTaps; ++i) {
+    weights[i] = left + i < right ? columns.weight(left + i, x) : 0;
+    taps[i] = source.moved(left + i < right ? left + i : 0);
+  }
+
+  Sums upper{}, lower{};  // of rows y and y + 1
+  int y = first - 1;
+  const auto finish_rows_above = [&](int row) {
+#pragma unroll 1
+    for (; y < row; ++y) {
+      if (y >= first) target.store(y, Column::rounded(upper));
+      upper = lower, lower = {};
+    }
+  };
+  for (int row = rows.first_output(y), end = left < right ? rows.first_output(last) : 0; row < end; ++row) {
+    typename Column::Stored grads[kHeldTaps];
+#pragma unroll
+    for (int i = 0; i < kHeldTaps; ++i) grads[i] = taps[i].load(row);
+    const Blend<Math<T>> down = rows.blend(row);
+    finish_rows_above(down.low);
+    Sums sums{};
+#pragma unroll
+    for (int i = 0; i < kHeldTaps; ++i) add(sums, weights[i], grads[i]);
+#pragma unroll 2
+    for (int column = left + kHeldTaps; column < right; ++column) {
+      add(sums, columns.weight(column, x), source.moved(column).load(row));
+    }
+    add(upper, down.high > down.low ? 1 - down.fraction : 1, sums);
+    add(lower, down.high > down.low ? down.fraction : 0, sums);
+  }
+  finish_rows_above(last);
+}
+
+// Neighbouring threads take neighbouring channels in channels-last, and otherwise neighbouring columns.
+template <class T, bool Packed, bool IsBackward>
+__global__ void __launch_bounds__(kThreads) strip_kernel(const Jobs<T> jobs) {
+  using Column = upsample::Column<T, Packed>;
+  int index = 0;
+  while (index + 1 < jobs.count && jobs.list[index + 1].first_block <= blockIdx.x) ++index;
+  const Job<T>& job = jobs.list[index];
+  const FeatureMap &from = job.source, &to = job.target;
+  const unsigned block = blockIdx.x - job.first_block, strip = block / job.blocks_per_strip;
+  const unsigned block_in_strip = block - strip * job.blocks_per_strip;
+  if (!Packed && job.is_flat) {
+    return copy_run(from.at<T>(strip), to.at<T>(strip), to.channels * to.channel_stride, block_in_strip);
+  }
+
+  const uint64_t item = uint64_t{block_in_strip} * kThreads + threadIdx.x;
+  if (item >= static_cast<uint64_t>(job.items)) return;
+  const bool channels_last = Packed || jobs.channels_last;
+  const unsigned inner = channels_last ? Column::groups(to.channels) : to.width;
+  const unsigned slow = item / inner, fast = static_cast<unsigned>(item) - slow * inner;
+  const int x = channels_last ? slow : fast, group = channels_last ? fast : slow;
+  const unsigned image = strip / job.strips;
+  const int first = (strip - image * job.strips) * job.strip_height, last = min(first + job.strip_height, to.height);
+  const Column source(from, image, group), target = Column(to, image, group).moved(x);
+  if (job.is_copy) return copy_rows(source.moved(x), target, first, last);
+  if constexpr (IsBackward) {
+    gather_rows(job, source, target, x, first, last);
   } else {
-    __stwb(reinterpret_cast<uint4*>(target), __builtin_bit_cast(uint4, pack));
+    resize_rows(job, source, target, x, first, last);
   }
-}
-
-// NCHW output. N planes hold a whole number of packs whatever their size, so a thread owns one pack of such a group,
-// and the same pack, with the same coordinates, of the next kSteps - 1 groups.
-template <class T, int N>
-__global__ void __launch_bounds__(kThreads) join_planes_kernel(const Jobs<T> jobs) {
-  const Item item = this_item(jobs);
-  const Job<T>& job = jobs.list[item.job];
-  if (item.column >= job.columns) return;
-  const Pair<T>& pair = job.pair;
-  const FeatureMap& part = pair.part;
-  const int first_channel = item.row * kSteps * N;
-  const int64_t pixels = pair.joined.pixels(), first = first_channel * pixels + item.column * N;
-  const auto exists = [&](int step) { return first + step * N * pixels < part.channels * pixels; };
-  if (!exists(0)) return;
-
-  Pack<T, N> packs[kSteps];
-  if (job.is_packed) {
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      if (exists(step)) packs[step] = load_pack<N>(part.at<T>(item.image) + first + step * N * pixels);
-    }
-  } else {
-    const int64_t row = item.column * N / pair.joined.width;
-    int x = static_cast<int>(item.column * N - row * pair.joined.width);
-    int y = static_cast<int>(row) % pair.joined.height,
-        channel = first_channel + static_cast<int>(row) / pair.joined.height;
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const Blend<Math<T>> down = pair.y.blend(y), across = pair.x.blend(x);
-      const T* corner = part.at<T>(item.image, channel, down.low, across.low);
-      const int64_t right = across.high > across.low ? part.column_stride : 0;
-      const int64_t below = down.high > down.low ? part.row_stride : 0;
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        const T* at = corner + (exists(step) ? step * N * part.channel_stride : 0);
-        packs[step][i] = pair.is_copy()
-                             ? *at
-                             : bilinear(*at, at[right], at[below], at[below + right], across.fraction, down.fraction);
-      }
-      if (++x == pair.joined.width) x = 0, ++y;
-      if (y == pair.joined.height) y = 0, ++channel;
-    }
-  }
-#pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    if (exists(step)) store_unsplit(pair.joined.template at<T>(item.image) + first + step * N * pixels, packs[step]);
-  }
-}
-
-// A thread owns a group of channels of one input pixel, and gathers the gradients of the output pixels that read it.
-// Neighbouring threads take neighbouring channels in channels-last, and otherwise neighbouring pixels.
-template <class T, bool Packed>
-__global__ void __launch_bounds__(kThreads) gather_kernel(const Jobs<T> jobs, bool channels_last) {
-  using Group = ChannelGroup<T, Packed>;
-  const Item item = this_item(jobs);
-  if (item.column >= jobs.list[item.job].columns) return;
-  const Pair<T>& pair = jobs.list[item.job].pair;
-  const FeatureMap &part = pair.part, &grad = pair.joined;
-  const int inner = channels_last ? Group::count(part.channels) : part.width;
-  const int fast = static_cast<int>(item.column % inner), slow = static_cast<int>(item.column / inner);
-  const int channel = (channels_last ? fast : item.row) * Group::kSize;
-  const int y = channels_last ? item.row : slow, x = channels_last ? slow : fast;
-
-  const int left = pair.x.first_output(x - 1), right = pair.x.first_output(x + 1);
-  Group sum{};
-  for (int row = pair.y.first_output(y - 1), bottom = pair.y.first_output(y + 1); row < bottom; ++row) {
-    const Math<T> row_weight = pair.y.weight(row, y);
-#pragma unroll 4
-    for (int column = left; column < right; ++column) {
-      const Math<T> weight = row_weight * pair.x.weight(column, x);
-      if (weight != 0) sum.add(weight, grad.at<T>(item.image, channel, row, column), grad, channel);
-    }
-  }
-  sum.store(part.at<T>(item.image, channel, y, x), part, channel);
 }
 
 template <class T>
@@ -182,88 +201,57 @@ bool is_flat_and_aligned(const FeatureMap& map) {
          is_aligned(map.data) && (map.image_stride | map.channels * map.pixels()) % kPack == 0;
 }
 
-template <class T>
-class Launcher {
-  static constexpr int kPack = 16 / sizeof(T);
-
- public:
-  Launcher(const Params& params, Context& context) : params_(params), context_(context) {
-    for (const Part& part : params.parts) pairs_.emplace_back(params, part);
+template <class T, bool Packed, bool IsBackward>
+Job<T> job_for(const Pair<T>& pair, int multiprocessors) {
+  const FeatureMap &source = IsBackward ? pair.joined : pair.part, &target = IsBackward ? pair.part : pair.joined;
+  Job<T> job{.source = source, .target = target, .y = pair.y, .x = pair.x, .strips = 1, .is_copy = pair.is_copy()};
+  job.is_flat = !Packed && job.is_copy && is_flat_and_aligned<T>(source) && is_flat_and_aligned<T>(target);
+  if (job.is_flat) {
+    job.items = ceil_div(target.channels * target.pixels(), kCopySteps * int{16 / sizeof(T)});
+  } else {
+    job.items = int64_t{target.width} * Column<T, Packed>::groups(target.channels);
+    const int64_t filling = target.batch * target.height * job.items / (multiprocessors * kThreadsPerMultiprocessor);
+    job.strip_height = std::clamp<int64_t>(filling, 1, job.is_copy ? kCopySteps : kMaxStrip);
+    job.strips = ceil_div(target.height, job.strip_height);
+    job.strip_height = ceil_div(target.height, job.strips);
   }
+  job.blocks_per_strip = blocks_for(job.items, kThreads);
+  return job;
+}
 
-  void forward() {
-    if (params_.channels_last) return has_channel_packs() ? join_pixels<kPack>() : join_pixels<1>();
-    const bool packs =
-        std::ranges::all_of(pairs_, [](const Pair<T>& pair) { return is_flat_and_aligned<T>(pair.joined); });
-    packs ? join_planes<kPack>() : join_planes<1>();
-  }
-
-  void backward() { params_.channels_last&& has_channel_packs() ? gather<true>() : gather<false>(); }
-
- private:
-  bool has_channel_packs() const {
-    return std::ranges::all_of(pairs_, [](const Pair<T>& pair) {
-      return pair.part.template has_channel_packs<T>() && pair.joined.template has_channel_packs<T>();
-    });
-  }
-
-  template <int N>
-  void join_pixels() {
-    launch_parts(join_pixels_kernel<T, N>, [](const FeatureMap&, const FeatureMap& joined) {
-      return Extent{ceil_div(joined.height, kSteps), int64_t{joined.width} * (joined.channels / N)};
-    });
-  }
-
-  template <int N>
-  void join_planes() {
-    launch_parts(join_planes_kernel<T, N>, [](const FeatureMap&, const FeatureMap& joined) {
-      return Extent{ceil_div(joined.channels, kSteps * N), joined.pixels()};
-    });
-  }
-
-  template <bool Packed>
-  void gather() {
-    const auto extent_of = [&](const FeatureMap& part, const FeatureMap&) {
-      const int64_t groups = ChannelGroup<T, Packed>::count(part.channels);
-      return params_.channels_last ? Extent{part.height, part.width * groups} : Extent{groups, part.pixels()};
-    };
-    launch_parts(gather_kernel<T, Packed>, extent_of, params_.channels_last);
-  }
-
-  template <class Kernel, class ExtentOf, class... Arguments>
-  void launch_parts(Kernel kernel, const ExtentOf& extent_of, Arguments... arguments) {
-    for (size_t first = 0; first < pairs_.size(); first += kMaxParts) {
-      Jobs<T> jobs{};
-      int64_t blocks = 0;
-      for (size_t i = first; i < std::min(first + kMaxParts, pairs_.size()); ++i) {
-        const Pair<T>& pair = pairs_[i];
-        const Extent extent = extent_of(pair.part, pair.joined);
-        const unsigned blocks_per_row = blocks_for(extent.columns, kThreads);
-        jobs.list[jobs.count++] = {pair,
-                                   extent.columns,
-                                   static_cast<unsigned>(blocks),
-                                   blocks_per_row,
-                                   static_cast<unsigned>(extent.rows),
-                                   pair.is_copy() && is_flat_and_aligned<T>(pair.part)};
-        blocks += pair.part.batch * extent.rows * blocks_per_row;
-      }
-      launch(context_, kernel, blocks_for(blocks, 1), kThreads, 0, jobs, arguments...);
+template <class T, bool Packed, bool IsBackward>
+void launch_parts(const std::vector<Pair<T>>& pairs, bool channels_last, Context& context) {
+  for (size_t first = 0; first < pairs.size(); first += kMaxParts) {
+    Jobs<T> jobs{.channels_last = channels_last};
+    int64_t blocks = 0;
+    for (size_t i = first; i < std::min(first + kMaxParts, pairs.size()); ++i) {
+      Job<T>& job = jobs.list[jobs.count++] = job_for<T, Packed, IsBackward>(pairs[i], context.multiprocessors);
+      job.first_block = blocks;
+      blocks += job.target.batch * job.strips * job.blocks_per_strip;
     }
+    launch(context, strip_kernel<T, Packed, IsBackward>, blocks_for(blocks, 1), kThreads, 0, jobs);
   }
+}
 
-  const Params& params_;
-  Context& context_;
-  std::vector<Pair<T>> pairs_;
-};
+template <bool IsBackward>
+void run_any(const Params& params, Context& context) {
+  dispatch_floating(params.dtype, [&]<class T>(T) {
+    std::vector<Pair<T>> pairs;
+    for (const Part& part : params.parts) pairs.emplace_back(params, part);
+    // Resizing blocks run longest, so they start first.
+    std::ranges::stable_partition(pairs, [](const Pair<T>& pair) { return !pair.is_copy(); });
+    const bool packed =
+        params.channels_last && std::ranges::all_of(pairs, [](const Pair<T>& pair) {
+          return pair.part.template has_channel_packs<T>() && pair.joined.template has_channel_packs<T>();
+        });
+    (packed ? launch_parts<T, true, IsBackward> : launch_parts<T, false, IsBackward>)(pairs, params.channels_last,
+                                                                                      context);
+  });
+}
 
 }  // namespace
 
-void run(const Forward& params, Context& context) {
-  dispatch_floating(params.dtype, [&](auto type) { Launcher<decltype(type)>(params, context).forward(); });
-}
-
-void run(const Backward& params, Context& context) {
-  dispatch_floating(params.dtype, [&](auto type) { Launcher<decltype(type)>(params, context).backward(); });
-}
+void run(const Forward& params, Context& context) { run_any<false>(params, context); }
+void run(const Backward& params, Context& context) { run_any<true>(params, context); }
 
 }  // namespace fastdet::upsample

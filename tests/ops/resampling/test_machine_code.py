@@ -21,18 +21,18 @@ def kernel(folder, name):
     return code
 
 
-@pytest.mark.parametrize(("dtype", "pack"), PACKS.items())
-def test_channels_last_upsampling_moves_nothing_but_16_bytes_at_a_time(dtype, pack):
-    for name in f"join_pixels_kernel<{dtype}, {pack}>", f"gather_kernel<{dtype}, true>":
+@pytest.mark.parametrize("dtype", PACKS)
+def test_channels_last_upsampling_moves_nothing_but_16_bytes_at_a_time(dtype):
+    for name in f"strip_kernel<{dtype}, true, false>", f"strip_kernel<{dtype}, true, true>":
         code = kernel("upsample_concat", name)
         assert widths(code, "LDG") == widths(code, "STG") == {16}
 
 
 @pytest.mark.parametrize(("dtype", "pack"), PACKS.items())
-def test_nchw_upsampling_copies_and_stores_16_bytes_at_a_time(dtype, pack):
-    code = kernel("upsample_concat", f"join_planes_kernel<{dtype}, {pack}>")
-    assert 16 in widths(code, "LDG") and widths(code, "STG") == {16}
-    assert widths(kernel("upsample_concat", f"join_planes_kernel<{dtype}, 1>"), "STG") == {16 // pack}
+def test_nchw_upsampling_copies_16_bytes_at_a_time(dtype, pack):
+    for name in f"strip_kernel<{dtype}, false, false>", f"strip_kernel<{dtype}, false, true>":
+        code = kernel("upsample_concat", name)
+        assert widths(code, "LDG") == widths(code, "STG") == {16, 16 // pack}
 
 
 @pytest.mark.parametrize("dtype", PACKS)

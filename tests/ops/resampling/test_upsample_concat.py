@@ -55,6 +55,37 @@ def test_any_size_dtype_and_strides(backend, seed, shapes, size, align_corners, 
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("sides", "size"), [((19, 19), (38, 38)), ((21, 17), (67, 50)), ((53, 19), (23, 40))])
+def test_a_large_batch_gives_each_image_the_bits_that_it_gets_alone(backend, layout, sides, size):
+    """A CUDA thread takes several rows only when there is work to spare."""
+    images, grad = torch.randn(8, 16, *sides), torch.randn(8, 16, *size)
+    batch = check(backend, [images], size, view=layout, grad=grad)
+    alone = check(backend, [images[-1:]], size, view=layout, grad=grad[-1:])
+    assert_same([x[-1:] for x in batch], alone)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("channels", [3, 8, 61, 128])
+def test_a_part_of_the_same_size_is_copied_both_ways(backend, layout, channels):
+    whole = layout(torch.randn(2, 8 + channels, 19, 23, device=backend.device))
+    whole[0, 9, 4, 4] = INF
+    assert_same(ops.upsample_concat([whole[:, :8], whole[:, 8:]]), whole)
+    assert_same(torch.ops.fastdet.upsample_concat_backward(whole, [8, channels, 19, 23], False), [whole[:, 8:]])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("size", [10, 15, 3])
+def test_an_infinite_gradient_reaches_only_the_pixels_that_have_a_weight(backend, layout, size):
+    grad = torch.zeros(size * 4, size, size)
+    grad[torch.arange(size * 4), torch.arange(size * 4) % size, torch.arange(size * 4) // 4] = 1
+    finite, infinite = (
+        torch.ops.fastdet.upsample_concat_backward(layout(x[None].to(backend.device)), [0, size * 4, 5, 5], False)[0]
+        for x in (grad, grad.masked_fill(grad != 0, INF))
+    )
+    assert_same(infinite, finite.masked_fill(finite != 0, INF))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_more_tensors_than_one_launch_takes(backend, layout):
     check(backend, [torch.randn(1, 2, 2 + i % 3, 3) for i in range(35)], 5, view=layout)
 
