@@ -48,7 +48,7 @@ void forward_rows(const ForwardParams& params, int64_t first) {
   }
   for (int i = 0; i < kLanes && first + i < in.rows; ++i) {
     const Row<T> row(in, first + i);
-    static_cast<T*>(params.class_losses)[first + i] = row.class_loss(peak[i], total[i]);
+    static_cast<T*>(params.class_losses)[first + i] = row.class_loss(row.logits(), peak[i], total[i]);
     static_cast<T*>(params.box_losses)[first + i] = row.box_loss();
   }
 }
@@ -67,7 +67,7 @@ void backward_rows(const BackwardParams& params, int64_t begin, int64_t end) {
     T total = 0;
     for (int column = 0; column < classes; ++column) total += std::exp(row.logits()[column] - peak);
     for (int column = 0; column < classes; ++column) {
-      grad_logits[index * classes + column] = grad * row.class_slope(column, peak, total);
+      grad_logits[index * classes + column] = grad * row.class_slope(row.logits()[column], column, peak, total);
     }
   }
 }

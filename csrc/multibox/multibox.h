@@ -61,13 +61,13 @@ class Row {
 
   FASTDET_HOST_DEVICE const T* logits() const { return static_cast<const T*>(in_.logits) + index_ * in_.classes; }
 
-  // These two take the largest logit, and the sum of exp(logit - peak).
-  FASTDET_HOST_DEVICE T class_loss(T peak, T total) const {
-    return class_ == kInvalid ? T(NAN) : std::log(total) + (peak - logits()[class_]);
+  // These two take the largest logit, and the sum of exp(logit - peak). `logits` may be a copy of the row's.
+  FASTDET_HOST_DEVICE T class_loss(const T* logits, T peak, T total) const {
+    return class_ == kInvalid ? T(NAN) : std::log(total) + (peak - logits[class_]);
   }
 
-  FASTDET_HOST_DEVICE T class_slope(int column, T peak, T total) const {
-    return class_ == kInvalid ? T(NAN) : std::exp(logits()[column] - peak) / total - (column == class_);
+  FASTDET_HOST_DEVICE T class_slope(T logit, int column, T peak, T total) const {
+    return class_ == kInvalid ? T(NAN) : std::exp(logit - peak) / total - (column == class_);
   }
 
   FASTDET_HOST_DEVICE T box_loss() const {

@@ -6,6 +6,7 @@ from torch.testing import assert_close
 from fastdet import ops
 from fastdet.ops import reference
 from tests.ops.boxes import INF, NAN, assert_same, call, clustered_boxes, dtypes, seeds, sizes_around, spoiled, views
+from tests.toolchain.cuda import disassembly
 
 
 def inputs(images=2, priors=70, classes=21, boxes=5):
@@ -44,6 +45,16 @@ def test_any_input_gives_the_float64_reference_result(backend, seed, priors, cla
     for ours, theirs in zip(actual, expected, strict=True):
         tolerance = {torch.float64: 1e-11, torch.float32: 1e-5}.get(ours.dtype, 1e-2)
         assert_close(ours.double(), theirs, rtol=tolerance, atol=20 * tolerance)
+
+
+@pytest.mark.parametrize("share", [0.05, 1])
+@pytest.mark.parametrize("classes", [2, 24, 25, 33, 81, 257, 384, 385])
+def test_rows_of_any_length_with_few_or_all_gradients(backend, classes, share):
+    """A CUDA lane takes 24 logits, a block stages rows of up to 384, and a warp clears fewer rows as they grow."""
+    arguments = inputs(1, 131, classes)
+    grads = torch.randn(2, 1, 131) * (torch.rand(2, 1, 131) < share)
+    expected = both_ways(reference.multibox_losses, arguments, grads)
+    assert_close(both_ways(on(backend), arguments, grads), expected, rtol=1e-5, atol=2e-4)
 
 
 @pytest.mark.parametrize("classes", [3, 21, 1204])
@@ -103,3 +114,11 @@ def test_wrong_gradients_stds_and_class_counts_are_refused():
 def test_one_launch_each_way_and_no_wait(emulator):
     both_ways(ops.multibox_losses, inputs(), torch.ones(2, 2, 70))
     assert (emulator.launches, emulator.reads) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "instruction"), [("forward_kernel<float, true>", "STS"), ("backward_kernel<float>", "STG.E")]
+)
+def test_the_gpu_stages_and_clears_logits_16_bytes_at_a_time(kernel, instruction):
+    (code,) = (code for name, code in disassembly(90, "multibox").items() if kernel in name)
+    assert code.count(f"{instruction}.128") > 1  # a box's gradient is one
