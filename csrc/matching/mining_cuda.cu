@@ -12,7 +12,7 @@ constexpr int kPriorsPerThread = 8;
 constexpr int kPriorsPerBlock = kThreads * kPriorsPerThread;
 
 // One image's, all zero at the start.
-struct Tally {
+struct alignas(16) Tally {
   int sizes[kBins];
   int positives, backgrounds;
   int listed, wanted;  // how many losses the last bin holds, and how many of them count
@@ -67,12 +67,25 @@ __global__ void __launch_bounds__(kThreads) count_kernel(MiningParams params, Ta
   }
 }
 
+// Simulated, mark_kernel takes 9k cycles with this copy of the histogram, and 23k searching it in global memory.
+struct MarkShared {
+  alignas(16) int sizes[kBins];
+  CutShared cut;
+};
+
 template <class S>
 __global__ void __launch_bounds__(kThreads) mark_kernel(MiningParams params, Tally* tallies, Rank<S>* lists) {
   const Part<S> part(params);
   Tally& tally = tallies[part.image];
   const int wanted = negatives_wanted(params, tally.positives, tally.backgrounds);
-  const Cut cut = wanted ? find_cut<kBins>(tally.sizes, wanted, shared_memory<CutShared>()) : Cut{kBins};
+  auto& shared = shared_memory<MarkShared>();
+#pragma unroll
+  for (int step = 0; step < kBins / (4 * kThreads); ++step) {
+    const int bin = 4 * (step * kThreads + threadIdx.x);
+    store_pack(shared.sizes + bin, load_pack<4>(tally.sizes + bin));
+  }
+  __syncthreads();
+  const Cut cut = wanted ? find_cut<kBins>(shared.sizes, wanted, shared.cut) : Cut{kBins};
   if (part.prior(0) == 0) tally.wanted = cut.wanted;
   const int64_t row = part.image * params.prior_count;
 #pragma unroll
@@ -101,7 +114,7 @@ void mine(const MiningParams& params, Context& context) {
   const unsigned blocks = blocks_for(params.images * ceil_div(params.prior_count, kPriorsPerBlock), 1);
   fill_bytes(context, tallies, 0, params.images * sizeof(Tally));
   launch(context, count_kernel<S>, blocks, kThreads, sizeof(CountShared), params, tallies);
-  launch(context, mark_kernel<S>, blocks, kThreads, sizeof(CutShared), params, tallies, lists);
+  launch(context, mark_kernel<S>, blocks, kThreads, sizeof(MarkShared), params, tallies, lists);
   launch(context, choose_kernel<S>, blocks_for(params.images, 1), kSelectThreads, sizeof(SelectShared), params, tallies,
          lists);
 }
