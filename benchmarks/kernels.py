@@ -7,6 +7,7 @@ import argparse
 import fnmatch
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -45,9 +46,9 @@ def pick_target(simulated: bool) -> tuple[str, int]:
     if nvcc is None:
         raise BenchmarkError("nvcc was not found. Put it on the PATH, or set CUDA_HOME")
     if not simulated:
-        if not toolchain._installed_gpus():
-            raise BenchmarkError("nvidia-smi finds no GPU on this machine. Without one, use --simulator DIR")
-        return nvcc, max(toolchain.choose_architectures(nvcc))
+        if not shutil.which("nvidia-smi"):
+            raise BenchmarkError("nvidia-smi was not found. Without a GPU, use --simulator DIR")
+        return nvcc, min(toolchain.choose_architectures(nvcc))  # a newer card runs its PTX
     if simulator.ARCHITECTURE not in toolchain.known_architectures(nvcc):
         raise BenchmarkError(f"{nvcc} cannot compile for the simulated GTX 1080. Set CUDA_HOME to a CUDA 12 toolkit")
     return nvcc, simulator.ARCHITECTURE

@@ -14,6 +14,7 @@ def read_row(case: str, text: str, status: int, simulated: bool) -> Row:
     """A row has times only if the program finished and all its results were right. Otherwise it has `error`."""
     times: dict[str, float] = {}
     launches: dict[str, list[Row]] = defaultdict(list)
+    row: Row = {"case": case}
     running, done = None, False
     for line in text.splitlines():
         match line.split():
@@ -23,23 +24,25 @@ def read_row(case: str, text: str, status: int, simulated: bool) -> Row:
                 running = None
             case ["kernel_name", "=", kernel, *_] if running:
                 launches[running].append({"kernel": kernel})
-            case [counter, "=", value] if running and counter in COUNTERS:
+            case [counter, "=", value] if running and counter in COUNTERS and launches[running]:
                 launches[running][-1][COUNTERS[counter]] = int(value)
-            case ["@right", name] if launches[name]:
+            case ["@right", name] if launches[name] and all("cycles" in each for each in launches[name]):
                 times[name] = sum(launch["cycles"] for launch in launches[name])
             case ["@time", name, value]:
                 times[name] = float(value)
             case ["@wrong", name, *words]:
                 doubt = " (the simulator has faults of its own)" if simulated else ""
-                return {"case": case, "error": f"wrong result from {NAMES[name]}: {' '.join(words)}{doubt}"}
+                return row | {"error": f"wrong result from {NAMES[name]}: {' '.join(words)}{doubt}"}
             case ["@error", *words]:
-                return {"case": case, "error": " ".join(words)}
+                return row | {"error": " ".join(words)}
+            case ["@input", *words]:
+                row["input"] = " ".join(words)
             case ["@done"]:
                 done = True
     if status or not done or "ours" not in times:
         culprit = "the simulator" if simulated else "the program"
-        return {"case": case, "error": f"{culprit} failed with exit status {status}: {_last_words(text)}"}
-    return {"case": case, **_figures(times, simulated), **({"launches": launches["ours"]} if simulated else {})}
+        return row | {"error": f"{culprit} failed with exit status {status}: {_last_words(text)}"}
+    return row | _figures(times, simulated) | ({"launches": launches["ours"]} if simulated else {})
 
 
 def _figures(times: dict[str, float], simulated: bool) -> Row:
@@ -64,4 +67,5 @@ def describe(row: Row) -> str:
     time = f"{row['cycles']:>10,} simulated cycles" if "cycles" in row else f"{row['microseconds']:>10,.1f} µs"
     speedup = f"  {row['speedup']:.2f}× mmcv" if "speedup" in row else ""
     share = f"  {row['share']:.0%} of {'a copy' if row['share_of'] == 'copy' else 'peak'}" if "share" in row else ""
-    return f"{row['case']:<28}{time}{speedup}{share}"
+    source = f"  ({row['input']})" if "input" in row else ""
+    return f"{row['case']:<28}{time}{speedup}{share}{source}"

@@ -1,0 +1,146 @@
+import json
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from programs import BenchmarkError, build, output, simulator
+from tests.toolchain import cuda
+
+SCRIPT = Path(__file__).parents[2] / "benchmarks/kernels.py"
+SOURCES = sorted({case.source for case in build.find_cases()})
+
+
+def launch(kernel, cycles):
+    return f"kernel_name = {kernel} \ngpu_sim_cycle = {cycles}\ngpu_sim_insn = 64\ngpu_tot_sim_cycle = 99999\n"
+
+
+def simulated(name, *launches):
+    return f"@begin {name}\n{''.join(launches)}@end {name}\n@right {name}\n"
+
+
+OURS = launch("untimed", 7) + simulated("ours", launch("sort", 100), launch("scan", 300))
+
+
+@pytest.fixture(scope="module")
+def nvcc():
+    return cuda.objects(61)[0].command[0]
+
+
+@pytest.fixture
+def gpgpu_sim(tmp_path):
+    """The files that a built simulator is known by."""
+    for name, text in {simulator.PASCAL: "-gpgpu_n_clusters 28\n-dram_latency 100", "lib/gcc/libcudart.so": ""}.items():
+        (tmp_path / "sim" / name).parent.mkdir(parents=True)
+        (tmp_path / "sim" / name).write_text(text)
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/cuobjdump").touch()
+    return tmp_path / "sim", str(tmp_path / "bin/nvcc")
+
+
+@pytest.fixture
+def script(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["kernels.py", *map(str, arguments)])
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        with pytest.raises(SystemExit) as ending:
+            runpy.run_path(str(SCRIPT), run_name="__main__")
+        return ending.value.code, capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.stem)
+def test_a_program_links_without_torch_and_knows_its_cases(nvcc, source):
+    program = build.build([source], nvcc, 61, shared_runtime=False)[source]
+    assert "torch" not in subprocess.check_output(["ldd", program], text=True)
+    assert "must name one of" in simulator.run_program([program, "no-such-case"]).stdout
+    for case in build.find_cases():
+        if case.source == source:
+            result = simulator.run_program([program, case.name], environment={**os.environ, "CUDA_VISIBLE_DEVICES": ""})
+            assert output.read_row(case.name, result.stdout, result.returncode, False)["error"].startswith("CUDA error")
+
+
+def test_cases_have_distinct_names_and_known_gpus():
+    cases = build.find_cases()
+    assert len({case.name for case in cases}) == len(cases) > 10
+    assert {case.gpu for case in cases} <= simulator.GPUS.keys()
+
+
+def test_cycles_are_summed_over_the_launches_of_each_contender():
+    text = OURS + simulated("peer", launch("theirs", 1000)) + simulated("copy", launch("copy", 200)) + "@done\n"
+    row = output.read_row("nms", text, 0, True)
+    assert [(each["kernel"], each["cycles"]) for each in row.pop("launches")] == [("sort", 100), ("scan", 300)]
+    assert row == {"case": "nms", "cycles": 400, "speedup": 2.5, "peer_cycles": 1000, "share": 0.5, "share_of": "copy"}
+    assert output.describe(row).split(None, 1)[1] == "400 simulated cycles  2.50× mmcv  50% of a copy"
+
+
+def test_a_card_gives_microseconds():
+    text = "@input real boxes\n@begin ours\n@end ours\n@right ours\n@time ours 12.5\n@time peak 5\n@done\n"
+    row = output.read_row("gemm", text, 0, False)
+    assert row == {"case": "gemm", "input": "real boxes", "microseconds": 12.5, "share": 0.4, "share_of": "peak"}
+    assert output.describe(row).endswith("12.5 µs  40% of peak  (real boxes)")
+
+
+@pytest.mark.parametrize(
+    ("text", "status", "message"),
+    [
+        ("@begin ours\n@end ours\n@wrong ours map[3] is nan\n@done", 0, "wrong result from fastdet: map[3] is nan"),
+        (OURS + "@wrong peer keep[0] is 2\n@done", 0, "wrong result from mmcv: keep[0] is 2"),
+        (OURS + "a.ptx:9 Syntax error:\nloading\n", -11, "simulator failed with exit status -11: a.ptx:9 Syntax error"),
+        (OURS + "goodbye\n", 0, "simulator failed with exit status 0: goodbye"),
+        (OURS + "@done\n", 1, "exit status 1"),
+        (simulated("ours") + "@done\n", 0, "simulator failed"),
+        (simulated("ours", "kernel_name = cut short\n") + "@done\n", 0, "simulator failed"),
+        ("", 127, "it printed nothing"),
+    ],
+)
+def test_a_wrong_or_unfinished_run_has_no_time(text, status, message):
+    row = output.read_row("case", text, status, True)
+    assert row.keys() == {"case", "error"} and message in row["error"]
+
+
+def test_the_simulator_runs_in_a_folder_of_its_own_with_a_scaled_configuration(gpgpu_sim):
+    report = 'cat gpgpusim.config; readlink "${LD_LIBRARY_PATH%%:*}/libcudart.so.12"; echo "$0"'
+    *lines, library, flag = (
+        simulator.Simulator.find(*gpgpu_sim).run(["sh", "-c", report], "kQuarterGpu").stdout.splitlines()
+    )
+    options = dict(line.split() for line in lines)
+    assert [options[name] for name in ("-gpgpu_n_clusters", "-gpgpu_n_mem", "-dram_latency")] == ["5", "2", "100"]
+    assert (library, flag) == (str(gpgpu_sim[0] / "lib/gcc/libcudart.so"), "--simulated")
+
+
+@pytest.mark.parametrize(
+    ("missing", "message"),
+    [
+        (simulator.PASCAL, "not a GPGPU-Sim folder"),
+        ("lib/gcc/libcudart.so", "not built"),
+        ("../bin/cuobjdump", "cuobjdump"),
+    ],
+)
+def test_what_a_simulator_lacks_is_named(gpgpu_sim, missing, message):
+    (gpgpu_sim[0] / missing).unlink()
+    with pytest.raises(BenchmarkError, match=message):
+        simulator.Simulator.find(*gpgpu_sim)
+
+
+def test_cases_are_picked_by_name_or_pattern(script):
+    assert script("--list", "mining", "upsample-*-nchw", "min*") == (
+        0,
+        "mining\nupsample-forward-nchw\nupsample-backward-nchw\n",
+    )
+    assert script("--list", "mining", "minnig")[0].startswith("error: no case matches 'minnig'")
+
+
+def test_a_simulator_that_cannot_load_fails_the_run_and_leaves_the_json_whole(
+    script, nvcc, gpgpu_sim, monkeypatch, tmp_path
+):
+    model = simulator.Simulator.find(*gpgpu_sim)
+    monkeypatch.setattr(simulator.Simulator, "find", lambda *_: model)
+    status, text = script("ciou-forward", "--simulator", gpgpu_sim[0], "--json", "--logs", tmp_path / "logs")
+    (row,) = json.loads(text)
+    assert status == 1 and row["error"].startswith("the simulator failed") and "libcudart" in row["error"]
+    assert "libcudart" in (tmp_path / "logs/ciou-forward.log").read_text()
