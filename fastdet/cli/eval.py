@@ -65,7 +65,9 @@ def eval_command(
     print_remarks(remarks_on(dataset))
     if fog:
         effect = Fog(fog_beta, seed=seed, depth=depth)
-        effect.count_depth_maps(record.image for record in dataset.records)
+        stand_ins = len(dataset) - effect.count_depth_maps(record.image for record in dataset.records)
+        if depth and stand_ins:
+            typer.echo(f"{stand_ins:,} images have no depth map, and get the stand-in's fog.", err=True)
         dataset = dataset.with_effect(effect)
     if plots:
         plots.mkdir(parents=True, exist_ok=True)

@@ -88,11 +88,15 @@ class Finder(Folders):
             hints: Likely subfolders, such as the split's name.
             preferred: For each name, the file that it means if there is both a JPEG and a PNG.
         """
-        if top := self.image_folder:
-            return self._find(names, near, self._usual([top], hints), top, hints, preferred)
-        shared = [self.root.parent] if self.root.name.lower() in _EXPORTS else []
-        homes = [*first, *self._usual([*self.mirrors(near), near], hints, [self.root]), *self._usual(shared, hints)]
-        return self._find(names, near, homes, self.root, hints, preferred)
+        scope = self.image_folder or self.root
+        bases, first = ([scope], []) if self.image_folder else ([*self.mirrors(near), near], first)
+        shared = [scope.parent] if scope.name.lower() in _EXPORTS and not self.image_folder else []
+        ways = [way for hint in map(parts, hints) for name in IMAGE_FOLDERS for way in ((name, *hint), (*hint, name))]
+        homes = self._existing([*bases, scope, *shared], [*ways, *map(parts, hints)])
+        # Splits often reuse file names, so one that has a folder of images looks for bare names nowhere else.
+        if not any(self.has_images(home) for home in homes) or any(len(parts(name)) > 1 for name in names[:1]):
+            homes += self._existing([*bases, *shared], [*zip(IMAGE_FOLDERS), ()])
+        return self._find(names, near, [*first, *homes], scope, hints, preferred)
 
     def labels(self, names: Sequence[str], near: Path, first: Sequence[Path]) -> Found:
         """As `images`, for annotation files that a list names."""
@@ -180,13 +184,14 @@ class Finder(Folders):
     ) -> list[Path]:
         """Each name's file in the folder that holds it. A twin with another suffix stands in if no name means that."""
         lasts = [name.strip().replace("\\", "/").rpartition("/")[2] for name in names]
-        paths, taken = [], None
+        paths, taken, files = [], None, {folder: set(self.listing(folder).files) for folder in set(held.values())}
         for position, last in enumerate(lasts):
             folder = held.get(position)
-            twins = self.listing(folder).stems[fold(image_stem(last))] if folder else []
-            if folder and last not in twins:
+            if folder and last not in files[folder]:
                 taken = taken or {(place, lasts[i]) for i, place in held.items()}
-                free = [twin for twin in twins if (folder, twin) not in taken]
+                free = [
+                    twin for twin in self.listing(folder).stems[fold(image_stem(last))] if (folder, twin) not in taken
+                ]
                 twin = _one_twin(folder, last, free, preferred[position] if preferred else "")
                 if twin and last not in (twin, image_stem(twin)):
                     notes.append(Note("images read under another suffix or letter case", folder / twin))
@@ -251,11 +256,8 @@ class Finder(Folders):
         places = (self._descend(folder, steps) for steps in _spellings(tail))
         return next((place for place in places if place and place.is_relative_to(self.root) and fits(place)), None)
 
-    def _usual(self, bases: Sequence[Path], hints: Sequence[str], tops: Sequence[Path] = ()) -> Iterator[Path]:
-        """The split's own folders, which may also lie in `tops`, come first, since splits often reuse file names."""
-        own = [way for hint in map(parts, hints) for name in IMAGE_FOLDERS for way in ((name, *hint), (*hint, name))]
-        for starts, ways in (([*bases, *tops], [*own, *map(parts, hints)]), (bases, [*zip(IMAGE_FOLDERS), ()])):
-            yield from filter(None, (self._descend(start, way) for start in starts for way in ways))
+    def _existing(self, bases: Sequence[Path], ways: Sequence[Sequence[str]]) -> list[Path]:
+        return list(filter(None, (self._descend(base, way) for base in bases for way in ways)))
 
     def _descend(self, folder: Path | None, steps: Iterable[str]) -> Path | None:
         """As `child`, where `val` also finds `valid` or `val2017` if there is only one such folder."""

@@ -67,12 +67,6 @@ class Listing:
                 (self.folders if entry.is_dir() else self.files).append(entry.name)
 
     @cached_property
-    def names(self) -> dict[str, str]:
-        """Each entry under its own name and its folded one."""
-        entries = self.folders + self.files
-        return {fold(name): name for name in entries} | {name: name for name in entries}
-
-    @cached_property
     def stems(self) -> dict[str, list[str]]:
         """The files by folded name, images without their suffix."""
         stems = defaultdict(list)
@@ -104,9 +98,13 @@ class Folders:
             elif os.path.exists(folder / name):
                 folder = folder / name
             else:
-                found = self.listing(folder).names.get(fold(name))
-                folder = folder / found if found else None
+                listing = self.listing(folder)
+                alike = [*listing.folders, *(listing.stems.get(fold(image_stem(name)), ()) if "." in name else ())]
+                folder = next((folder / other for other in alike if fold(other) == fold(name)), None)
         return folder
+
+    def has_images(self, folder: Path) -> bool:
+        return any(image_stem(name) != name for name in self.listing(folder).files)
 
     def subfolders(self, folder: Path) -> list[Path]:
         return [folder / name for name in self.listing(folder).folders]

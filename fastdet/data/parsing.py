@@ -60,9 +60,10 @@ def each(where: str, entries: Iterable[Any], parse: Callable[[Any], T]) -> list[
 def each_line(path: Path, parse: Callable[[str], T]) -> list[T]:
     """Every line parsed, but for blank ones and comments. An error names the line."""
     parsed = []
-    for row, line in read_list(path):
-        with reading(f"{path}, line {row}"):
-            parsed.append(parse(line))
+    for row, line in read_lines(path):
+        if values := f" {line} ".partition(" # ")[0].strip():
+            with reading(f"{path}, line {row}"):
+                parsed.append(parse(values))
     return parsed
 
 
@@ -80,7 +81,8 @@ def read_ends(path: Path) -> bytes:
     with reading(path), path.open("rb") as file:
         start = file.read(_END_BYTES)
         file.seek(max(len(start), path.stat().st_size - _END_BYTES))
-        return (start + file.read(_END_BYTES)).removeprefix(b"\xef\xbb\xbf").replace(b"\0", b"").lower()
+        ends = start.removeprefix(b"\xef\xbb\xbf") + file.read(_END_BYTES)
+    return ends.replace(b"\0", b"").replace(b"\r", b"\n").lower()
 
 
 def read_text(path: Path) -> str:

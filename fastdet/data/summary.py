@@ -57,6 +57,8 @@ class Summary:
         if len(self.problems) > named:
             lines.append(f"and {len(self.problems) - named:,} more")
         lines += [f"{reason[0].upper()}{reason[1:]}: {listing(folders)}" for reason, _, folders in searches]
+        if 2 * len(self.problems) > self.images and not searches:
+            lines.append("If the images are in another folder, give it with --image-folder.")
         if len(self.problems) < self.images:
             lines.append("--skip-bad-images leaves them out.")
         heading = f"{len(self.problems):,} of {self.images:,} images cannot be used:"

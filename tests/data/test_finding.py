@@ -223,3 +223,9 @@ def test_in_random_layouts_every_image_read_is_the_one_meant_or_there_is_an_erro
             assert images <= meant, (seed, split)
             read += bool(images)
     assert read > 350  # refusing everything would also hold
+
+
+def test_a_split_with_a_folder_of_its_own_takes_no_stray_namesake(tmp_path):
+    picture(tmp_path / "val2017/z.jpg"), picture(tmp_path / "a.jpg")
+    dataset = open_dataset(write(tmp_path / "annotations/instances_val2017.json", coco_json(["a.jpg", "b.jpg"])))
+    assert len(summarize(dataset).problems) == 2

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -104,15 +105,16 @@ def _table(
 
 
 def _plain_table(entries: list[Any], images: Mapping[str, Any], categories: Mapping[str, Any]) -> np.ndarray:
-    """The same table a column at a time, which is five times as fast. Raises unless all values are plain numbers."""
+    """The same table a column at a time, which is much faster. Raises unless all values are plain numbers."""
     positions, labels = ({entry["id"]: i for i, entry in enumerate(by_key.values())} for by_key in (images, categories))
-    columns = [
-        np.array([positions[entry["image_id"]] for entry in entries]),
-        np.array([labels[entry["category_id"]] for entry in entries]),
-        np.array([entry["bbox"] for entry in entries]).reshape(len(entries), 4),
-        *(np.array([entry.get(key, 0) for entry in entries]) for key in ("difficult", "iscrowd", "area")),
-    ]
-    table = np.column_stack([column.astype(np.float64, casting="same_kind") for column in columns])
+    boxes, table = [entry["bbox"] for entry in entries], np.empty((len(entries), 9))
+    if set(map(type, boxes)) != {list} or set(map(len, boxes)) != {4}:
+        raise ValueError
+    table[:, 0] = [positions[entry["image_id"]] for entry in entries]
+    table[:, 1] = [labels[entry["category_id"]] for entry in entries]
+    table[:, 2:6] = np.fromiter(chain.from_iterable(boxes), np.float64).reshape(-1, 4)
+    for column, key in enumerate(("difficult", "iscrowd", "area"), 6):
+        table[:, column] = [entry.get(key, 0) for entry in entries]
     if not (abs(table) < MAX_MAGNITUDE).all() or any(_rotation(entry) for entry in entries if "attributes" in entry):
         raise ValueError
     table[:, 4:6] += table[:, 2:4]

@@ -9,7 +9,7 @@ from fastdet.data.parsing import each_line, parse_number, parse_xywh
 
 _CLASSES = ("pedestrian", "people", "bicycle", "car", "van", "truck", "tricycle", "awning-tricycle", "bus", "motor")
 
-is_own = re.compile(rb"(?m)^\W*(-?[\d.]+ ?, ?){7}-?\d+,?\s*$").search
+is_own = re.compile(rb"(?m)^ *([-+\d.e]+ *, *){7}[-+\d.e]+[, ]*$").search
 
 
 def _object(line: str) -> Object:

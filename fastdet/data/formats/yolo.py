@@ -17,7 +17,7 @@ from fastdet.errors import FastdetError
 CONFIGS = (".yaml", ".yml", ".data")
 
 _CONFIG_KEYS = re.compile(rb"(?s)\bnames[\"']?\s*[:=]|\A(?=.*\bnc\s*:)(?=.*\btrain\s*:)")
-_ROW = re.compile(rb"(?:^|[\r\n])\S+([ \t]+[-+\d.,e]+){4,}[ \t]*(?:$|[\r\n])")
+_ROW = re.compile(rb"(?m)^[ \t]*\S+([ \t]+[-+\d.,e]+){4,}[ \t]*$")
 
 
 def find_configured(path: Path, finder: Finder) -> Layout | None:

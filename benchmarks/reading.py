@@ -1,0 +1,95 @@
+"""Opens a generated file of COCO's size, and one of a tenth of it, with fastdet and with pycocotools.
+
+Each reading has a process of its own. The figures are its CPU time and how far its peak memory rose, the best of
+--rounds. fastdet also finds every image's file, which pycocotools does not. The Markdown table goes to stdout.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import multiprocessing
+import random
+import resource
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from pycocotools.coco import COCO
+
+from fastdet.data import open_dataset
+
+BOXES_PER_IMAGE = 860_000 / 118_000
+
+
+def write_set(folder: Path, images: int, points: int) -> Path:
+    """COCO's layout with empty image files. Each object has a polygon of so many points."""
+    generator, names = random.Random(0), [f"{number:012}.jpg" for number in range(images)]
+    (folder / "train2017").mkdir(parents=True)
+    for name in names:
+        (folder / "train2017" / name).touch()
+
+    def lengths(count: int) -> list[float]:
+        return [(100 + int(generator.random() * 20_000)) / 100 for _ in range(count)]
+
+    annotations = [
+        {"id": number, "image_id": generator.randrange(images), "category_id": 1 + number % 80, "iscrowd": 0}
+        | {"bbox": lengths(4), "area": lengths(1)[0], "segmentation": [lengths(2 * points)] if points else []}
+        for number in range(round(images * BOXES_PER_IMAGE))
+    ]
+    content = {
+        "images": [{"id": i, "file_name": name, "height": 480, "width": 640} for i, name in enumerate(names)],
+        "annotations": annotations,
+        "categories": [{"id": key, "name": f"class {key}"} for key in range(1, 81)],
+    }
+    (folder / "annotations").mkdir()
+    (file := folder / "annotations/instances_train2017.json").write_text(json.dumps(content))
+    return file
+
+
+def with_fastdet(file: Path) -> int:
+    return sum(len(record.labels) for record in open_dataset(file).records)
+
+
+def with_pycocotools(file: Path) -> int:
+    with contextlib.redirect_stdout(io.StringIO()):
+        return len(COCO(file).anns)
+
+
+def measure(read: Callable[[Path], int], file: Path) -> tuple[float, float, int]:
+    """Seconds, megabytes, and the boxes read."""
+    memory, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
+    boxes = read(file)
+    return time.process_time() - start, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory) / 1024, boxes
+
+
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--images", type=int, default=118_000, help="in the larger file")
+    parser.add_argument("--points", type=int, default=0, help="in each object's polygon (default: no polygons)")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    print("| Images | Boxes | fastdet | pycocotools | Time, as a share of pycocotools' |\n|---|---|---|---|---|")
+    for images in (arguments.images // 10, arguments.images):
+        with tempfile.TemporaryDirectory() as folder:
+            file = apart(write_set, Path(folder), images, arguments.points)
+            ours, theirs = (
+                min(apart(measure, read, file) for _ in range(arguments.rounds))
+                for read in (with_fastdet, with_pycocotools)
+            )
+        if ours[2] != theirs[2]:
+            raise SystemExit(f"fastdet read {ours[2]:,} boxes, and pycocotools {theirs[2]:,}")
+        cells = " | ".join(f"{seconds:.2f} s, {megabytes:,.0f} MB" for seconds, megabytes, _ in (ours, theirs))
+        print(f"| {images:,} | {ours[2]:,} | {cells} | {ours[0] / theirs[0]:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
