@@ -7,7 +7,6 @@ import argparse
 import fnmatch
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +14,7 @@ from pathlib import Path
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent))  # for tools
 
 from programs import BenchmarkError, build, output, simulator
-from tools import toolchain
+from tools import cuda_plan, gpus, toolchain
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -42,16 +41,18 @@ def pick_cases(patterns: list[str]) -> list[build.Case]:
 
 def pick_target(simulated: bool) -> tuple[str, int]:
     """The nvcc to compile with, and the architecture to compile for."""
-    nvcc = (simulated and os.environ.get("FASTDET_NVCC_12")) or toolchain.find_nvcc()
-    if nvcc is None:
-        raise BenchmarkError("nvcc was not found. Put it on the PATH, or set CUDA_HOME")
-    if not simulated:
-        if not shutil.which("nvidia-smi"):
-            raise BenchmarkError("nvidia-smi was not found. Without a GPU, use --simulator DIR")
-        return nvcc, min(toolchain.choose_architectures(nvcc))  # a newer card runs its PTX
-    if simulator.ARCHITECTURE not in toolchain.known_architectures(nvcc):
-        raise BenchmarkError(f"{nvcc} cannot compile for the simulated GTX 1080. Set CUDA_HOME to a CUDA 12 toolkit")
-    return nvcc, simulator.ARCHITECTURE
+    if simulated:
+        for nvcc in filter(None, [os.environ.get("FASTDET_NVCC_12"), *toolchain.find_nvccs()]):
+            if simulator.ARCHITECTURE in toolchain.known_architectures(nvcc):
+                return nvcc, simulator.ARCHITECTURE
+        raise BenchmarkError("no nvcc here compiles for the simulated GTX 1080. Set CUDA_HOME to a CUDA 12 toolkit")
+    driver = gpus.find_driver()
+    if not driver.cards:
+        raise BenchmarkError(f"{driver.error or 'this machine has no NVIDIA GPU'}. Without one, use --simulator DIR")
+    plan = cuda_plan.make()
+    if plan is None:
+        raise BenchmarkError("FASTDET_CPU_ONLY is set, so no CUDA kernels are compiled")
+    return plan.nvcc, min(plan.architectures)  # a newer card runs its PTX
 
 
 def main() -> int:

@@ -40,10 +40,7 @@ def find_mmcv() -> Path | None:
 
 def objects(source: Path, nvcc: str, architecture: int) -> list[extensions.Object]:
     """A program's own two objects, then the kernels of each op whose header it includes."""
-    torch = toolchain.find_torch()
-    if torch is None:
-        raise BenchmarkError("the kernels need the headers of torch 2.10 or newer, which is not installed")
-    kernels = extensions.cuda_objects(torch, nvcc, [architecture])
+    kernels = extensions.cuda_objects(_torch(), nvcc, [architecture])
     variant, command = kernels[0].variant, kernels[0].command
     # mmcv's headers leave torch out when they take the build for TensorRT's.
     peers = ["-DFASTDET_WITH_MMCV", "-DMMCV_WITH_TRT", "-isystem", str(mmcv)] if (mmcv := find_mmcv()) else []
@@ -57,13 +54,21 @@ def build(sources: Sequence[Path], nvcc: str, architecture: int, shared_runtime:
     parts = {source: objects(source, nvcc, architecture) for source in sources}
     runtime = "shared" if shared_runtime else "static"
     programs = {source: extensions.BUILD / f"{parts[source][0].path.removesuffix('.o')}-{runtime}" for source in parts}
+    link = [word for word in extensions.cuda_module(_torch(), nvcc, [architecture]).linker if "--cudart" not in word]
     with _stdout_to_stderr():
         extensions.build([item for items in parts.values() for item in items])
         for source, items in parts.items():
             files = [extensions.BUILD / item.path for item in items]
-            link = [nvcc, f"--cudart={runtime}", "--no-device-link", "-Wno-deprecated-gpu-targets"]
-            subprocess.run([*link, *files, "-o", programs[source]], check=True)
+            subprocess.run(
+                [*link, f"--cudart={runtime}", "--no-device-link", *files, "-o", programs[source]], check=True
+            )
     return programs
+
+
+def _torch() -> toolchain.Torch:
+    if (torch := toolchain.find_torch()) is None:
+        raise BenchmarkError("the kernels need the headers of torch 2.10 or newer, which is not installed")
+    return torch
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import pytest
 
 from programs import BenchmarkError, build, output, simulator
 from tests.toolchain import cuda
+from tools import gpus, toolchain
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks/kernels.py"
 SOURCES = sorted({case.source for case in build.find_cases()})
@@ -144,3 +145,14 @@ def test_a_simulator_that_cannot_load_fails_the_run_and_leaves_the_json_whole(
     (row,) = json.loads(text)
     assert status == 1 and row["error"].startswith("the simulator failed") and "libcudart" in row["error"]
     assert "libcudart" in (tmp_path / "logs/ciou-forward.log").read_text()
+
+
+def test_without_a_simulator_the_program_is_built_for_the_card_and_started(script, nvcc, monkeypatch):
+    monkeypatch.setattr(gpus, "find_driver", gpus.Driver)
+    assert "no NVIDIA GPU" in script("ciou-forward")[0]
+    monkeypatch.setattr(gpus, "find_driver", lambda: gpus.Driver([61], 12))
+    monkeypatch.setattr(toolchain, "find_nvccs", lambda: [nvcc])
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    status, text = script("ciou-forward")
+    assert status == 1 and "FAILED: CUDA error" in text
