@@ -8,7 +8,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from fastdet.ops import ChainLayer, ChainNorm
+from fastdet.ops import ChainLayer, ChainNorm, FrozenNorm
 
 
 @dataclass
@@ -73,6 +73,20 @@ def _multiscale_roi_align(ops: ModuleType, x: Inputs) -> Tensor:
     return ops.multiscale_roi_align(levels, x.rois(30), 7, [4, 8, 16], finest_scale=12)
 
 
+def _decode_boxes(ops: ModuleType, x: Inputs) -> Tensor:
+    return ops.decode_boxes(x.features(2, 300, 4), x.boxes(300), 60 + x.integers(80, 2, 2), stds=(0.1, 0.2))
+
+
+def _residual_epilogue(ops: ModuleType, x: Inputs) -> Tensor:
+    norm = FrozenNorm(x.normal(24), x.normal(24).abs() + 0.5, x.features(24), x.features(24))
+    input, *residuals = (x.features(2, 24, 20 // factor, 28 // factor) for factor in (1, 1, 2, 4))
+    return ops.conv_epilogue(input, norm=norm, residuals=residuals, relu=True)
+
+
+def _pooled_epilogue(ops: ModuleType, x: Inputs) -> Tensor:
+    return ops.conv_epilogue(x.features(2, 24, 19, 22), x.features(24), relu=True, pool=True, ceil_mode=True)
+
+
 def _chain(ops: ModuleType, x: Inputs, training: bool) -> Tensor:
     def norm(channels: int) -> ChainNorm:
         mean, variance = x.normal(channels, scale=0.1), x.normal(channels).abs() + 0.5
@@ -99,6 +113,7 @@ BOX_CASES: dict[str, Case] = {
     "hard_negative_mask": lambda ops, x: ops.hard_negative_mask(x.uniform(2, 3000), x.integers(21, 2, 3000) // 20 - 1),
     "complete_box_iou_loss": lambda ops, x: ops.complete_box_iou_loss(x.leaf(x.boxes(300)), x.leaf(x.boxes(300))),
     "multibox_losses": _multibox_losses,
+    "decode_boxes": _decode_boxes,
 }
 
 # Checked in each layout, in full and in half precision.
@@ -108,5 +123,7 @@ FEATURE_CASES: dict[str, Case] = {
     "upsample_concat": lambda ops, x: ops.upsample_concat([x.features(2, 16, 19, 19), x.features(2, 24, 10, 10)]),
     "dilated_conv_chain, running statistics": partial(_chain, training=False),
     "dilated_conv_chain, batch statistics": partial(_chain, training=True),
+    "conv_epilogue, norm and residuals": _residual_epilogue,
+    "conv_epilogue, bias and pool": _pooled_epilogue,
     "conv3x3": lambda ops, x: ops.conv3x3(x.features(2, 18, 13, 14), x.features(20, 18, 3, 3), x.features(20)),
 }

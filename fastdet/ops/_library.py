@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastdet.ops import _native
+from fastdet.ops._op import Op
 
 library = torch.library.Library("fastdet", "DEF")
 
@@ -14,11 +15,12 @@ def _refuse_cuda(*args: object, **kwargs: object) -> NoReturn:
     raise RuntimeError(_native.NO_CUDA_KERNELS)
 
 
-def define(schema: str) -> None:
+def define(schema: str) -> Op:
     """Declares the op `torch.ops.fastdet.<name>`, whose kernels the extension modules supply."""
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     if _native.cuda is None:
         library.impl(name, _refuse_cuda, "CUDA")
+    return Op(name)
 
 
 def has_kernels(tensor: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """The complete IoU loss, as one kernel each way."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +13,10 @@ from fastdet.ops.reference.ciou import Reduction
 
 _UNREDUCED, _MEAN = 0, 1
 
-define("complete_box_iou_loss(Tensor boxes1, Tensor boxes2, int reduction, float eps, Tensor? weight) -> Tensor")
-define(
+_loss = define(
+    "complete_box_iou_loss(Tensor boxes1, Tensor boxes2, int reduction, float eps, Tensor? weight) -> Tensor"
+)
+_loss_backward = define(
     "complete_box_iou_loss_backward(Tensor grad, Tensor boxes1, Tensor boxes2, int reduction, float eps, "
     "Tensor? weight, bool wants1, bool wants2) -> (Tensor, Tensor)"
 )
@@ -39,7 +41,7 @@ def complete_box_iou_loss(
         boxes1 = _expanded(boxes1, boxes2.shape)
     if weight is not None:
         weight = _expanded(weight.to(dtype), boxes1.shape[:-1])
-    return torch.ops.fastdet.complete_box_iou_loss(boxes1, boxes2, number, eps, weight)
+    return _loss(boxes1, boxes2, number, eps, weight)
 
 
 def _expanded(tensor: Tensor, shape: torch.Size) -> Tensor:
@@ -72,19 +74,13 @@ def _setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
 def _backward(ctx: Any, grad: Tensor) -> tuple:
     boxes1, boxes2, weight = ctx.saved_tensors
     wants1, wants2, _, _, wants_weight = ctx.needs_input_grad
-    grad1, grad2 = torch.ops.fastdet.complete_box_iou_loss_backward(
-        grad, boxes1, boxes2, ctx.reduction, ctx.eps, weight, wants1, wants2
-    )
+    grad1, grad2 = _loss_backward(grad, boxes1, boxes2, ctx.reduction, ctx.eps, weight, wants1, wants2)
     grad_weight = None
     if wants_weight:
-        losses = torch.ops.fastdet.complete_box_iou_loss(boxes1, boxes2, _UNREDUCED, ctx.eps, None)
+        losses = _loss(boxes1, boxes2, _UNREDUCED, ctx.eps, None)
         grad_weight = torch.where(weight != 0, grad * losses / (weight.numel() if ctx.reduction == _MEAN else 1), 0)
     return grad1 if wants1 else None, grad2 if wants2 else None, None, None, grad_weight
 
 
-def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> NoReturn:
-    raise RuntimeError("complete_box_iou_loss has no second derivative; its twin in fastdet.ops.reference has")
-
-
-torch.library.register_autograd("fastdet::complete_box_iou_loss", _backward, setup_context=_setup_context)
-torch.library.register_autograd("fastdet::complete_box_iou_loss_backward", _refuse_second_derivative)
+_loss.register_gradient(_backward, _setup_context)
+_loss_backward.refuse_gradient("complete_box_iou_loss")

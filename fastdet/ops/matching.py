@@ -8,11 +8,11 @@ from fastdet.ops._arguments import choice, constant, require_one_device
 from fastdet.ops._library import define, has_kernels
 from fastdet.ops.reference.matching import Force
 
-define(
+_match = define(
     "match_priors(Tensor priors, Tensor gt_boxes, Tensor gt_counts, float positive_iou, float negative_iou, int force, "
     "float min_iou) -> Tensor"
 )
-define("hard_negative_mask(Tensor losses, Tensor matches, float ratio, SymInt min_negatives) -> Tensor")
+_mine = define("hard_negative_mask(Tensor losses, Tensor matches, float ratio, SymInt min_negatives) -> Tensor")
 
 
 def match_priors(
@@ -42,9 +42,7 @@ def match_priors(
             force=force,
             min_iou=min_iou,
         )
-    return torch.ops.fastdet.match_priors(
-        constant(priors), constant(gt_boxes), gt_counts, positive_iou, negative_iou, number, min_iou
-    )
+    return _match(constant(priors), constant(gt_boxes), gt_counts, positive_iou, negative_iou, number, min_iou)
 
 
 def hard_negative_mask(losses: Tensor, matches: Tensor, ratio: float = 3, min_negatives: int = 0) -> Tensor:
@@ -54,7 +52,7 @@ def hard_negative_mask(losses: Tensor, matches: Tensor, ratio: float = 3, min_ne
     """
     if not has_kernels(losses):
         return reference.hard_negative_mask(losses, matches, ratio, min_negatives)
-    return torch.ops.fastdet.hard_negative_mask(losses.detach(), matches, ratio, min_negatives)
+    return _mine(losses.detach(), matches, ratio, min_negatives)
 
 
 @torch.library.register_fake("fastdet::match_priors")

@@ -1,6 +1,6 @@
 """SSD's class and box losses for each prior, as one kernel each way."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +13,10 @@ from fastdet.ops.reference.boxes import box_precision
 _TENSORS = ("deltas", "logits", "priors", "gt_boxes", "gt_labels", "matches")
 _INPUTS = "".join(f"Tensor {name}, " for name in _TENSORS) + "float centre_std, float size_std"
 
-define(f"multibox_losses({_INPUTS}) -> (Tensor, Tensor)")
-define(f"multibox_losses_backward(Tensor class_grads, Tensor box_grads, {_INPUTS}) -> (Tensor, Tensor)")
+_losses = define(f"multibox_losses({_INPUTS}) -> (Tensor, Tensor)")
+_losses_backward = define(
+    f"multibox_losses_backward(Tensor class_grads, Tensor box_grads, {_INPUTS}) -> (Tensor, Tensor)"
+)
 
 
 def multibox_losses(
@@ -35,9 +37,7 @@ def multibox_losses(
     if not has_kernels(deltas):
         return reference.multibox_losses(deltas, logits, priors, gt_boxes, gt_labels, matches, stds=stds)
     dtype = box_precision(deltas, logits)
-    return torch.ops.fastdet.multibox_losses(
-        deltas.to(dtype), logits.to(dtype), constant(priors), constant(gt_boxes), gt_labels, matches, *stds
-    )
+    return _losses(deltas.to(dtype), logits.to(dtype), constant(priors), constant(gt_boxes), gt_labels, matches, *stds)
 
 
 @torch.library.register_fake("fastdet::multibox_losses")
@@ -59,13 +59,9 @@ def _setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> No
 
 
 def _backward(ctx: Any, class_grads: Tensor, box_grads: Tensor) -> tuple:
-    grads = torch.ops.fastdet.multibox_losses_backward(class_grads, box_grads, *ctx.saved_tensors, *ctx.stds)
+    grads = _losses_backward(class_grads, box_grads, *ctx.saved_tensors, *ctx.stds)
     return *grads, *[None] * 6
 
 
-def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> NoReturn:
-    raise RuntimeError("multibox_losses has no second derivative; its twin in fastdet.ops.reference has")
-
-
-torch.library.register_autograd("fastdet::multibox_losses", _backward, setup_context=_setup_context)
-torch.library.register_autograd("fastdet::multibox_losses_backward", _refuse_second_derivative)
+_losses.register_gradient(_backward, _setup_context)
+_losses_backward.refuse_gradient("multibox_losses")

@@ -16,13 +16,13 @@ Array = TypeVar("Array", Tensor, np.ndarray)
 
 METHODS = ("hard", "linear", "gaussian", "naive")
 
-define("nms(Tensor boxes, Tensor scores, float iou_threshold) -> Tensor")
-define("batched_nms(Tensor boxes, Tensor scores, Tensor idxs, float iou_threshold) -> Tensor")
-define(
+_nms = define("nms(Tensor boxes, Tensor scores, float iou_threshold) -> Tensor")
+_batched_nms = define("batched_nms(Tensor boxes, Tensor scores, Tensor idxs, float iou_threshold) -> Tensor")
+_soft_nms = define(
     "soft_nms(Tensor boxes, Tensor scores, float iou_threshold, float sigma, float min_score, int method, int offset, "
     "Tensor? idxs, SymInt? max_output) -> (Tensor scores, Tensor keep)"
 )
-define(
+_multiclass_nms = define(
     "multiclass_nms(Tensor boxes, Tensor scores, float score_threshold, float iou_threshold, SymInt max_detections, "
     "int method, float sigma, float min_score, SymInt? top_k) "
     "-> (Tensor boxes, Tensor scores, Tensor labels, Tensor counts)"
@@ -40,7 +40,7 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     """
     if not has_kernels(boxes):
         return reference.nms(boxes, scores, iou_threshold)
-    return torch.ops.fastdet.nms(constant(boxes), constant(scores, torch.float64), iou_threshold)
+    return _nms(constant(boxes), constant(scores, torch.float64), iou_threshold)
 
 
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
@@ -49,7 +49,7 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
         boxes = boxes.reshape(0, 4)
     if not has_kernels(boxes):
         return reference.batched_nms(boxes, scores, idxs, iou_threshold)
-    return torch.ops.fastdet.batched_nms(constant(boxes), constant(scores, torch.float64), _labels(idxs), iou_threshold)
+    return _batched_nms(constant(boxes), constant(scores, torch.float64), _labels(idxs), iou_threshold)
 
 
 def soft_nms(
@@ -76,9 +76,7 @@ def soft_nms(
     classes = None if idxs is None else _tensor(idxs)
     if has_kernels(corners):
         ranked, labels = constant(values, torch.float64), None if classes is None else _labels(classes)
-        decayed, keep = torch.ops.fastdet.soft_nms(
-            corners, ranked, iou_threshold, sigma, min_score, number, offset, labels, max_output
-        )
+        decayed, keep = _soft_nms(corners, ranked, iou_threshold, sigma, min_score, number, offset, labels, max_output)
         dtype = torch.promote_types(corners.dtype, result_type(values))
         dets = torch.cat([corners.index_select(0, keep).to(dtype), decayed[:, None].to(dtype)], dim=1)
     else:
@@ -120,7 +118,7 @@ def multiclass_nms(
             top_k=top_k,
         )
     corners, values = constant(boxes), constant(scores, torch.float64)
-    best_boxes, best_scores, labels, counts = torch.ops.fastdet.multiclass_nms(
+    best_boxes, best_scores, labels, counts = _multiclass_nms(
         corners, values, score_threshold, iou_threshold, max_detections, number, sigma, min_score, top_k
     )
     return best_boxes.to(corners.dtype), best_scores.to(result_type(scores)), labels, counts

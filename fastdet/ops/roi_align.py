@@ -11,16 +11,16 @@ from fastdet.ops._feature_maps import as_pair, empty_map, is_channels_last, prom
 from fastdet.ops._library import define, has_kernels
 from fastdet.ops._rois import as_rois
 
-define(
+_align = define(
     "roi_align(Tensor input, Tensor boxes, float spatial_scale, SymInt height, SymInt width, int sampling_ratio, "
     "bool aligned) -> Tensor"
 )
-define(
+_align_levels = define(
     "multiscale_roi_align(Tensor[] features, Tensor rois, float[] scales, SymInt height, SymInt width, "
     "int sampling_ratio, bool aligned, float finest_scale) -> Tensor"
 )
 # Serves both: `sizes` holds each level's height and width.
-define(
+_align_backward = define(
     "roi_align_backward(Tensor grad, Tensor rois, float[] scales, SymInt batch, SymInt[] sizes, int sampling_ratio, "
     "bool aligned, float finest_scale, bool channels_last) -> Tensor[]"
 )
@@ -45,7 +45,7 @@ def roi_align(
         return reference.roi_align(input, boxes, output_size, spatial_scale, sampling_ratio, aligned)
     height, width = as_pair(output_size, "output_size")
     rois = as_rois(boxes, input, "boxes")
-    return torch.ops.fastdet.roi_align(input, rois, spatial_scale, height, width, sampling_ratio, aligned)
+    return _align(input, rois, spatial_scale, height, width, sampling_ratio, aligned)
 
 
 def multiscale_roi_align(
@@ -77,9 +77,7 @@ def multiscale_roi_align(
         )
     height, width = as_pair(output_size, "output_size")
     rois, scales = as_rois(rois, features[0], "rois"), [1 / stride for stride in strides]
-    return torch.ops.fastdet.multiscale_roi_align(
-        features, rois, scales, height, width, sampling_ratio, aligned, finest_scale
-    )
+    return _align_levels(features, rois, scales, height, width, sampling_ratio, aligned, finest_scale)
 
 
 class RoIAlign(nn.Module):
@@ -132,7 +130,7 @@ def _setup_multiscale_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
 
 
 def _multiscale_backward(ctx: Any, grad: Tensor) -> tuple:
-    return torch.ops.fastdet.roi_align_backward(grad, *ctx.saved_tensors, *ctx.arguments), *[None] * 7
+    return _align_backward(grad, *ctx.saved_tensors, *ctx.arguments), *[None] * 7
 
 
 def _setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
@@ -152,11 +150,9 @@ def _setup_second_context(ctx: Any, inputs: tuple, output: list[Tensor]) -> None
 
 def _second_backward(ctx: Any, grads: list[Tensor]) -> tuple:
     # The op is linear, so the backward of its backward is the op itself.
-    return torch.ops.fastdet.multiscale_roi_align(grads, *ctx.saved_tensors, *ctx.arguments), *[None] * 8
+    return _align_levels(grads, *ctx.saved_tensors, *ctx.arguments), *[None] * 8
 
 
-torch.library.register_autograd("fastdet::roi_align", _backward, setup_context=_setup_context)
-torch.library.register_autograd(
-    "fastdet::multiscale_roi_align", _multiscale_backward, setup_context=_setup_multiscale_context
-)
-torch.library.register_autograd("fastdet::roi_align_backward", _second_backward, setup_context=_setup_second_context)
+_align.register_gradient(_backward, _setup_context)
+_align_levels.register_gradient(_multiscale_backward, _setup_multiscale_context)
+_align_backward.register_gradient(_second_backward, _setup_second_context)

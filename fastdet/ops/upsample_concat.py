@@ -10,9 +10,9 @@ from fastdet.ops import reference
 from fastdet.ops._feature_maps import as_pair, empty_map, is_channels_last, promoted
 from fastdet.ops._library import define, has_kernels
 
-define("upsample_concat(Tensor[] tensors, SymInt height, SymInt width, bool align_corners) -> Tensor")
+_join = define("upsample_concat(Tensor[] tensors, SymInt height, SymInt width, bool align_corners) -> Tensor")
 # `slices` holds (first channel, channels, height, width) for each tensor whose gradient is wanted.
-define("upsample_concat_backward(Tensor grad, SymInt[] slices, bool align_corners) -> Tensor[]")
+_join_backward = define("upsample_concat_backward(Tensor grad, SymInt[] slices, bool align_corners) -> Tensor[]")
 
 
 def upsample_concat(
@@ -29,7 +29,7 @@ def upsample_concat(
     if not has_kernels(tensors[0]):
         return reference.upsample_concat(tensors, size, align_corners)
     height, width = tensors[0].shape[2:] if size is None else as_pair(size, "size")
-    return torch.ops.fastdet.upsample_concat(tensors, height, width, align_corners)
+    return _join(tensors, height, width, align_corners)
 
 
 @torch.library.register_fake("fastdet::upsample_concat")
@@ -60,7 +60,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple:
         grads.append(grad.narrow(1, first, channels) if needed else None)
         first += channels
     if resized:
-        gathered = torch.ops.fastdet.upsample_concat_backward(grad, slices, ctx.align_corners)
+        gathered = _join_backward(grad, slices, ctx.align_corners)
         for index, resized_grad in zip(resized, gathered, strict=True):
             grads[index] = resized_grad
     return grads, None, None, None
@@ -79,7 +79,5 @@ def _second_backward(ctx: Any, grads: list[Tensor]) -> tuple:
     return total, None, None
 
 
-torch.library.register_autograd("fastdet::upsample_concat", _backward, setup_context=_setup_context)
-torch.library.register_autograd(
-    "fastdet::upsample_concat_backward", _second_backward, setup_context=_setup_second_context
-)
+_join.register_gradient(_backward, _setup_context)
+_join_backward.register_gradient(_second_backward, _setup_second_context)

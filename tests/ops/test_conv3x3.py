@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from fastdet.ops import conv3x3, pack_conv3x3, reference
+from fastdet.ops import _native, conv3x3, pack_conv3x3, reference
 
 
 @pytest.fixture(autouse=True)
@@ -76,6 +76,31 @@ def test_public_function_is_the_same_convolution_on_either_path(size, dtype):
     view = input[..., 1:]
     for packed in (None, pack_conv3x3(weight)):
         assert_close(conv3x3(view, weight, packed=packed), reference.conv3x3(view, weight), rtol=0, atol=5e-5)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("where", [(0, 0, 0, 0), (19, 17, 2, 2), (5, 9, 1, 0)])
+def test_a_copy_packed_from_other_values_is_refused(layout, where):
+    if _native.instruction_set == "portable":
+        pytest.skip("F.conv2d does not read `packed`")
+    input, weight, _ = operands()
+    weight = weight.detach().contiguous(memory_format=layout)
+    packed = pack_conv3x3(weight)
+    assert_close(conv3x3(input, weight, packed=packed), conv3x3(input, weight), rtol=0, atol=0)
+    weight.data[where] += 1
+    with pytest.raises(RuntimeError, match="call pack_conv3x3"):
+        conv3x3(input, weight, packed=packed)
+
+
+def test_the_second_derivative():
+    def penalty(function):
+        def gradients(*tensors):
+            grads = torch.autograd.grad(function(*tensors).square().mean(), tensors, create_graph=True)
+            return torch.cat([grad.flatten() for grad in grads])
+
+        return gradients
+
+    assert_matches_float64(penalty(kernel), penalty(reference.conv3x3), operands())
 
 
 def test_wrong_arguments_are_named():

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastdet.ops._library import has_kernels, library
+from fastdet.ops._op import Op
 from fastdet.ops.dilated_chain import function, op, steps
 from fastdet.ops.dilated_chain.projection import Projection
 from fastdet.ops.reference.dilated_chain import ChainLayer
@@ -15,6 +16,7 @@ library.define(
     f"_chain_layers(Tensor input, Tensor parameters, Tensor table, int kernel, {steps.PLAN}) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
+_chain_layers = Op("_chain_layers")
 
 
 class FrozenChain:
@@ -47,7 +49,7 @@ class FrozenChain:
     def __call__(self, input: Tensor, implementation: str) -> Tensor:
         input = op.dense(input)
         kernel = function.KERNELS.index(implementation)
-        padded = torch.ops.fastdet._chain_layers(input, self._parameters, self._table, kernel, *self._plan)
+        padded = _chain_layers(input, self._parameters, self._table, kernel, *self._plan)
         return self._projection(input, padded)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastdet.ops._library import has_kernels
-from fastdet.ops.dilated_chain.op import check
+from fastdet.ops.dilated_chain.op import chain, check
 from fastdet.ops.dilated_chain.steps import MEAN_ROW, VARIANCE_ROW, Plan
 from fastdet.ops.reference import dilated_chain as reference
 from fastdet.ops.reference.dilated_chain import ChainLayer, ChainNorm
@@ -42,7 +42,7 @@ def dilated_conv_chain(
 
     plan, parameters, running = pack(layers, input.dtype)
     dtype = convolution_dtype(input)
-    output, table, _, _ = torch.ops.fastdet.dilated_conv_chain(
+    output, table, _, _ = chain(
         input,
         parameters,
         running,

@@ -4,13 +4,14 @@ Besides the output, it returns what its backward needs: the table of folded norm
 the grown channels.
 """
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastdet.ops import triton
 from fastdet.ops._library import layout_of, library
+from fastdet.ops._op import Op
 from fastdet.ops.dilated_chain import projection, steps
 from fastdet.ops.dilated_chain.steps import PLAN, Plan
 
@@ -26,6 +27,7 @@ library.define(
     f"Tensor hidden, Tensor grown, int kernel, {PLAN}) -> (Tensor, Tensor, Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
+chain, _chain_backward = Op("dilated_conv_chain"), Op("dilated_conv_chain_backward")
 
 
 def check(
@@ -176,13 +178,8 @@ def _setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
 def _gradients(ctx: Any, grad: Tensor | None, *unused: Tensor | None) -> tuple:
     if grad is None:
         return (None,) * (6 + len(ctx.plan))
-    backward = torch.ops.fastdet.dilated_conv_chain_backward
-    input, parameters, weight, bias = backward(grad, *ctx.saved_tensors, ctx.kernel, *ctx.plan)
+    input, parameters, weight, bias = _chain_backward(grad, *ctx.saved_tensors, ctx.kernel, *ctx.plan)
     return input, parameters, None, weight, bias if ctx.has_bias else None, None, *[None] * len(ctx.plan)
-
-
-def _no_second_derivative(ctx: Any, *grads: Tensor) -> NoReturn:
-    raise RuntimeError('dilated_conv_chain has no second derivative; with implementation="reference" it has')
 
 
 for _key in ("CPU", "CUDA"):
@@ -190,5 +187,5 @@ for _key in ("CPU", "CUDA"):
     library.impl("dilated_conv_chain_backward", _backward, _key)
 torch.library.register_fake("fastdet::dilated_conv_chain", _forward_outputs)
 torch.library.register_fake("fastdet::dilated_conv_chain_backward", _backward_outputs)
-torch.library.register_autograd("fastdet::dilated_conv_chain", _gradients, setup_context=_setup_context)
-torch.library.register_autograd("fastdet::dilated_conv_chain_backward", _no_second_derivative)
+chain.register_gradient(_gradients, _setup_context)
+_chain_backward.refuse_gradient("dilated_conv_chain")
