@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from tests import builds
 from tests.emulator import Emulator
+from tests.stand_in_card import StandInCard
 
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=25, derandomize=True, **_common)
@@ -81,3 +82,9 @@ def shared_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("FASTDET_TEST_DATA does not name a folder of real data")
     return Path(folder)
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """Puts a stand-in behind torch.cuda's streams, events and graphs, for functions of CPU tensors."""
+    return StandInCard(monkeypatch)

@@ -1,24 +1,48 @@
 """A fastdet model's network in ordinary layers: each convolution, norm, ReLU, resize and concat is its own call."""
 
 import copy
+from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from baselines import blocks
 from fastdet.models import Detector
 from fastdet.nn import DilatedConvChain
+from fastdet.nn.backbones import VGG16, Backbone
 from fastdet.nn.conv import Conv, ConvSequence
 from fastdet.nn.enhancement import AdjacentFusion
 from fastdet.nn.necks import HRFPN
+from fastdet.nn.residual import HighResolutionModule
 
 
 class PlainConv(nn.Conv2d):
+    def __call__(
+        self, input: Tensor, norm: nn.Module | None = None, relu: bool = False, residuals: Sequence[Tensor] = ()
+    ) -> Tensor:
+        """Residuals are added outside the module, so that its hooks see the convolution's own output."""
+        output = super().__call__(input, norm, relu and not residuals)
+        for residual in residuals:
+            output += _nearest(residual, output)
+        return output.relu_() if relu and residuals else output
+
     def forward(self, input: Tensor, norm: nn.Module | None = None, relu: bool = False) -> Tensor:
         output = super().forward(input)
         output = output if norm is None else norm(output)
         return output.relu_() if relu else output
+
+
+class PlainVGG16(VGG16):
+    forward = Backbone.forward
+
+
+class PlainHighResolutionModule(HighResolutionModule):
+    def _fuse(self, index: int, maps: list[Tensor]) -> Tensor:
+        terms = (_nearest(path(x), maps[index]) for path, x in zip(self.fuse_layers[index], maps, strict=True))
+        return reduce(torch.add, terms).relu_()
 
 
 class PlainChain(nn.Module):
@@ -39,11 +63,17 @@ class PlainHRFPN(HRFPN):
         return [conv(x) for conv, x in zip(self.outputs, pooled, strict=True)]
 
 
+def _nearest(x: Tensor, like: Tensor) -> Tensor:
+    return x if x.shape == like.shape else F.interpolate(x, like.shape[2:])
+
+
 _PLAIN = {
     Conv: PlainConv,
     ConvSequence: nn.Sequential,
     DilatedConvChain: PlainChain,
     AdjacentFusion: PlainFusion,
+    VGG16: PlainVGG16,
+    HighResolutionModule: PlainHighResolutionModule,
     HRFPN: PlainHRFPN,
 }
 

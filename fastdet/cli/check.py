@@ -7,8 +7,9 @@ import typer
 
 def check(
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default the CPU and every GPU.")] = None,
+    graphs: Annotated[bool, typer.Option(help="Replays CUDA graphs, which needs torch's caching allocator.")] = True,
 ) -> None:
-    """Compare every op with its reference on this machine, and fail on a mismatch."""
+    """Check every op, a training step and CUDA graphs on this machine, and fail on a mismatch."""
     import torch
 
     from fastdet.devices import pick_device
@@ -17,7 +18,7 @@ def check(
     names = [device] if device else ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     outcomes = []
     for name in names:
-        for outcome in check_ops(pick_device(name)):
+        for outcome in check_ops(pick_device(name), graphs):
             typer.echo(f"{'ok' if outcome.passed else 'FAILED':<8}{name:<8}{outcome.name:<66}{outcome.detail}")
             outcomes.append(outcome.passed)
     typer.echo(f"{sum(outcomes)} of {len(outcomes)} checks agree with the reference.")

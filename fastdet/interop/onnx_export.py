@@ -18,7 +18,7 @@ from fastdet.files import write_atomically
 from fastdet.models import Detections, Detector
 from fastdet.models.cascade_rcnn import CascadeRCNN
 from fastdet.nn import DilatedConvChain
-from fastdet.nn.conv import fold_batch_norms
+from fastdet.nn.folding import fold_batch_norms
 
 MAX_PIXELS = 1 << 28  # in a batch
 

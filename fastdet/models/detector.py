@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdet import ops
+from fastdet.devices import convolution_dtype, preferred_layout
 from fastdet.errors import FastdetError
 from fastdet.models.checks import check_batch, checked_targets
 from fastdet.models.config import DetectorConfig
@@ -14,7 +15,7 @@ from fastdet.models.optimized import OptimizedDetector
 from fastdet.models.predict import evaluating, predict_images
 from fastdet.models.transfer import transfer_weights
 from fastdet.nn.backbones import Backbone
-from fastdet.nn.boxes import BoxCoder, Candidates, Detections, Targets, at_least_float, clip_boxes, is_filled
+from fastdet.nn.boxes import BoxCoder, Candidates, Detections, Targets, at_least_float
 from fastdet.nn.constant import Constant
 from fastdet.nn.losses import Normalizer, at_least_one
 
@@ -36,6 +37,7 @@ class Detector(nn.Module):
     backbone: Backbone
     coder: BoxCoder  # decodes what `network` returns
     top_k: int | None = None  # candidates per class that suppression looks at
+    layout: torch.memory_format | None = None  # of the feature maps; by default what suits the device and dtype
 
     def __init__(self, name: str, config: DetectorConfig, pretrained_backbone: bool = False) -> None:
         super().__init__()
@@ -44,6 +46,7 @@ class Detector(nn.Module):
         self.class_names = [str(label) for label in range(config.num_classes)]
         self.mean = Constant([[[value]] for value in config.mean])
         self.std = Constant([[[value]] for value in config.std])
+        self.register_load_state_dict_post_hook(_place_constants)
 
     @property
     def class_names(self) -> list[str]:
@@ -80,7 +83,7 @@ class Detector(nn.Module):
         """The second part of `forward`: decoding, clipping, softmax and suppression."""
         config = self.config
         found = ops.multiclass_nms(
-            clip_boxes(self.coder.decode(candidates.deltas, candidates.priors), candidates.image_sizes),
+            self.coder.decode(candidates.deltas, candidates.priors, candidates.image_sizes),
             at_least_float(candidates.logits).softmax(-1)[..., 1:],
             score_threshold=config.score_threshold,
             iou_threshold=config.nms_iou,
@@ -125,17 +128,22 @@ class Detector(nn.Module):
         return Frozen(maps, (batch.shape[2], batch.shape[3]))
 
     def normalize(self, batch: Tensor, image_sizes: Tensor | None = None) -> Tensor:
-        """The backbone's input: standardised, zero in the padding, channels_last, and of a size that it accepts."""
+        """The backbone's input: standardised, zero in the padding, and of a size and layout that suit it."""
         check_batch(batch, image_sizes, self.device)
         pixels = (batch - self.mean.value) / self.std.value
         if image_sizes is not None:
-            rows, columns = is_filled(image_sizes[:, 0], batch.shape[2]), is_filled(image_sizes[:, 1], batch.shape[3])
-            pixels = torch.where(rows[:, None, :, None] & columns[:, None, None, :], pixels, 0)
-        return self._fit(pixels).to(self.dtype).contiguous(memory_format=torch.channels_last)
+            outside = torch.arange(batch.shape[2] + batch.shape[3], device=self.device) >= image_sizes[:, :, None]
+            pixels.masked_fill_(outside[:, :1, : batch.shape[2], None] | outside[:, 1:, None, : batch.shape[3]], 0)
+        layout = self.layout or preferred_layout(self.device, convolution_dtype(self.device, self.dtype))
+        return self._fit(pixels).to(self.dtype, memory_format=layout).contiguous(memory_format=layout)
 
-    def optimize(self, dtype: torch.dtype | None = None) -> OptimizedDetector:
-        """Returns a faster, inference-only snapshot of this model on its device. This model is left as it is."""
-        return OptimizedDetector(self, dtype)
+    def optimize(self, dtype: torch.dtype | None = None, *, tune: bool = True) -> OptimizedDetector:
+        """Returns a faster, inference-only snapshot of this model on its device. This model is left as it is.
+
+        With `tune`, a GPU times the forms that the model can take, and cuDNN its algorithms. Timings vary, so the last
+        bits of the results may then differ from one process to the next.
+        """
+        return OptimizedDetector(self, dtype, tune)
 
     def with_options(self, *, class_names: Sequence[str] | None = None, **options: Any) -> "Detector":
         """A new model with other classes or options, and this one's weights.
@@ -183,5 +191,15 @@ class Detector(nn.Module):
 
     def _sizes(self, image_sizes: Tensor | None, images: int, size: tuple[int, int]) -> Tensor:
         # Filled on the device: a copy from the host cannot be captured in a CUDA graph.
-        whole = torch.stack([torch.full((images,), side, device=self.device) for side in size], 1)
-        return whole if image_sizes is None else torch.minimum(image_sizes, whole)
+        whole = torch.full((images, 2), size[0], device=self.device)
+        if size[1] != size[0]:
+            whole[:, 1].fill_(size[1])
+        return whole if image_sizes is None else torch.minimum(image_sizes.long(), whole)
+
+
+def _place_constants(model: Detector, incompatible_keys: object) -> None:
+    """`load_state_dict(assign=True)` moves the weights to the checkpoint's device, but no constant."""
+    device = next(model.parameters()).device
+    for layer in model.modules():
+        if isinstance(layer, Constant) and layer.value.device != device:
+            layer.place(device)

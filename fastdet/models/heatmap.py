@@ -1,6 +1,7 @@
 """Heat maps: where in an image a backbone stage or a pyramid level is most active."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from fastdet.models.checks import check_images
 from fastdet.models.detector import Detector
 from fastdet.models.predict import evaluating, make_batch
 from fastdet.nn.backbones import HRNet
+from fastdet.nn.enhancement import L2Norm
 
 
 def feature_maps(model: Detector, batch: Tensor, image_sizes: Tensor | None = None) -> dict[str, Tensor]:
@@ -31,13 +33,29 @@ def feature_maps(model: Detector, batch: Tensor, image_sizes: Tensor | None = No
 def heat_maps(model: Detector, image: Tensor, layers: Sequence[str] | None = None) -> dict[str, Tensor]:
     """For each named map, or all: its activations' length over the channels, as `[H, W]` in 0 to 1 over the image."""
     check_images([image])
-    with evaluating(model):
+    with evaluating(model), _noting_lengths(model) as lengthened:
         batch, sizes = make_batch(model, [image])
         maps = feature_maps(model, batch, sizes)
     names = [layers] if isinstance(layers, str) else list(layers or maps)
     if unknown := [name for name in names if name not in maps]:
         raise FastdetError(f"{model.name} has no map {unknown[0]!r}. It has: {', '.join(maps)}")
-    return {name: _heat(maps[name], batch, model.input_size(*image.shape[1:]), image) for name in names}
+    size = model.input_size(*image.shape[1:])
+    return {name: _heat(lengthened.get(maps[name], maps[name]), batch, size, image) for name in names}
+
+
+@contextmanager
+def _noting_lengths(model: Detector) -> Iterator[dict[Tensor, Tensor]]:
+    """An `L2Norm` gives every position one length. This yields, for each of its outputs, that with the input's."""
+    lengthened: dict[Tensor, Tensor] = {}
+
+    def note(layer: object, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        lengthened[output] = output.float() * torch.linalg.vector_norm(inputs[0].float(), dim=1, keepdim=True)
+
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, L2Norm):
+                hooks.enter_context(layer.register_forward_hook(note))
+        yield lengthened
 
 
 def _heat(activations: Tensor, batch: Tensor, unpadded: tuple[int, int], image: Tensor) -> Tensor:

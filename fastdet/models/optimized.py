@@ -1,10 +1,9 @@
-"""A detector prepared for inference: batch norms folded, weights packed, and one CUDA graph on a GPU."""
+"""A detector prepared for inference: folded, in the form that suits its device, and on a GPU one CUDA graph."""
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, NoReturn
 
 import torch
@@ -13,9 +12,9 @@ from torch import Tensor
 from fastdet.errors import FastdetError
 from fastdet.models.checks import check_batch
 from fastdet.models.cuda_graph import GraphCache
+from fastdet.models.forms import default_form, fastest, in_form, try_forms
 from fastdet.models.predict import predict_images
 from fastdet.nn.boxes import Candidates, Detections
-from fastdet.nn.conv import fold_batch_norms, pack_weights
 
 if TYPE_CHECKING:
     from fastdet.models.detector import Detector
@@ -26,18 +25,26 @@ class OptimizedDetector:
 
     It is not an `nn.Module` on purpose. Its weights are a private copy that nothing can train, load, move or save,
     so the folded and packed forms can neither go stale nor end up in a checkpoint.
+
+    `form` is what it runs, and `trials` what a GPU timed to choose that. Printing it shows both.
     """
 
-    def __init__(self, model: Detector, dtype: torch.dtype | None = None) -> None:
+    def __init__(self, model: Detector, dtype: torch.dtype | None = None, tune: bool = True) -> None:
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise FastdetError(f"dtype must be a floating-point torch dtype, got {dtype!r}")
         self.name, self.config, self.class_names = model.name, model.config, list(model.class_names)
         self.device, self.dtype = model.device, dtype or model.dtype
+        repeatable = torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+        tune = tune and _has_graphs(self.device) and not repeatable
         with self._inference():
-            self._model = copy.deepcopy(model).eval().requires_grad_(False)
-            fold_batch_norms(self._model)
-            pack_weights(self._model.to(self.dtype))
-        self._graphs = GraphCache(self._model, self.device) if self.device.type == "cuda" else None
+            self.trials = try_forms(model, self.dtype) if tune else []
+            self.form = fastest(self.trials) or default_form(model, self.dtype)
+            self._model = in_form(model, self.dtype, self.form)
+        self._graphs = GraphCache(self._model, self.device, search=tune) if _has_graphs(self.device) else None
+
+    def __str__(self) -> str:
+        heading = f"{self.name} on {self.device} in {str(self.dtype).removeprefix('torch.')}: {self.form}"
+        return "\n  ".join([heading, *map(str, self.trials)])
 
     def __call__(self, batch: Tensor, image_sizes: Tensor | None = None) -> Detections:
         """As the model's own call. The result is the caller's to keep: later calls do not overwrite it."""
@@ -75,5 +82,10 @@ class OptimizedDetector:
     @contextmanager
     def _inference(self) -> Iterator[None]:
         """The same modes whatever the caller's, since a graph outlives the call that captured it."""
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+        plain = nullcontext() if self.device.type == "meta" else torch.autocast(self.device.type, enabled=False)
+        with torch.inference_mode(False), torch.no_grad(), plain:
             yield
+
+
+def _has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"

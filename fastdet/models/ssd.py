@@ -65,8 +65,8 @@ class SSD(Detector):
         channels = self._build_neck(list(_CHANNELS[: len(_CELLS[config.size])]))
         self.head = MultiboxHead(channels, config.priors_per_cell, config.num_classes)
         grids = zip(self._shapes(config.prior_sizes), _CELLS[config.size], _STEPS[config.size], strict=True)
-        priors = [tile_boxes(torch.tensor(centred_boxes(shapes, step / 2)), n, n, step) for shapes, n, step in grids]
-        self.priors = Constant(torch.cat(priors))
+        cells = [(torch.tensor(centred_boxes(shapes, step / 2), device="cpu"), n, step) for shapes, n, step in grids]
+        self.priors = Constant(torch.cat([tile_boxes(boxes, n, n, step) for boxes, n, step in cells]))
 
     def _build_neck(self, channels: list[int]) -> list[int]:
         """Adds the layers between the trunk's maps and the head, and returns the widths that the head sees."""

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from fastdet.errors import FastdetError
-from fastdet.nn.conv import Conv, ConvSequence, conv_block
+from fastdet.nn.conv import Conv, ConvSequence, conv_block, run_fused
+from fastdet.nn.residual import ResidualBlock, adopt
 
 _IMAGENET_WEIGHTS = {
     "vgg16": "vgg16.tv_in1k",
@@ -69,6 +70,12 @@ class VGG16(Backbone):
         if pretrained:
             self._load(_from_timm("vgg16", pretrained))
 
+    def forward(self, maps: list[Tensor], start: int = 0, stop: int | None = None) -> list[Tensor]:
+        """Up to conv4_3 the stages run as one, so that each pool joins the convolution before it."""
+        joined = 4 if stop is None else min(stop, 4)
+        layers = [layer for index in range(start, joined) for layer in getattr(self, f"stage{index + 1}")]
+        return super().forward([run_fused(layers, maps[-1])] if layers else maps, max(start, joined), stop)
+
     def run_stage(self, index: int, maps: list[Tensor]) -> list[Tensor]:
         kept = maps if index > 3 else []
         return [*kept, getattr(self, f"stage{index + 1}")(maps[-1])]
@@ -92,13 +99,13 @@ def _vgg_stage(pool: list[nn.Module], inputs: int, width: int, depth: int) -> Co
     return ConvSequence(*pool, *convs)
 
 
-class _TimmBackbone(Backbone):
+class TimmBackbone(Backbone):
     """Takes over a timm network's layers, under timm's names, and runs them fused."""
 
     def __init__(self, network: Any, pretrained: bool) -> None:
         super().__init__()
         for name in (name for stage in self.stage_layers for name in stage):
-            self.add_module(name, _fused(getattr(network, name)))
+            self.add_module(name, adopt(getattr(network, name)))
         if not pretrained:
             self._initialize()
 
@@ -113,7 +120,7 @@ class _TimmBackbone(Backbone):
                 nn.init.constant_(layer.weight, 0.2)
 
 
-class ResNet(_TimmBackbone):
+class ResNet(TimmBackbone):
     """Returns the maps at strides 4, 8, 16 and 32. The stem belongs to the first stage."""
 
     stage_layers = (("conv1", "bn1", "maxpool", "layer1"), ("layer2",), ("layer3",), ("layer4",))
@@ -133,7 +140,7 @@ class ResNet(_TimmBackbone):
         return [*maps, getattr(self, f"layer{index + 1}")(maps[-1])]
 
 
-class HRNet(_TimmBackbone):
+class HRNet(TimmBackbone):
     """Returns the four branches, at strides 4, 8, 16 and 32. The stem belongs to the first stage."""
 
     stage_layers = (
@@ -159,38 +166,6 @@ class HRNet(_TimmBackbone):
             return [self.layer1(self.conv2(self.conv1(maps[0], self.bn1, relu=True), self.bn2, relu=True))]
         transitions, stage = (getattr(self, name) for name in self.stage_layers[index])
         return stage([layer(x) for layer, x in zip(transitions, [*maps, maps[-1]], strict=True)])
-
-
-class ResidualBlock(nn.Module):
-    """timm's basic or bottleneck block, on the same layers."""
-
-    def __init__(self, block: nn.Module) -> None:
-        super().__init__()
-        self.depth = 3 if hasattr(block, "conv3") else 2
-        for name in (f"{kind}{step + 1}" for step in range(self.depth) for kind in ("conv", "bn")):
-            self.add_module(name, _fused(block.get_submodule(name)))
-        self.downsample = _fused(block.downsample) if isinstance(block.downsample, nn.Module) else nn.Identity()
-
-    def steps(self) -> list[tuple[Conv, nn.BatchNorm2d]]:
-        return [(getattr(self, f"conv{step + 1}"), getattr(self, f"bn{step + 1}")) for step in range(self.depth)]
-
-    def forward(self, input: Tensor) -> Tensor:
-        output = input
-        for step, (conv, norm) in enumerate(self.steps()):
-            output = conv(output, norm, relu=step + 1 < self.depth)
-        return output.add_(self.downsample(input)).relu_()
-
-
-def _fused(layer: nn.Module) -> nn.Module:
-    """Turns timm's convolutions, sequences and residual blocks into ours, with their weights and names."""
-    from timm.models.resnet import BasicBlock, Bottleneck
-
-    if isinstance(layer, BasicBlock | Bottleneck):
-        return ResidualBlock(layer)
-    for name, child in list(layer.named_children()):
-        setattr(layer, name, _fused(child))
-    layer.__class__ = {nn.Conv2d: Conv, nn.Sequential: ConvSequence}.get(type(layer), type(layer))
-    return layer
 
 
 def _from_timm(name: str, pretrained: bool, **options: Any) -> Any:

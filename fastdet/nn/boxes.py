@@ -1,6 +1,5 @@
 """Box coding and the padded forms in which boxes travel. Boxes are `(x1, y1, x2, y2)` in pixels, with no +1."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-_MAX_LOG_SCALE = math.log(1000 / 16)
+from fastdet import ops
 
 
 class Detections(NamedTuple):
@@ -65,13 +64,10 @@ class BoxCoder:
         offsets = (centres - prior_centres) / prior_sizes
         return torch.cat([offsets / self.centre_std, (sizes / prior_sizes).log() / self.size_std], -1)
 
-    def decode(self, deltas: Tensor, priors: Tensor) -> Tensor:
-        deltas = at_least_float(deltas)
-        prior_centres, prior_sizes = _centres_and_sizes(priors)
-        centres = prior_centres + deltas[..., :2] * self.centre_std * prior_sizes
-        lowest = -_MAX_LOG_SCALE if self.limit_shrink else None
-        halves = 0.5 * prior_sizes * (deltas[..., 2:] * self.size_std).clamp(lowest, _MAX_LOG_SCALE).exp()
-        return torch.cat([centres - halves, centres + halves], -1)
+    def decode(self, deltas: Tensor, priors: Tensor, image_sizes: Tensor | None = None) -> Tensor:
+        """Boxes `[B, N, 4]`, clipped to each image's `(height, width)` if given."""
+        stds = self.centre_std, self.size_std
+        return ops.decode_boxes(deltas, priors, image_sizes, stds=stds, limit_shrink=self.limit_shrink)
 
 
 def _centres_and_sizes(boxes: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,7 +76,7 @@ def _centres_and_sizes(boxes: Tensor) -> tuple[Tensor, Tensor]:
 
 def at_least_float(tensor: Tensor) -> Tensor:
     """Half precision resolves a pixel only up to 2,048 (256 in bf16), so boxes and scores leave it."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
 def clip_boxes(boxes: Tensor, image_sizes: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ class CascadeHead(nn.Module):
     def __init__(self, channels: int, width: int, num_classes: int, strides: Sequence[int]) -> None:
         super().__init__()
         self.strides = tuple(strides)
-        self.stages = nn.ModuleList(BoxHead(channels * ROI_SIZE**2, width, num_classes) for _ in STAGES)
+        self.stages = nn.ModuleList(BoxHead(channels, ROI_SIZE, width, num_classes) for _ in STAGES)
 
     def forward(self, levels: list[Tensor], boxes: Tensor, valid: Tensor, image_sizes: Tensor) -> Candidates:
         """The last stage's boxes and deltas, with the mean of the three stages' logits."""
@@ -42,7 +42,7 @@ class CascadeHead(nn.Module):
             deltas, logits = self._predict(index, levels, boxes, valid)
             all_logits.append(logits)
             if index + 1 < len(STAGES):
-                boxes = clip_boxes(stage.coder.decode(deltas, boxes), image_sizes)
+                boxes = stage.coder.decode(deltas, boxes, image_sizes)
         logits = torch.stack(all_logits).mean(0)
         possible = valid[..., None] | (torch.arange(logits.shape[-1], device=logits.device) == 0)
         return Candidates(boxes, deltas, torch.where(possible, logits, -torch.inf), image_sizes)

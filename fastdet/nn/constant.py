@@ -7,15 +7,21 @@ from torch import Tensor, nn
 
 
 class Constant(nn.Module):
-    """Holds fp32 values that `model.half()` must not round, such as priors. They are not saved in checkpoints."""
+    """Holds fp32 values that `model.half()` must not round, such as priors. They are not saved in checkpoints.
+
+    It keeps them as given, so that values from the host also outlast the meta device and `to_empty`.
+    """
 
     value: Tensor
 
     def __init__(self, value: object) -> None:
         super().__init__()
-        self.register_buffer("value", torch.as_tensor(value, dtype=torch.float32), persistent=False)
+        self._original = value.float() if isinstance(value, Tensor) else torch.tensor(value, device="cpu").float()
+        self.register_buffer("value", self._original.to(torch.get_default_device(), copy=True), persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Constant":
-        moved = fn(self.value)
-        self.value = moved if moved.dtype == torch.float32 else self.value.to(moved.device)
+        self.place(fn(self.value).device)
         return self
+
+    def place(self, device: torch.device) -> None:
+        self.value = self._original.to(device, copy=True)

@@ -1,6 +1,7 @@
-"""Convolutions that take their batch norm and ReLU along, so that the three cost one pass over the output."""
+"""Convolutions that take along what follows them: batch norm, residuals, ReLU and pooling cost one pass together."""
 
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -8,12 +9,20 @@ from torch import Tensor, nn
 
 from fastdet import ops
 from fastdet.nn.boxes import at_least_float
+from fastdet.ops.conv3x3 import kernel_pays, suits_kernel, winograd
+
+
+def takes_cpu_form(tensor: Tensor) -> bool:
+    """A CPU's convolutions add their bias for nothing. cuDNN's take another pass for it, so there the epilogue does."""
+    return tensor.is_cpu
 
 
 class Conv(nn.Conv2d):
-    """An `nn.Conv2d`, with the same state dict, whose 3×3 form at stride 1 runs on `fastdet.ops.conv3x3`."""
+    """An `nn.Conv2d` with the same state dict. On a CPU its 3×3 form at stride 1 runs on `fastdet.ops.conv3x3`."""
 
-    packed: Tensor | None = None
+    # `fastdet.nn.folding` sets these two, on weights that never change again.
+    _packed: Tensor | None = None
+    _fused_by_cudnn = False
 
     def reset_parameters(self) -> None:
         nn.init.kaiming_uniform_(self.weight, nonlinearity="relu")
@@ -21,38 +30,83 @@ class Conv(nn.Conv2d):
             nn.init.zeros_(self.bias)
 
     @property
-    def keeps_size_3x3(self) -> bool:
-        return self.kernel_size == (3, 3) and self.stride == (1, 1) and self.padding == self.dilation
+    def suits_winograd(self) -> bool:
+        keeps_size = self.kernel_size == (3, 3) and self.stride == (1, 1) and self.padding == self.dilation
+        return keeps_size and self.groups == 1 and self.padding_mode == "zeros" and suits_kernel(self.weight)
 
-    def forward(self, input: Tensor, norm: nn.Module | None = None, relu: bool = False) -> Tensor:
-        if norm is None or isinstance(norm, nn.Identity):
-            return self._convolve(input, self.weight, self.bias, relu)
-        # Folding on every call saves a CPU two passes over the output, but costs a GPU more launches than it saves.
-        if isinstance(norm, nn.BatchNorm2d) and not norm.training and input.device.type == "cpu":
-            return self._convolve(input, *self.folded(norm), relu)
-        output = norm(self._convolve(input, self.weight, self.bias, relu=False))
-        return output.relu_() if relu else output
+    def forward(
+        self,
+        input: Tensor,
+        norm: nn.Module | None = None,
+        relu: bool = False,
+        residuals: Sequence[Tensor] = (),
+        pool: nn.MaxPool2d | None = None,
+    ) -> Tensor:
+        """Convolves, then applies `norm`, adds the `residuals`, rectifies and pools 2×2, each if asked."""
+        norm = None if isinstance(norm, nn.Identity) else norm
+        on_cpu = takes_cpu_form(input)
+        if norm is not None and not (_is_frozen(norm) and (on_cpu or self.bias is None)):
+            return finish(norm(self.forward(input)), relu=relu, residuals=residuals, pool=pool)
+        if on_cpu:
+            weight, bias = (self.weight, self.bias) if norm is None else self.folded(norm)
+            if not residuals and pool is None:
+                return self._convolve_on_cpu(input, weight, bias, relu)
+            return finish(self._convolve_on_cpu(input, weight, bias, False), relu=relu, residuals=residuals, pool=pool)
+        if self._fused_by_cudnn and relu and norm is None and pool is None and len(residuals) < 2:
+            return self._convolve_in_cudnn(input, residuals)
+        return finish(self._conv_forward(input, self.weight, None), self.bias, norm, relu, residuals, pool)
 
-    def folded(self, norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
+    def folded(self, norm: Any) -> tuple[Tensor, Tensor]:
         """The weight and bias that equal this convolution followed by `norm` with its running statistics."""
-        assert norm.running_mean is not None and norm.running_var is not None
         scale = norm.weight * (at_least_float(norm.running_var) + norm.eps).rsqrt()
         mean = norm.running_mean if self.bias is None else norm.running_mean - self.bias
         dtype = self.weight.dtype
         return (self.weight * scale[:, None, None, None]).to(dtype), (norm.bias - mean * scale).to(dtype)
 
-    def _convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
-        if self.keeps_size_3x3 and self.dilation == (1, 1):
-            return ops.conv3x3(input, weight, bias, relu=relu, packed=self.packed)
-        if self.keeps_size_3x3 and _suits_cpu_kernel(weight) and not torch.compiler.is_exporting():
-            grids = ops.conv3x3(_split_grids(input, self.dilation), weight, bias, relu=relu, packed=self.packed)
-            return _merge_grids(grids, self.dilation, input)
-        output = F.conv2d(input, weight, bias, self.stride, self.padding, self.dilation)
+    def _convolve_on_cpu(self, input: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+        if self.suits_winograd and not torch.compiler.is_exporting():
+            dilated = self.dilation != (1, 1)
+            grids = _split_grids(input, self.dilation) if dilated else input
+            if kernel_pays(grids, weight, is_packed=self._packed is not None):
+                packed = ops.pack_conv3x3(weight) if self._packed is None else self._packed
+                output = winograd(grids, weight, packed, bias, relu, False)
+                return _merge_grids(output, self.dilation, input) if dilated else output
+        output = self._conv_forward(input, weight, bias)
         return output.relu_() if relu else output
 
+    def _convolve_in_cudnn(self, input: Tensor, residuals: Sequence[Tensor]) -> Tensor:
+        """With a ReLU. In fastdet's models, a residual that a ReLU follows has the output's size."""
+        form: Any = self.bias, self.stride, self.padding, self.dilation, self.groups
+        if residuals:
+            return torch.cudnn_convolution_add_relu(input, self.weight, residuals[0], 1, *form)
+        return torch.cudnn_convolution_relu(input, self.weight, *form)
 
-def _suits_cpu_kernel(weight: Tensor) -> bool:
-    return weight.device.type == "cpu" and weight.dtype == torch.float32
+
+def finish(
+    output: Tensor,
+    bias: Tensor | None = None,
+    norm: Any = None,
+    relu: bool = False,
+    residuals: Sequence[Tensor] = (),
+    pool: nn.MaxPool2d | None = None,
+) -> Tensor:
+    """`ops.conv_epilogue` with the settings of a frozen `norm` and a `pool`. It may overwrite `output`."""
+    if bias is None and norm is None and not residuals and pool is None:
+        return output.relu_() if relu else output
+    if norm is not None:
+        norm = ops.FrozenNorm(norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.eps)
+    ceil_mode = pool is not None and pool.ceil_mode
+    return ops.conv_epilogue(
+        output, bias, norm=norm, residuals=residuals, relu=relu, pool=pool is not None, ceil_mode=ceil_mode
+    )
+
+
+def can_fold(norm: nn.Module | None) -> TypeGuard[nn.BatchNorm2d]:
+    return isinstance(norm, nn.BatchNorm2d) and norm.affine and norm.running_mean is not None
+
+
+def _is_frozen(norm: nn.Module) -> bool:
+    return can_fold(norm) and not norm.training
 
 
 def _split_grids(x: Tensor, dilation: tuple[int, ...]) -> Tensor:
@@ -70,22 +124,29 @@ def _merge_grids(grids: Tensor, dilation: tuple[int, ...], like: Tensor) -> Tens
 
 
 class ConvSequence(nn.Sequential):
-    """An `nn.Sequential` that hands each `Conv` the batch norm and the ReLU that follow it."""
+    """An `nn.Sequential` that hands each `Conv` the batch norm, the ReLU and the 2×2 pool that follow it."""
 
     def forward(self, input: Tensor) -> Tensor:
-        layers = list(self)
-        while layers:
-            layer = layers.pop(0)
-            if isinstance(layer, Conv):
-                norm = _pop_if(layers, (nn.BatchNorm2d, nn.Identity))
-                input = layer(input, norm, relu=_pop_if(layers, (nn.ReLU,)) is not None)
-            else:
-                input = layer(input)
-        return input
+        return run_fused(self, input)
 
 
-def _pop_if(layers: list[nn.Module], kinds: tuple[type, ...]) -> nn.Module | None:
-    return layers.pop(0) if layers and isinstance(layers[0], kinds) else None
+def run_fused(sequence: Iterable[nn.Module], input: Tensor) -> Tensor:
+    layers: list[Any] = list(sequence)
+    while layers:
+        layer = layers.pop(0)
+        if isinstance(layer, Conv):
+            norm = layers.pop(0) if layers and isinstance(layers[0], (nn.BatchNorm2d, nn.Identity)) else None
+            relu = layers.pop(0) if layers and isinstance(layers[0], nn.ReLU) else None
+            pool = layers.pop(0) if layers and _halves(layers[0]) else None
+            input = layer(input, norm, relu=relu is not None, pool=pool)
+        else:
+            input = finish(input, pool=layer) if _halves(layer) else layer(input)
+    return input
+
+
+def _halves(layer: nn.Module) -> bool:
+    is_pool = isinstance(layer, nn.MaxPool2d)
+    return is_pool and (layer.kernel_size, layer.stride, layer.padding, layer.dilation) == (2, 2, 0, 1)
 
 
 def conv_block(
@@ -98,23 +159,3 @@ def conv_block(
     if relu:
         block.append(nn.ReLU())
     return block
-
-
-@torch.no_grad()
-def fold_batch_norms(model: nn.Module) -> None:
-    """Replaces, in place, every `Conv` and the batch norm registered right after it by one convolution."""
-    for parent in list(model.modules()):
-        for (_, conv), (name, norm) in pairwise(list(parent.named_children())):
-            if isinstance(conv, Conv) and isinstance(norm, nn.BatchNorm2d):
-                conv.weight, conv.bias = (nn.Parameter(tensor, requires_grad=False) for tensor in conv.folded(norm))
-                setattr(parent, name, nn.Identity())
-
-
-@torch.no_grad()
-def pack_weights(model: nn.Module) -> None:
-    """Lays every `Conv`'s weight out for its kernel. The weights must never change or move afterwards."""
-    for conv in model.modules():
-        if isinstance(conv, Conv):
-            conv.weight.data = conv.weight.contiguous(memory_format=torch.channels_last)
-            if conv.keeps_size_3x3 and _suits_cpu_kernel(conv.weight):
-                conv.packed = ops.pack_conv3x3(conv.weight)

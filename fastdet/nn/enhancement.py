@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fastdet import ops
 from fastdet.nn.boxes import at_least_float
 from fastdet.nn.conv import Conv, ConvSequence, conv_block
+from fastdet.ops._library import layout_of
 
 
 class L2Norm(nn.Module):
@@ -52,14 +53,14 @@ class EnhancedFeatureBlock(nn.Module):
 
     def __init__(self, channels: int, split: float = 0.75) -> None:
         super().__init__()
-        self.width = int(channels * split)
+        self.channels, self.width = channels, int(channels * split)
         narrow = self.width // 4
         expand = Conv(narrow, self.width, 1)
         nn.init.xavier_uniform_(expand.weight, gain=0.1)  # so that pretrained features pass almost undisturbed
         self.convs = ConvSequence(*conv_block(self.width, narrow, 1), *conv_block(narrow, narrow, 3), expand)
 
     def forward(self, x: Tensor) -> Tensor:
-        convolved = self.convs(x[:, : self.width].contiguous(memory_format=torch.channels_last))
+        convolved = self.convs(x[:, : self.width].contiguous(memory_format=layout_of(x)))
         return torch.addcmul(torch.cat([convolved, x[:, self.width :]], 1), x, x.mean(1, keepdim=True).sigmoid())
 
 
@@ -95,5 +96,8 @@ class DeconvFusion(nn.Module):
             self.upsample.weight.copy_(torch.eye(width)[:, :, None, None] * taps[:, None] * taps)
 
     def forward(self, shallow: Tensor, deep: Tensor) -> Tensor:
-        shallow, deep = self.shallow(shallow), self.upsample(self.deep(deep), output_size=shallow.shape[2:])
-        return (torch.cat([shallow, deep], 1) if self.concat else shallow + deep).relu_()
+        conv, norm = self.shallow
+        deep = self.upsample(self.deep(deep), output_size=shallow.shape[2:])
+        if self.concat:
+            return torch.cat([conv(shallow, norm), deep], 1).relu_()
+        return conv(shallow, norm, relu=True, residuals=[deep])

@@ -47,9 +47,10 @@ class BoxHead(nn.Module):
     `fc1` reads a RoI in (row, column, channel) order, as channels_last RoIAlign writes it.
     """
 
-    def __init__(self, inputs: int, width: int, num_classes: int) -> None:
+    def __init__(self, channels: int, side: int, width: int, num_classes: int) -> None:
         super().__init__()
-        self.fc1 = nn.Linear(inputs, width)
+        self.channels, self.order = channels, (0, 2, 3, 1)
+        self.fc1 = nn.Linear(channels * side**2, width)
         self.fc2 = nn.Linear(width, width)
         self.predictor = nn.Linear(width, 5 + num_classes)
         for layer in (self.fc1, self.fc2):
@@ -58,6 +59,11 @@ class BoxHead(nn.Module):
         initialize_predictor(self.predictor, num_classes)
 
     def forward(self, pooled: Tensor) -> tuple[Tensor, Tensor]:
-        hidden = F.relu(self.fc1(pooled.permute(0, 2, 3, 1).flatten(1)), inplace=True)
+        hidden = F.relu(self.fc1(pooled.permute(self.order).flatten(1)), inplace=True)
         rows = self.predictor(F.relu(self.fc2(hidden), inplace=True))
         return rows[:, :4], rows[:, 4:]
+
+    def read_channels_first(self) -> None:
+        """Reorders `fc1` so that NCHW RoIs need no copy. Its weights then differ from a checkpoint's."""
+        self.fc1.weight.data = self.fc1.weight.data.unflatten(1, (-1, self.channels)).mT.flatten(1)
+        self.order = (0, 1, 2, 3)

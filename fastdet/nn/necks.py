@@ -25,10 +25,10 @@ class FPN(nn.Module):
         self.outputs = nn.ModuleList(_linear_conv(channels, channels, 3) for _ in inputs)
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
-        maps = [conv(x) for conv, x in zip(self.laterals, maps, strict=True)]
-        for index in reversed(range(len(maps) - 1)):
-            maps[index].add_(F.interpolate(maps[index + 1], scale_factor=2.0))
-        levels = [conv(x) for conv, x in zip(self.outputs, maps, strict=True)]
+        merged: list[Tensor] = []
+        for index in reversed(range(len(maps))):
+            merged.insert(0, self.laterals[index](maps[index], residuals=merged[:1]))
+        levels = [conv(x) for conv, x in zip(self.outputs, merged, strict=True)]
         return [*levels, F.max_pool2d(levels[-1], 1, stride=2)]
 
 
@@ -44,9 +44,12 @@ class HRFPN(nn.Module):
         # The 1×1 commutes with upsampling. Applied to each branch first, it needs an eighth of the multiply-adds, and
         # halves this step's time on a CPU.
         weights = self.reduce.weight.split([x.shape[1] for x in maps], 1)
-        pooled = [F.conv2d(maps[0], weights[0], self.reduce.bias)]
-        for x, weight in zip(maps[1:], weights[1:], strict=True):
-            pooled[0].add_(ops.upsample_concat([F.conv2d(x, weight)], (maps[0].shape[2], maps[0].shape[3])))
+        finest, *coarser = (F.conv2d(x, weight.contiguous()) for x, weight in zip(maps, weights, strict=True))
+        size = finest.shape[2], finest.shape[3]
+        pooled = [
+            ops.conv_epilogue(finest, self.reduce.bias, residuals=[ops.upsample_concat([x], size) for x in coarser])
+        ]
+        del finest, coarser
         while len(pooled) < len(self.outputs):
             pooled.append(F.avg_pool2d(pooled[-1], 2))
         return [conv(x) for conv, x in zip(self.outputs, pooled, strict=True)]

@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastdet import ops
-from fastdet.nn.boxes import BoxCoder, Targets, as_rois, at_least_float, clip_boxes, has_area, is_filled, take_rows
+from fastdet.nn.boxes import BoxCoder, Targets, as_rois, at_least_float, has_area, is_filled, take_rows
 from fastdet.nn.constant import Constant
 from fastdet.nn.conv import Conv
 from fastdet.nn.heads import as_rows, initialize_predictor
 from fastdet.nn.losses import IGNORED, Normalizer, assign, at_least_one, sample, smooth_l1_sum
-from fastdet.nn.priors import Shapes, centred_boxes, tile_boxes
+from fastdet.nn.priors import Shapes, centred_boxes
 
 
 class RegionProposalNetwork(nn.Module):
@@ -29,6 +29,7 @@ class RegionProposalNetwork(nn.Module):
         self.anchors_per_cell = len(shapes[0])
         self.cell_anchors = Constant([centred_boxes(level) for level in shapes])
         self.cell_windows = Constant([[[-stride, -stride, 2 * stride, 2 * stride]] for stride in strides])
+        self.cell_steps = Constant([[[stride, 0] * 2, [0, stride] * 2] for stride in strides])
         self.conv = Conv(channels, channels, 3, padding=1)
         self.predictor = Conv(channels, 5 * self.anchors_per_cell, 1)
         initialize_predictor(self.predictor)
@@ -51,9 +52,9 @@ class RegionProposalNetwork(nn.Module):
         """
         per_level = per_level or count
         best = [_best_rows(*pair, per_level) for pair in zip(self(levels), self.anchors(levels), strict=True)]
-        rows = torch.stack(best, 2).flatten(1, 2)
-        boxes = clip_boxes(self.coder.decode(rows[..., :4], rows[..., 5:]), image_sizes)
-        scores = torch.where(has_area(boxes), rows[..., 4].sigmoid(), 0)
+        rows, anchors = (torch.stack(column, 2).flatten(1, 2) for column in zip(*best, strict=True))
+        boxes = self.coder.decode(rows[..., :4], anchors, image_sizes)
+        scores = torch.where(has_area(boxes), at_least_float(rows[..., 4]).sigmoid(), 0)
         boxes, _, _, counts = ops.multiclass_nms(  # levels stand for classes
             boxes.unflatten(1, (per_level, len(levels))),
             scores.unflatten(1, (per_level, len(levels))),
@@ -112,14 +113,21 @@ class RegionProposalNetwork(nn.Module):
         return take_rows(rows.unflatten(1, (self.anchors_per_cell, 5)), slots).view(*indices.shape, 5)
 
     def _tile(self, cell_boxes: Tensor, levels: list[Tensor]) -> list[Tensor]:
-        return [tile_boxes(cell_boxes[i], x.shape[2], x.shape[3], self.strides[i]) for i, x in enumerate(levels)]
+        """Each level's `cell_boxes` over its map, row by row, in two launches a level."""
+        cells = torch.arange(levels[0].shape[2] + levels[0].shape[3], dtype=cell_boxes.dtype, device=cell_boxes.device)[
+            :, None, None
+        ]
+        return [
+            boxes.addcmul(cells[: x.shape[3]], steps[0]).addcmul(cells[: x.shape[2], None], steps[1]).flatten(0, 2)
+            for boxes, steps, x in zip(cell_boxes, self.cell_steps.value, levels, strict=True)
+        ]
 
 
-def _best_rows(predictions: Tensor, anchors: Tensor, count: int) -> Tensor:
-    """A level's `count` likeliest rows of (deltas, logit, anchor). Padding decodes to a point, which is dropped."""
+def _best_rows(predictions: Tensor, anchors: Tensor, count: int) -> list[Tensor]:
+    """A level's `count` likeliest predictions, and their anchors. Padding decodes to a point, which is dropped."""
     indices = predictions[..., 4].topk(min(count, anchors.shape[0])).indices
-    rows = torch.cat([at_least_float(take_rows(predictions, indices)), anchors[indices]], -1)
-    return F.pad(rows, (0, 0, 0, count - indices.shape[1]))
+    best, spare = [take_rows(predictions, indices), anchors[indices]], count - indices.shape[1]
+    return [F.pad(rows, (0, 0, 0, spare)) for rows in best] if spare > 0 else best
 
 
 def _usable(anchors: Tensor, image_sizes: Tensor, border_anchors: bool) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fastdet.data import Dataset, check_dataset
+from fastdet.devices import changed
 from fastdet.errors import FastdetError
 from fastdet.files import write_json
 from fastdet.models import Detector
@@ -86,7 +87,7 @@ def train(
                 "origin": origin or {},
             }
             distributed.on_first(lambda: write_json(folder.record, record))
-        held.enter_context(torch.backends.cudnn.flags(True, benchmark=False, deterministic=True))
+        held.enter_context(changed(torch.backends.cudnn, benchmark=False, deterministic=True))
         with deferred_interrupts() as stop:
             try:
                 Loop(trainer, batches, val_images, folder, reporter, stop, seen).run(step)

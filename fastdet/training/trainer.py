@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fastdet.devices import fastest_dtype
 from fastdet.errors import FastdetError
 from fastdet.models import Detector
 from fastdet.training import distributed
@@ -23,10 +24,9 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 def choose_precision(precision: str, device: torch.device) -> str:
     """`auto` is half precision only where tensor cores make it faster."""
-    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
     if precision == "auto":
-        return "bf16" if capability >= (8, 0) else "fp16" if capability >= (7, 0) else "fp32"
-    if precision == "bf16" and device.type == "cuda" and capability < (8, 0):
+        return next(name for name, dtype in _DTYPES.items() if dtype == fastest_dtype(device))
+    if precision == "bf16" and device.type == "cuda" and fastest_dtype(device) != torch.bfloat16:
         raise FastdetError("this GPU has no bf16; use --precision auto")
     return precision
 

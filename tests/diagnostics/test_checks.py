@@ -3,7 +3,7 @@ import torch
 
 from fastdet import ops
 from fastdet.cli.main import main
-from fastdet.diagnostics import check_ops
+from fastdet.diagnostics import check_ops, checks
 from fastdet.diagnostics.cases import BOX_CASES, FEATURE_CASES
 
 
@@ -28,4 +28,21 @@ def test_a_wrong_index_value_nan_or_gradient_fails_the_command(monkeypatch, caps
     with pytest.raises(SystemExit, match="1"):
         main(["check", "--device", "cpu"])
     failed = {line.split()[2].rstrip(",") for line in capsys.readouterr().out.splitlines() if line.startswith("FAILED")}
-    assert failed == {"nms", "complete_box_iou_loss", "roi_align", "upsample_concat"}
+    assert failed == {"nms", "complete_box_iou_loss", "roi_align", "upsample_concat", "training"}
+
+
+def test_a_wrong_gradient_fails_the_training_step(monkeypatch):
+    join = ops.upsample_concat
+
+    def spoilt(maps):
+        return join([x + (x - x.detach()) * (x.dtype == torch.float32) for x in maps])
+
+    monkeypatch.setattr(ops, "upsample_concat", spoilt)
+    monkeypatch.setattr(checks, "FEATURE_CASES", {})
+    assert [outcome.name for outcome in check_ops(checks.CPU) if not outcome.passed] == ["training step, float32"]
+
+
+def test_replays_are_compared_with_plain_calls(card):
+    assert all(torch.equal(*pair) for pair in checks.replay_pairs(checks.CPU))
+    card.replays_stale = True
+    assert not all(torch.equal(*pair) for pair in checks.replay_pairs(checks.CPU))

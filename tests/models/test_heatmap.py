@@ -25,3 +25,10 @@ def test_an_unknown_map_lists_the_known_ones():
 def test_hot_is_drawn_red_and_cool_blue():
     drawn = models.draw_heat_map(torch.zeros(3, 1, 2, dtype=torch.uint8), torch.tensor([[0.1, 0.9]]))
     assert drawn.dtype == torch.uint8 and drawn[:, 0].argmax(0).tolist() == [2, 0]
+
+
+def test_a_level_of_unit_length_shows_the_length_that_it_had():
+    image = torch.full((3, 100, 130), 115, dtype=torch.uint8)
+    image[:, 20:40, 100:120] = 255
+    maps = models.heat_maps(small.shared("ssd300"), image, ["stage4", "level1"])
+    torch.testing.assert_close(maps["level1"], maps["stage4"], atol=1e-3, rtol=0)

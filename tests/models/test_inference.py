@@ -155,3 +155,14 @@ def test_predict_on_a_training_model_changes_neither_its_modes_nor_its_statistic
 def test_bad_input_is_named(call, message):
     with pytest.raises(FastdetError, match=message):
         call(small.shared(CASCADE))
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("name", ["ssd300", CASCADE])
+def test_a_model_built_on_the_meta_device_takes_its_weights_and_keeps_its_constants(name, assign):
+    model = small.shared(name)
+    with torch.device("meta"):
+        empty = small.create(name, max_detections=20).eval()
+    (empty if assign else empty.to_empty(device="cpu")).load_state_dict(model.state_dict(), assign=assign)
+    batch = small.batch_for(model)
+    torch.testing.assert_close(empty(batch), model(batch), atol=0, rtol=0)

@@ -60,6 +60,7 @@ def test_cuda_graph_replays_agree_with_eager_and_stay_valid(name, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model = copy.deepcopy(small.shared(name)).cuda()
     fast = model.optimize()
+    assert [trial for trial in fast.trials if trial.problem and trial.form.epilogue == "fastdet"] == []
     batches = [torch.rand(count, 3, *model.input_size(48, 72), device="cuda") for count in (1, 2, 1, 2)]
     results = [fast(batch) for batch in batches]
     assert len(fast._graphs) == 2
@@ -86,3 +87,16 @@ def test_cuda_graphs_serve_several_threads_and_streams_and_never_wait():
         torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()
     assert_close(found, wanted)
+
+
+@needs_gpu
+def test_graphs_of_more_than_32_shapes_replay_after_other_snapshots_have_gone():
+    model = copy.deepcopy(small.shared(CASCADE)).cuda()
+    fast = model.optimize(tune=False)
+    batches = [torch.rand(1, 3, 64, 64 + extra, device="cuda") for extra in range(40)]
+    first = [fast(batch) for batch in batches]
+    for _ in range(33):  # meets every stream of torch's pool
+        model.optimize(tune=False)(batches[0])
+    torch.cuda.empty_cache()
+    assert len(fast._graphs) == 40
+    assert_close([fast(batch) for batch in batches], first, atol=0, rtol=0)

@@ -1,0 +1,129 @@
+"""The forms that an optimized detector can take, and the trials by which a GPU picks one."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal
+
+import torch
+from torch import Tensor
+
+from fastdet.devices import changed, preferred_layout, uses_tensor_cores
+from fastdet.models.cuda_graph import GraphCache
+from fastdet.nn import DilatedConvChain
+from fastdet.nn.folding import fold
+from fastdet.ops import ChainImplementation, triton
+
+if TYPE_CHECKING:
+    from fastdet.models.detector import Detector
+
+LAYOUTS = {"NCHW": torch.contiguous_format, "channels_last": torch.channels_last}
+_EXAMPLE_IMAGE = (480, 640)
+_TIMED_CALLS = 9
+
+
+@dataclass(frozen=True)
+class Form:
+    layout: str  # a key of LAYOUTS
+    epilogue: Literal["fastdet", "cuDNN"] = "fastdet"  # what applies the bias, residual and ReLU, where either can
+    chain: ChainImplementation | None = None  # None leaves any dilated chains as the model has them
+
+    def __str__(self) -> str:
+        return f"{self.layout}, {self.epilogue}'s epilogue" + (f", the {self.chain} chain" if self.chain else "")
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A form's time for one image, or why it has none."""
+
+    form: Form
+    milliseconds: float | None = None
+    problem: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.form}: {self.problem or f'{self.milliseconds:.3f} ms'}"
+
+
+def default_form(model: Detector, dtype: torch.dtype) -> Form:
+    layout = model.layout or preferred_layout(model.device, dtype)
+    return Form(next(name for name, value in LAYOUTS.items() if value == layout))
+
+
+def in_form(model: Detector, dtype: torch.dtype, form: Form) -> Detector:
+    """A folded copy of `model`."""
+    copied = copy.deepcopy(model).eval().requires_grad_(False)
+    copied.layout = LAYOUTS[form.layout]
+    for chain in _chains(copied):
+        chain.implementation = form.chain or chain.implementation
+    fold(copied, dtype, copied.layout, fused_by_cudnn=form.epilogue == "cuDNN")
+    return copied
+
+
+def try_forms(model: Detector, dtype: torch.dtype) -> list[Trial]:
+    """Times each layout with each epilogue, and then the fastest of those with the chain's other kernel."""
+    size = model.padded_size(*model.input_size(*_EXAMPLE_IMAGE))
+    batch = torch.rand(1, 3, *size, device="cpu", generator=torch.Generator().manual_seed(0)).to(model.device)
+    chains = _chain_choices(model, dtype)
+    forms = [Form(*pair, chains[0]) for pair in itertools.product(LAYOUTS, ("fastdet", "cuDNN"))]  # type: ignore[arg-type]
+    # cuDNN keeps the first algorithm that it uses for a shape, so the search covers the checks too.
+    with changed(torch.backends.cudnn, benchmark=True):
+        wanted = _levels(in_form(model, model.dtype, default_form(model, model.dtype)), batch)
+        trials = [_try(model, dtype, form, batch, wanted) for form in forms]
+        if best := fastest(trials):
+            trials += [_try(model, dtype, replace(best, chain=chain), batch, wanted) for chain in chains[1:]]
+    return trials
+
+
+def fastest(trials: list[Trial]) -> Form | None:
+    timed = {trial.form: trial.milliseconds for trial in trials if trial.milliseconds is not None}
+    return min(timed, key=timed.__getitem__, default=None)
+
+
+def _try(model: Detector, dtype: torch.dtype, form: Form, batch: Tensor, wanted: list[Tensor]) -> Trial:
+    try:
+        candidate = in_form(model, dtype, form)
+        pairs = zip(_levels(candidate, batch), wanted, strict=True)
+        error = float(torch.stack([(x - exact).norm() / exact.norm().clamp(min=1e-30) for x, exact in pairs]).max())
+        if not error <= _tolerance(model, dtype):
+            return Trial(form, problem=f"its maps differ from the model's by {error:.2g}")
+        return Trial(form, _milliseconds(candidate, batch))
+    except RuntimeError as failure:  # cuDNN has no fused kernel for some shapes and cards
+        return Trial(form, problem=str(failure).partition("\n")[0])
+
+
+def _tolerance(model: Detector, dtype: torch.dtype) -> float:
+    """Of a map's relative error. Hundreds of layers that round to half precision or TF32 stay well within it."""
+    if torch.bfloat16 in (dtype, model.dtype):
+        return 0.15
+    return 0.02 if torch.float16 in (dtype, model.dtype) or uses_tensor_cores(model.device, dtype) else 1e-3
+
+
+def _levels(model: Detector, batch: Tensor) -> list[Tensor]:
+    """What the heads read. Past them, rounding may pick other boxes, which would prove nothing."""
+    return [level.float() for level in model.pyramid(model.backbone([model.normalize(batch)]))]
+
+
+def _milliseconds(model: Detector, batch: Tensor) -> float:
+    graphs = GraphCache(model, model.device)
+    with torch.cuda.device(model.device):
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(_TIMED_CALLS + 1)]
+        for event in events:  # the first call captures
+            graphs(batch)
+            event.record()
+        events[-1].synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events))
+
+
+def _chain_choices(model: Detector, dtype: torch.dtype) -> list[ChainImplementation | None]:
+    """The kernels that the model's chains may use, unless it has none or its owner has chosen."""
+    if {chain.implementation for chain in _chains(model)} != {"auto"}:
+        return [None]
+    return ["native"] if triton.obstacle(model.device, dtype) else ["native", "triton"]
+
+
+def _chains(model: Detector) -> Iterator[DilatedConvChain]:
+    return (layer for layer in model.modules() if isinstance(layer, DilatedConvChain))
