@@ -69,7 +69,9 @@ def table(rows: Sequence[dict[str, Any]]) -> str:
     notes = [
         f"- {row['model']}, {row['weights'] or 'untrained'}: {row['candidates']:,} candidates and "
         f"{row['detections']} detections an image; agreement {row['agreement']:.0%}; "
-        f"images: {row['images']}; timed calls: {row['calls']}"
+        f"images: {row['images']}; timed calls: {row['calls']}. "
+        f"fastdet ran {row['form']}, and the baseline {row['baseline_layout']}"
+        + "".join(f"\n  - tried {trial}" for trial in row["trials"])
         for row in rows
     ]
     heading = "Device: {device}; {dtype}; batch {batch}".format(**rows[0])
@@ -87,8 +89,9 @@ def main() -> int:
         start = time.perf_counter()
         options.note(f"{model.name}: checking and timing")
         images = choose_images(model.to(device), image_stream(paths), seconds / 4, calibrate=weights is None)
+        batches = list(batches_of(model, images, args.batch))
         try:
-            figures = Race(model, dtype).run(list(batches_of(model, images, args.batch)), seconds)
+            figures = Race(model, dtype, batches[0]).run(batches, seconds)
         except Mismatch as error:
             options.note(f"error: {model.name} was not timed, as it and its baseline disagree: {error}")
             mismatches += 1

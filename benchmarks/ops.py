@@ -16,7 +16,7 @@ import torch._functorch.config
 from cases import CASES
 from fastdet.errors import FastdetError
 from harness import charts, options, tables
-from harness.case import COMPILED, PEERS, Case, Setting
+from harness.case import COMPILED, ONNX, PEERS, Case, Setting
 from harness.inputs import read_ssd_outputs
 from harness.machine import Ceilings, describe_device, installed, versions
 from harness.measure import Record, measure
@@ -48,7 +48,9 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def pick_peers(args: argparse.Namespace) -> list[str]:
-    missing = [name for name in ("mmcv", "mmdet") if not installed(name)]
+    # mmcv-lite has no compiled ops, and MMDetection needs them.
+    needs = {"mmcv": ["mmcv", "mmcv._ext"], "mmdet": ["mmdet", "mmcv", "mmcv._ext"], ONNX: [ONNX, "onnxscript"]}
+    missing = [name for name, packages in needs.items() if not all(map(installed, packages))]
     if args.peers is None:
         return [name for name in PEERS if name not in missing and not (args.sweep and name == COMPILED)]
     peers = options.pick_names(args.peers, PEERS, "--peers")
@@ -97,7 +99,7 @@ def as_markdown(report: Record, sweep: bool) -> str:
         f"GEMM {ceilings['gemm_gflop_per_s']:,.0f} GFLOP/s."
     )
     legend = (
-        "Times are medians ± half the interquartile range. Peak memory is fastdet's, then the peer's. "
+        "Times are medians ± half the interquartile range. Peak memory is after warm-up: fastdet's, then the peer's. "
         "The CPU targets are set for 2 threads in float32."
     )
     parts = [tables.sweep(results)] if sweep else [tables.summary(results), legend]

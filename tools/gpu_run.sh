@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# Everything that needs a real GPU, with no network: builds in place, then runs the checks, the cuda tests,
-# compute-sanitizer and both benchmarks. Usage: tools/gpu_run.sh [RESULTS_FOLDER]
+# Everything that needs a real GPU, with no network and no pycocotools, most valuable first: builds in place, checks,
+# trains, replays many shapes, benchmarks, and runs the cuda tests and compute-sanitizer.
+# Usage: tools/gpu_run.sh [RESULTS_FOLDER]
 #
-# Each step has a time limit, and the limits add up to under 8 minutes. A failed step does not stop the later ones.
+# Each step has a time limit, and all end within FASTDET_GPU_SECONDS (570). A failed step does not stop the later ones.
 set -u
 cd "$(dirname "$0")/.."
 card=$(python -c 'import torch; print(torch.cuda.get_device_name())' 2>/dev/null) || {
@@ -10,33 +11,51 @@ card=$(python -c 'import torch; print(torch.cuda.get_device_name())' 2>/dev/null
   exit 1
 }
 results=${1:-runs/gpu}/${card// /-}
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
 mkdir -p "$results"
-export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
+export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 echo "$card" >"$results/summary.txt"
 
 step() { # NAME SECONDS COMMAND...
-  local start=$SECONDS verdict=ok
-  timeout -k 2 "$2" "${@:3}" >"$results/$1.log" 2>&1 || verdict="FAILED (exit $?)"
-  printf '%-10s %4d s  %s\n' "$1" $((SECONDS - start)) "$verdict" | tee -a "$results/summary.txt"
+  local start=$SECONDS left=$((${FASTDET_GPU_SECONDS:-570} - SECONDS)) verdict=ok
+  if ((left < 5)); then
+    verdict="FAILED (no time left)" && : >"$results/$1.log"
+  else
+    timeout -k 2 $(($2 < left ? $2 : left)) "${@:3}" >"$results/$1.log" 2>&1 || verdict="FAILED (exit $?)"
+  fi
+  printf '%-26s %4d s  %s\n' "$1" $((SECONDS - start)) "$verdict" | tee -a "$results/summary.txt"
   [[ $verdict == ok ]] || { tail -n 20 "$results/$1.log" && false; }
+}
+
+train() { # MODEL
+  step "train-$1" 70 python -m fastdet train "$1" --data demo --out "$scratch/$1" --no-pretrained --steps 6 \
+    --workers 0 --set validations=0
 }
 
 sanitize() { # TOOL. Without torch's cache, every tensor is an allocation of its own, with edges to overstep.
   step "$1" 120 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 \
-    --kernel-name kns=fastdet python -m fastdet check --device cuda
+    --kernel-name kns=fastdet python -m fastdet check --device cuda --no-graphs
 }
 
-step build 80 python setup.py build_ext --inplace || exit 1
+step build 120 python setup.py build_ext --inplace || exit 1
 
-# Side by side, since nothing here is timed.
-step info 120 python -m fastdet info &
-step check 120 python -m fastdet check &
-step tests 120 env OMP_NUM_THREADS=2 python -m pytest -q -n 8 -k '(cuda or gpu) and not emulat' --ignore tests/toolchain &
+# Side by side wherever nothing is timed.
+step info 70 python -m fastdet info &
+step check 70 python -m fastdet check --device cuda &
+step shapes 70 python -m pytest -q tests/models/test_optimized.py -k more_than_32_shapes &
+for model in afe-ssd300 rmfe-ssd300 hr-cascade-rcnn-w18; do train $model & done
+wait
+
+step fps 130 python benchmarks/fps.py --device cuda --seconds 2
+step kernels 70 python benchmarks/kernels.py
+# A cold torch.compile of each case would take longer than all the rest.
+step ops 80 python benchmarks/ops.py --device cuda --seconds 0.3 --peers torchvision eager --out "$results"
+
+step tests 120 env OMP_NUM_THREADS=2 python -m pytest -q -n 8 tests/ops tests/nn tests/models \
+  -k '(cuda or gpu) and not (emulat or gpu_form or compile or more_than_32_shapes)' &
 for tool in memcheck racecheck synccheck; do sanitize $tool & done
 wait
 
-step fps 100 python benchmarks/fps.py --device cuda
-step ops 165 python benchmarks/ops.py --device cuda --seconds 0.5 --out "$results"
-
-cat "$results/fps.log" "$results/ops.log" "$results/summary.txt"
+cat "$results"/{fps,kernels,ops}.log "$results/summary.txt"
 ! grep -q FAILED "$results/summary.txt"

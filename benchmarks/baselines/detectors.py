@@ -39,15 +39,12 @@ class Baseline:
     stds: tuple[float, float]  # of the last deltas
     min_log_scale: float | None
 
-    def __init__(self, model: Detector, dtype: torch.dtype) -> None:
+    def __init__(self, model: Detector, dtype: torch.dtype, layout: torch.memory_format) -> None:
         if model.config.nms == "gaussian":
             raise FastdetError(f"the baseline has hard and linear suppression, and this {model.name} uses gaussian")
         self.config: Any = model.config
         self.device, self.dtype = model.device, dtype
-        # channels_last gains on CPUs and on tensor cores, and loses on a GPU that has none for this type.
-        first_to_gain = (8, 0) if dtype != torch.float16 else (7, 0)
-        gains = self.device.type == "cpu" or torch.cuda.get_device_capability(self.device) >= first_to_gain
-        self.layout = torch.channels_last if gains else torch.contiguous_format
+        self.layout = layout
         self.layers = plain_layers(model).to(dtype, memory_format=self.layout)
 
     def predict(self, images: Sequence[Tensor]) -> list[Found]:
@@ -115,8 +112,8 @@ class SsdBaseline(Baseline):
 class CascadeBaseline(Baseline):
     stds, min_log_scale = CASCADE_STDS[-1], -MAX_LOG_SCALE
 
-    def __init__(self, model: Detector, dtype: torch.dtype) -> None:
-        super().__init__(model, dtype)
+    def __init__(self, model: Detector, dtype: torch.dtype, layout: torch.memory_format) -> None:
+        super().__init__(model, dtype, layout)
         self._anchors: dict[torch.Size, list[Tensor]] = {}
         for stage in self.layers.head.stages:  # torchvision's RoIAlign puts channels first, so `fc1` should too
             stage.fc1.weight.data = stage.fc1.weight.unflatten(1, (ROI_BINS, -1)).mT.flatten(1)
@@ -168,5 +165,7 @@ class CascadeBaseline(Baseline):
         return proposals
 
 
-def baseline_of(model: Detector, dtype: torch.dtype = torch.float32) -> Baseline:
-    return (SsdBaseline if isinstance(model, SSD) else CascadeBaseline)(model, dtype)
+def baseline_of(
+    model: Detector, dtype: torch.dtype = torch.float32, layout: torch.memory_format = torch.channels_last
+) -> Baseline:
+    return (SsdBaseline if isinstance(model, SSD) else CascadeBaseline)(model, dtype, layout)

@@ -74,8 +74,12 @@ class MmdetCascade:
 
         shapes = [tuple(image.shape[1:]) for image in images]
         samples = [DetDataSample(metainfo={"img_shape": s, "ori_shape": s, "scale_factor": (1, 1)}) for s in shapes]
-        results = self.model.test_step({"inputs": [image.flip(0) * 255 for image in images], "data_samples": samples})
-        found = [result.pred_instances for result in results]
+        model = self.model
+        batch = model.data_preprocessor({"inputs": [image.flip(0) * 255 for image in images], "data_samples": samples})
+        levels = model.extract_feat(batch["inputs"])
+        proposals = model.rpn_head.predict(levels, samples, rescale=False)
+        # As `model.predict`, but mmcv's RoIAlign takes a map in any layout for NCHW.
+        found = model.roi_head.predict([level.contiguous() for level in levels], proposals, samples, rescale=True)
         return [{"boxes": each.bboxes, "scores": each.scores, "labels": each.labels} for each in found]
 
     def save(self, path: Path) -> None:

@@ -1,5 +1,6 @@
 """What ops.py times, by name."""
 
-from cases import detectors, fusion, losses, roi_align, suppression
+from cases import convolution, detectors, fusion, losses, roi_align, suppression
 
-CASES = {case.name: case for module in (suppression, roi_align, losses, fusion, detectors) for case in module.CASES}
+_MODULES = suppression, roi_align, losses, fusion, convolution, detectors
+CASES = {case.name: case for module in _MODULES for case in module.CASES}

@@ -1,5 +1,6 @@
-"""Whole detectors against the libraries that ship them. fastdet loads the peer's own checkpoint."""
+"""Whole detectors against the libraries that ship them, whose own checkpoints fastdet loads, and ONNX Runtime."""
 
+import copy
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -10,30 +11,47 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fastdet
 from baselines.layers import plain_layers
+from baselines.runtime import OnnxRuntime
 from baselines.shipped import MmdetCascade, TorchvisionSsd
 from fastdet import models
-from harness.case import OURS, Case, Setting, Target, Work, size_in_bytes
+from harness.case import LAYOUTS, ONNX, OURS, Case, Setting, Target, Work, size_in_bytes
 from harness.checks import Found, Tolerance, check_same_detections, unpad
 from harness.inputs import generated_image
+from harness.workload import choose_images, untrained
 
 W40 = "hr-cascade-rcnn-w40"
+
+
+def ours_and_onnx(setting: Setting, size: str, image: Tensor, model: models.Detector) -> Work:
+    check = partial(check_same_detections, tolerance=Tolerance.of(setting.device, setting.dtype))
+    work = Work(setting, size, check, size_in_bytes(image, *model.parameters()), _flops(model, image))
+    fast = model.to(setting.device).optimize(setting.dtype)
+    work.add(OURS, lambda: unpad(*fast(image[None])))
+    work.add(ONNX, OnnxRuntime(model, image, setting.dtype))
+    return work
 
 
 def race(setting: Setting, size: str, image: Tensor, library: str, peer: TorchvisionSsd | MmdetCascade) -> Work:
     with tempfile.TemporaryDirectory() as folder:
         peer.save(Path(folder, "peer.pth"))
-        model = fastdet.load(Path(folder, "peer.pth"))
-    check = partial(check_same_detections, tolerance=Tolerance.of(setting.device, setting.dtype))
-    work = Work(setting, size, check, size_in_bytes(image, *model.parameters()), _flops(model, image))
-    fast = model.to(setting.device).optimize(setting.dtype)
+        work = ours_and_onnx(setting, size, image, fastdet.load(Path(folder, "peer.pth")))
 
-    def theirs() -> list[Found]:
+    def theirs(laid_out: TorchvisionSsd | MmdetCascade) -> list[Found]:
         with torch.no_grad(), torch.autocast(setting.device.type, setting.dtype, setting.dtype != torch.float32):
-            return peer([image])
+            return laid_out([image])
 
-    work.add(OURS, lambda: unpad(*fast(image[None])))
-    work.add(library, theirs)
+    for layout, memory_format in LAYOUTS.items():
+        laid_out = copy.copy(peer)
+        laid_out.model = copy.deepcopy(peer.model).to(memory_format=memory_format)
+        work.add(library, partial(theirs, laid_out), layout)
     return work
+
+
+@torch.no_grad()
+def enhanced_ssd(setting: Setting, name: str) -> Work:
+    model, pixels = untrained(name), generated_image(300, 300)
+    choose_images(model, [pixels], seconds=0, calibrate=True)
+    return ours_and_onnx(setting, "one 300×300 image, 20 classes", (pixels / 255).to(setting.device), model)
 
 
 def ssd300(setting: Setting) -> Work:
@@ -58,5 +76,6 @@ CASES = [
     Case(
         "ssd300", "ssd300", ssd300, [Target("torchvision", 1.7)], [Target("torchvision", 3)], ships_with="torchvision"
     ),
+    *(Case(name, name, partial(enhanced_ssd, name=name), ships_with=ONNX) for name in ("afe-ssd300", "rmfe-ssd300")),
     Case(W40, W40, hr_cascade_rcnn, [Target("mmdet", 2)], [Target("mmdet", 3)], ships_with="mmdet"),
 ]

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import torch
 import torchvision
 from torch import Tensor
+from torchvision.models.detection._utils import BoxCoder
 from torchvision.models.detection.ssd import SSD
 
 from baselines import suppression as plain
@@ -112,10 +113,9 @@ def soft_nms(setting: Setting, limit: int | None) -> Work:
         dets, keep = ops.soft_nms(boxes, scores, SOFT_IOU, min_score=MIN_SCORE, max_output=limit)
         return dets[:, 4], keep
 
-    def mmcv() -> tuple[Tensor, Tensor]:  # it cannot stop early
+    def mmcv() -> tuple[Tensor, Tensor]:
         dets, keep = import_module("mmcv.ops").soft_nms(boxes, scores, SOFT_IOU, min_score=MIN_SCORE)
-        kept = slice(limit)
-        return dets[kept, 4], keep[kept]
+        return dets[:, 4], keep
 
     def check(*results: tuple[Tensor, Tensor]) -> None:
         one, other = (torch.zeros_like(scores).index_copy(0, keep, picked) for picked, keep in results)
@@ -123,7 +123,8 @@ def soft_nms(setting: Setting, limit: int | None) -> Work:
 
     work = Work(setting, f"{size}, linear, IoU {SOFT_IOU}", check, size_in_bytes(boxes, scores))
     work.add(OURS, ours)
-    work.add("mmcv", mmcv)
+    if limit is None:  # mmcv cannot stop early
+        work.add("mmcv", mmcv)
     steps = limit or len(ours()[1]) + 1  # told where the end is, the loop needs no sync to find it
     loop = partial(plain.soft_nms, boxes, scores, None, SOFT_IOU, MIN_SCORE, steps)
     work.add("eager", loop)
@@ -178,6 +179,26 @@ def ssd_postprocessing(setting: Setting) -> Work:
     return work
 
 
+def decoding(setting: Setting) -> Work:
+    """As SSD's head leaves them, the deltas are four columns among the logits."""
+    images = setting.scaled(4)
+    priors = inputs.clustered_boxes(8732, 300, 300)[0].to(setting.device)
+    deltas = torch.randn(images, 8732, 25, device=setting.device)[..., :4]
+    sizes, coder = torch.full((images, 2), 300, device=setting.device), BoxCoder((10, 10, 5, 5))
+    check = partial(checks.check_close, tolerance=1e-5)
+    work = Work(setting, f"{images} images, 8,732 boxes", check, size_in_bytes(deltas, deltas, priors))
+    formula = ops.reference.decode_boxes
+    for library, function in ((OURS, ops.decode_boxes), ("eager", formula), (COMPILED, compiled(formula))):
+        work.add(library, partial(function, deltas, priors, sizes, stds=(0.1, 0.2)))
+
+    def theirs() -> Tensor:
+        boxes = coder.decode_single(deltas.flatten(0, 1), priors.repeat(images, 1))
+        return torchvision.ops.clip_boxes_to_image(boxes, (300, 300)).view(images, -1, 4)
+
+    work.add("torchvision", theirs)
+    return work
+
+
 CASES = [
     Case("nms", "NMS", nms, cpu=[Target("torchvision", 8)], gpu=[Target("torchvision", 4)]),
     Case("batched_nms", "Batched NMS", batched_nms),
@@ -186,8 +207,9 @@ CASES = [
         "soft_nms_100",
         "Soft-NMS to 100 boxes",
         partial(soft_nms, limit=100),
-        cpu=[Target("mmcv", 40)],
+        cpu=[Target("eager", 40)],
         gpu=[Target("eager", 25)],
     ),
     Case("multiclass_nms", "SSD post-processing", ssd_postprocessing, gpu=[Target("torchvision", 30)]),
+    Case("decode_boxes", "Box decoding", decoding),
 ]

@@ -14,7 +14,8 @@ OURS = "fastdet"
 COMPILED = "torch.compile"
 COPY = "copy"  # not a peer but a yardstick: it moves as many bytes and computes nothing
 FLOOR = "floor"
-PEERS = ("torchvision", "mmcv", "mmdet", "eager", COMPILED)
+ONNX = "onnxruntime"
+PEERS = ("torchvision", "mmcv", "mmdet", ONNX, "eager", COMPILED)
 LAYOUTS = {"channels_last": torch.channels_last, "NCHW": torch.contiguous_format}
 
 
@@ -83,7 +84,7 @@ class Case:
     build: Callable[[Setting], Work]
     cpu: Sequence[Target] = ()
     gpu: Sequence[Target] = ()
-    ships_with: str | None = None  # for a whole detector, the peer whose model it is; such a case has one size
+    ships_with: str | None = None  # for a whole detector, the peer that it needs; such a case has one size
 
 
 def size_in_bytes(*tensors: Tensor) -> int:

@@ -5,6 +5,7 @@ import importlib.util
 import platform
 import re
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import torch
@@ -24,14 +25,19 @@ def describe_device(device: torch.device) -> str:
     )
 
 
-def installed(package: str) -> bool:
-    return importlib.util.find_spec(package) is not None
+def installed(module: str) -> bool:
+    """Without importing its package, which may take long or fail."""
+    package, _, inner = module.partition(".")
+    spec = importlib.util.find_spec(package)
+    if spec is None or not inner:
+        return spec is not None
+    return PathFinder.find_spec(inner, spec.submodule_search_locations) is not None
 
 
 def versions() -> dict[str, str]:
-    return {
-        name: importlib.metadata.version(name) for name in ("torch", "torchvision", "mmcv", "mmdet") if installed(name)
-    }
+    names = {"torch", "torchvision", "mmcv", "mmdet", "onnxruntime"}
+    packages = importlib.metadata.packages_distributions()  # mmcv may be mmcv-lite, and onnxruntime its GPU build
+    return {name: importlib.metadata.version(packages[name][0]) for name in sorted(names & packages.keys())}
 
 
 @dataclass(frozen=True)

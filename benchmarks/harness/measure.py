@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from harness.case import COMPILED, COPY, FLOOR, OURS, PEERS, Backward, Case, Contender, Setting, Target, Work
+from harness.case import COMPILED, COPY, FLOOR, ONNX, OURS, PEERS, Backward, Case, Contender, Setting, Target, Work
 from harness.checks import Mismatch
 from harness.machine import Ceilings
-from harness.memory import MIB, track
+from harness.memory import MIB, peak_after_warm_up
 from harness.timing import device_clock, interleave
 
 Record = dict[str, Any]  # as it is written to JSON
@@ -45,17 +45,15 @@ def measure(
 
 
 def _check_all(contenders: dict[Name, Contender], work: Work) -> dict[Name, Record]:
-    """Each contender's first call: it warms up, shows its memory, and is compared with fastdet's first variant."""
+    """Each contender's first calls: they warm it up, show its memory, and are compared with fastdet's first variant."""
     entries, expected = {}, None
     for name, contender in sorted(contenders.items(), key=lambda item: item[1].library != OURS):
         entry = entries[name] = dict[str, Any](library=contender.library, variant=contender.variant, status="ok")
         try:
             if isinstance(contender.call, Backward):
                 contender.call.prepare()
-            if contender.library == COMPILED:
-                contender.call()
-            output, usage = track(contender.call, work.setting.device)
-            entry["peak_mib"] = usage.peak_bytes / MIB
+            output, peak_bytes = peak_after_warm_up(contender.call, work.setting.device)
+            entry["peak_mib"] = None if contender.library == ONNX else peak_bytes / MIB  # it has its own allocator
             if contender.saved_bytes:
                 entry["saved_mib"] = contender.saved_bytes() / MIB
             if expected is None:

@@ -38,6 +38,20 @@ def track(call: Callable[[], Result], device: torch.device) -> tuple[Result, Usa
     return result, Usage(max(levels), levels[-1])
 
 
+def graph_bytes(device: torch.device) -> int:
+    """What CUDA graphs hold for their intermediate tensors. A replay allocates none, so `track` does not see them."""
+    segments = torch.cuda.memory_snapshot() if device.type == "cuda" else []
+    return sum(segment["total_size"] for segment in segments if tuple(segment["segment_pool_id"]) != (0, 0))
+
+
+def peak_after_warm_up(call: Callable[[], Result], device: torch.device) -> tuple[Result, int]:
+    """Of a second call, which holds no workspace of a compiler or of cuDNN's search, with its graphs' memory."""
+    before = graph_bytes(device)
+    call()
+    result, usage = track(call, device)
+    return result, usage.peak_bytes + max(0, graph_bytes(device) - before)
+
+
 def saved_bytes(forward: Callable[[], Any], weights: Iterable[Tensor]) -> int:
     """Bytes that autograd keeps for the backward of `forward`, counting each storage once and `weights` not at all."""
     storages = {}

@@ -14,8 +14,10 @@ def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
 
 
-def number(value: float) -> str:
-    """At least three significant digits, and never an exponent."""
+def number(value: float | None) -> str:
+    """At least three significant digits, and never an exponent. A dash for what was not measured."""
+    if value is None:
+        return "–"
     rounded = float(f"{value:.3g}")
     return f"{value:,.{max(0, 2 - math.floor(math.log10(rounded)))}f}" if rounded else "0"
 
@@ -96,7 +98,7 @@ def _summary_row(result: Record, row: Record) -> list[str]:
 def _time(entry: Record) -> str:
     """The median and half the interquartile range."""
     spread = (entry["q3_ms"] - entry["q1_ms"]) / 2 / entry["median_ms"]
-    return number(entry["median_ms"]) + (f" ±{spread:.0%}" if entry["calls"] > 1 else "")
+    return number(entry["median_ms"]) + f" ±{spread:.0%}"
 
 
 def _speedup(ours: Record, peer: Record) -> str:

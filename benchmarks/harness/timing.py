@@ -14,6 +14,7 @@ Clock = Callable[[Call], float]
 Key = TypeVar("Key", bound=Hashable)
 
 TURN_SECONDS = 0.02
+RATIO_CALLS, P95_CALLS = 5, 20  # the fewest that each figure may rest on
 CACHE_BYTES = 256 << 20  # more than any processor's last-level cache
 
 
@@ -24,7 +25,7 @@ class Timing:
     median_ms: float
     q1_ms: float
     q3_ms: float
-    p95_ms: float
+    p95_ms: float | None
     mean_ms: float
     calls: int
 
@@ -32,7 +33,7 @@ class Timing:
     def of(cls, seconds: Sequence[float]) -> "Timing":
         ms = np.asarray(seconds) * 1e3
         median, q1, q3, p95 = np.percentile(ms, [50, 25, 75, 95]).tolist()
-        return cls(median, q1, q3, p95, float(ms.mean()), len(ms))
+        return cls(median, q1, q3, p95 if len(ms) >= P95_CALLS else None, float(ms.mean()), len(ms))
 
 
 def wall_clock(device: torch.device) -> Clock:
@@ -66,11 +67,18 @@ def device_clock(device: torch.device) -> Clock:
 
 
 def interleave(
-    calls: Mapping[Key, Call], clock: Clock, seconds: float, *, min_rounds: int = 1, turn: float = TURN_SECONDS
+    calls: Mapping[Key, Call],
+    clock: Clock,
+    seconds: float,
+    *,
+    min_rounds: int = 1,
+    min_calls: int = RATIO_CALLS,
+    turn: float = TURN_SECONDS,
 ) -> dict[Key, Timing]:
     """Time warmed-up `calls` in rounds: at least `min_rounds`, and then as many as fit in `seconds`.
 
-    In its turn a contender is called until `turn` seconds have passed, so quick ones get many samples.
+    In its turn a contender is called until `turn` seconds have passed, so quick ones get many samples. Slow ones then
+    go on until they have `min_calls`.
     """
     samples: dict[Key, list[float]] = {key: [] for key in calls}
     order = list(calls)
@@ -81,6 +89,10 @@ def interleave(
             samples[key] += _take_turn(calls[key], clock, turn)
         order.reverse()  # nobody always inherits the same neighbour's cache and heap
         rounds += 1
+    while wanting := [key for key in order if len(samples[key]) < min_calls]:
+        for key in wanting:
+            samples[key] += _take_turn(calls[key], clock, turn)
+        order.reverse()
     return {key: Timing.of(values) for key, values in samples.items()}
 
 

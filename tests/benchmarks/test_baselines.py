@@ -29,14 +29,14 @@ def cascade():
     model = vary_norms(models.create("hr-cascade-rcnn-w18", 20, **SMALL)).eval()
     images = choose_images(model, [generated_image(90, 150), generated_image(90, 140)], 1e9, calibrate=True)
     (batch,) = batches_of(model, images, 2)
-    return Race(model, torch.float32), batch
+    return Race(model, torch.float32, batch), batch
 
 
 def test_the_cascade_agrees_with_its_baseline_under_a_real_load(cascade):
     race, batch = cascade
     row = race.run([batch], seconds=0)
     assert abs(row["candidates"] - 3000) < 30
-    assert row["detections"] == 100
+    assert (row["detections"], row["calls"], row["p95_ms"]) == (100, 5, None)
 
 
 def test_a_baseline_with_another_network_is_not_timed(cascade, monkeypatch):

@@ -6,8 +6,9 @@ from harness.case import COPY, OURS, Case, Setting, Target, Work
 from harness.checks import Mismatch, Tolerance, check_same_detections
 from harness.machine import Ceilings
 from harness.measure import measure
-from harness.memory import saved_bytes, track
+from harness.memory import peak_after_warm_up, saved_bytes, track
 from harness.timing import interleave
+from harness.traffic import Traffic
 from harness.weights import background_shift
 
 CPU = torch.device("cpu")
@@ -53,7 +54,7 @@ def test_tensors_that_differ_fail_the_check(other):
 def test_contenders_take_turns_in_alternating_order():
     order = []
     calls = {name: lambda name=name: order.append(name) for name in "ab"}
-    timings = interleave(calls, lambda call: call() or len(order) / 1e3, seconds=0, min_rounds=3, turn=0)
+    timings = interleave(calls, lambda call: call() or len(order) / 1e3, seconds=0, min_rounds=3, min_calls=1, turn=0)
     assert "".join(order) == "abbaab"
     assert (timings["a"].median_ms, timings["b"].median_ms, timings["a"].calls) == (4, 3, 3)
 
@@ -62,6 +63,22 @@ def test_peak_memory_counts_temporaries_and_not_inputs():
     x = torch.ones(1000)
     _, usage = track(lambda: x.repeat(3).exp()[:1000].clone(), CPU)
     assert (usage.peak_bytes, usage.kept_bytes) == (24_000, 4000)
+
+
+def test_a_slow_contender_gets_five_calls_and_a_p95_takes_twenty():
+    timings = [interleave({0: int}, lambda _: 1.0, 0, min_rounds=rounds, turn=0)[0] for rounds in (1, 19, 20)]
+    assert [(timing.calls, timing.p95_ms) for timing in timings] == [(5, None), (19, None), (20, 1000)]
+
+
+def test_memory_leaves_out_what_only_the_first_call_needs():
+    sizes = [1000, 9000]
+    assert peak_after_warm_up(lambda: torch.ones(sizes.pop()), CPU)[1] == 4000
+
+
+def test_traffic_counts_a_bias_as_a_pass_and_no_view_or_convolution():
+    x, weight, bias = torch.ones(1, 2, 5, 5), torch.ones(4, 2, 1, 1), torch.ones(4)
+    traffic = Traffic.of(lambda: torch.conv2d(x, weight, bias).flatten(2).relu())
+    assert (traffic.launches.total(), traffic.bytes.total()) == (3, 4 * 400)
 
 
 def test_saved_activations_count_each_storage_once():

@@ -7,6 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
+import launches
 from cases import CASES
 from fastdet import models
 from fastdet.training import save_model
@@ -61,7 +62,15 @@ def test_fps_prints_json_alone_for_a_checkpoint_and_photographs(script, tmp_path
     )
     (row,) = json.loads(out)
     assert code == 0 and (row["model"], row["batch"]) == ("cascade-rcnn-r50", 2)
-    assert row["fps"] == pytest.approx(2000 / row["median_ms"]) and row["baseline_fps"] > 0
+    assert row["speedup"] == pytest.approx(row["fps"] / row["baseline_fps"]) and row["calls"] == 5
+
+
+@pytest.mark.parametrize("name", launches.TARGETS)
+def test_launches_and_traffic_are_within_their_targets_and_below_the_baselines(name):
+    inference, training = launches.count(name)
+    most_launches, most_mb = inference["target"]
+    assert inference["launches"] <= most_launches and inference["mb"] <= most_mb
+    assert all(row[key] < row[f"baseline_{key}"] for row in (inference, training) for key in ("launches", "mb"))
 
 
 @pytest.mark.parametrize(
