@@ -4,6 +4,7 @@ They run on this machine's GPU, or in a simulated GTX 1080. The exit status is 1
 """
 
 import argparse
+import contextlib
 import fnmatch
 import json
 import os
@@ -13,7 +14,7 @@ from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent))  # for tools
 
-from programs import BenchmarkError, build, output, simulator
+from programs import BenchmarkError, build, output, simulator, ssd_image
 from tools import cuda_plan, gpus, toolchain
 
 
@@ -24,6 +25,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--small", action="store_true", help="use the simulator's sizes")
     parser.add_argument("--simulator", type=Path, metavar="DIR", help="a built GPGPU-Sim to run on; implies --small")
     parser.add_argument("--no-peers", action="store_true", help="time neither mmcv nor the copy")
+    parser.add_argument(
+        "--ssd-outputs", type=Path, metavar="FILE.npz", help="a real SSD's boxes and scores, for ssd-nms"
+    )
     parser.add_argument("--logs", type=Path, metavar="DIR", help="keep all that each case and the simulator print")
     parser.add_argument("--json", action="store_true", help="print a JSON list with a row for each case")
     return parser.parse_args()
@@ -74,7 +78,8 @@ def main() -> int:
     rows = []
     for case in cases:
         command = [str(programs[case.source]), case.name, *flags]
-        result = model.run(command, case.gpu) if model else simulator.run_program(command)
+        with ssd_image.offered(args.ssd_outputs) if case.name == ssd_image.CASE else contextlib.nullcontext():
+            result = model.run(command, case.gpu) if model else simulator.run_program(command)
         if args.logs:
             (args.logs / f"{case.name}.log").write_text(result.stdout, "utf-8")
         rows.append(output.read_row(case.name, result.stdout, result.returncode, simulated))
