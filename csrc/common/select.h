@@ -58,65 +58,116 @@ struct SelectShared {
   CutShared cut;
 };
 
-// A value that exactly the best `wanted` of the ranks reach. Radix select: a pass for each leading byte, until the bin
-// in which the selection ends is wanted whole. Distinct fp32 scores take about three.
+// Calls `visit(rank)` for this thread's share of the ranks, with four loads in flight.
+template <class R, class Visit>
+__device__ __forceinline__ void for_each_rank(const R* ranks, int count, const Visit& visit) {
+  constexpr int kLoads = 4;
+  for (int first = threadIdx.x; first < count; first += kLoads * kSelectThreads) {
+    R loaded[kLoads];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i)
+      loaded[i] = first + i * kSelectThreads < count ? ranks[first + i * kSelectThreads] : 0;
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      if (loaded[i]) visit(loaded[i]);
+    }
+  }
+}
+
+// A value that the best `wanted` of the ranks reach, and at most `spare` others. Radix select: a pass for each leading
+// byte, until the bin in which the selection ends can be taken whole. Distinct fp32 scores take about three.
 template <class R>
-__device__ __forceinline__ R floor_of_best(const R* ranks, int count, int wanted, SelectShared& shared) {
+__device__ __forceinline__ R floor_of_best(const R* ranks, int count, int wanted, SelectShared& shared, int spare = 0) {
   if (wanted == 0) return ~R{0};
-  if (wanted >= count) return 1;
+  if (wanted + spare >= count) return 1;
   R floor = 0;
   for (int shift = kRankBits<R> - 8;; shift -= 8) {
     if (threadIdx.x < kCutThreads) shared.sizes[threadIdx.x] = 0;
     __syncthreads();
-    for (int i = threadIdx.x; i < count; i += kSelectThreads) {
-      const R digit = (ranks[i] ^ floor) >> shift;
+    for_each_rank(ranks, count, [&](R rank) {
+      const R digit = (rank ^ floor) >> shift;
       if (digit < 256) atomicAdd(&shared.sizes[static_cast<int>(digit)], 1);
-    }
+    });
     __syncthreads();
     const Cut cut = find_cut<256>(shared.sizes, wanted, shared.cut);
     floor |= static_cast<R>(cut.bin) << shift;
-    if (cut.wanted == cut.size) return floor;
+    if (cut.wanted + spare >= cut.size) return floor;
     wanted = cut.wanted;
   }
 }
 
-template <class R>
+template <class R, int Threads = kSelectThreads>
 struct SortShared {
-  R unsorted[kSelectThreads], sorted[kSelectThreads];
+  alignas(16) R unsorted[Threads], merged[Threads];
   int count;
 };
 
-// Each thread gets its own place of the first `count` of `shared.unsorted` in descending order, or 0 past them.
-// A rank's place is how many beat it. For one rank a thread, that costs no more than a sorting network's 45 barriers.
-template <class R>
-__device__ __forceinline__ R sort_ranks(int count, SortShared<R>& shared) {
-  const bool has_rank = static_cast<int>(threadIdx.x) < count;
-  if (has_rank) {
-    const R rank = shared.unsorted[threadIdx.x];
-    int place = 0;
-#pragma unroll 8
-    for (int i = 0; i < count; ++i) place += shared.unsorted[i] > rank;
-    shared.sorted[place] = rank;
+// The place of this thread's rank once its run, of `Run` descending `ranks`, is merged with the three runs beside it.
+template <int Run, class R>
+__device__ __forceinline__ int merged_place(const R* ranks, R rank) {
+  const int own = threadIdx.x / Run * Run;
+  int place = threadIdx.x / (4 * Run) * (4 * Run) + threadIdx.x % Run;
+#pragma unroll
+  for (int way = 1; way < 4; ++way) {
+    const int first = own ^ (way * Run);
+    int next = first;
+#pragma unroll
+    for (int step = Run / 2; step > 0; step /= 2) next += ranks[next + step - 1] > rank ? step : 0;
+    place += next - first + (ranks[next] > rank);
   }
-  __syncthreads();
-  return has_rank ? shared.sorted[threadIdx.x] : 0;
+  return place;
 }
+
+// Each of `Threads` threads gets its own place of `shared.unsorted` in descending order. That holds `count` ranks, and
+// then zeros. Sixteen runs are sorted by counting how many beat each rank, and are then merged four at a time.
+template <class R, int Threads>
+__device__ __forceinline__ R sort_ranks(int count, SortShared<R, Threads>& shared) {
+  constexpr int kRun = Threads / 16;
+  R rank = shared.unsorted[threadIdx.x];
+  int place = threadIdx.x;
+  if (rank) {
+    const R* run = shared.unsorted + (place = threadIdx.x / kRun * kRun);
+#pragma unroll 16
+    for (int i = 0; i < kRun; ++i) place += run[i] > rank;
+  }
+  shared.merged[place] = rank;
+  __syncthreads();
+  rank = shared.merged[threadIdx.x];
+  if (count <= kRun) return rank;
+  if (rank) shared.unsorted[merged_place<kRun>(shared.merged, rank)] = rank;
+  __syncthreads();
+  rank = shared.unsorted[threadIdx.x];
+  if (count <= 4 * kRun) return rank;
+  if (rank) shared.merged[merged_place<4 * kRun>(shared.unsorted, rank)] = rank;
+  __syncthreads();
+  return shared.merged[threadIdx.x];
+}
+
+template <class R>
+struct Sorted {
+  R rank;     // this thread's, or 0 past the last
+  int count;  // of the whole block
+};
 
 // As `sort_ranks`, of the ranks from `floor` to below `ceiling`, of which there are at most kSelectThreads.
 template <class R>
-__device__ __forceinline__ R sort_between(const R* ranks, int count, R floor, R ceiling, SortShared<R>& shared) {
+__device__ __forceinline__ Sorted<R> sort_between(const R* ranks, int count, R floor, R ceiling,
+                                                  SortShared<R>& shared) {
   if (threadIdx.x == 0) shared.count = 0;
+  shared.unsorted[threadIdx.x] = 0;
   __syncthreads();
-  for (int i = threadIdx.x; i < count; i += kSelectThreads) {
-    if (const R rank = ranks[i]; rank >= floor && rank < ceiling) shared.unsorted[atomicAdd(&shared.count, 1)] = rank;
-  }
+  for_each_rank(ranks, count, [&](R rank) {
+    if (rank >= floor && rank < ceiling) shared.unsorted[atomicAdd(&shared.count, 1)] = rank;
+  });
   __syncthreads();
-  return sort_ranks(shared.count, shared);
+  const int found = shared.count;
+  return {sort_ranks(found, shared), found};
 }
 
-template <class R>
+// The best of each `Lanes` neighbouring lanes.
+template <int Lanes = kWarpSize, class R>
 __device__ __forceinline__ R warp_best(R rank) {
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+  for (int distance = Lanes / 2; distance > 0; distance /= 2) {
     R other = __shfl_xor_sync(kFullWarp, static_cast<unsigned long long>(rank), distance);
     if constexpr (sizeof(R) > 8) {
       const R high = __shfl_xor_sync(kFullWarp, static_cast<unsigned>(rank >> 64), distance);

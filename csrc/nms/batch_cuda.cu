@@ -1,30 +1,77 @@
-// A batch on a GPU, in four launches and with no wait: clear the counters; deal the candidates into a list for each
-// image and class; suppress each list in a block of its own; take each image's best picks.
-#include <algorithm>
-
-#include "nms/block.h"
+// A batch on a GPU, with no wait. Each image and class is a list, and the last launch takes each image's best picks.
+// Usually the whole GPU deals the few scores that pass into the lists, and a block suppresses each. A few long lists of
+// which much is wanted, such as an RPN's levels, would leave most of the GPU idle that way, so they go in strips.
+#include "nms/hard.h"
+#include "nms/soft.h"
+#include "nms/strips.h"
 
 namespace fastdet::suppression {
 namespace {
 
 constexpr int kDealThreads = 256;
 constexpr int kScoresPerThread = 4;
+constexpr int kMaxTeam = ceil_div(hard::tiles_before(kSelectWarps), kSelectWarps);  // a tile for each warp
+constexpr int kBatchStrip = 2 * strips::kChunk;  // its pairs take 512 KB for each list
 
-// Lists are in no order. Their ranks are indexed by row, and those of an image's picks by row × classes + class.
+template <class T, class S>
+struct Batch {
+  BatchParams params;
+  Rule<T, S> rule;
+  S threshold;
+
+  __device__ Rows<T, S> rows(unsigned list) const {
+    const Image<T, S> image{params, list / params.classes};
+    const int label = list % params.classes;
+    return {&image.box(0, label), image.scores(0) + label * params.class_stride, nullptr, image.box_stride(),
+            params.row_stride};
+  }
+  __device__ bool admits(const Box<T>& box, S score) const { return score > threshold && rule.admits(box, score); }
+};
+
+// In no order, and indexed by row.
 template <class S>
-struct Lists {
-  Rank<S>* candidates;    // [images, classes, rows]
-  int* candidate_counts;  // [images, classes]
-  Rank<S>* class_picks;   // [images, classes, limit]
-  Rank<S>* picks;         // [images, classes × limit]
-  int* pick_counts;       // [images]
-  int limit;              // the most picks that one class can contribute
+struct Candidates {
+  Rank<S>* ranks;  // [images, classes, rows]
+  int* counts;     // [images, classes]
+};
+
+template <class S>
+struct Picks {
+  Rank<S>* of_lists;   // [images, classes, limit], indexed by row
+  Rank<S>* of_images;  // [images, classes × limit], in no order, indexed by row × classes + class
+  int* counts;         // [images]
+  int classes;
+  int limit;  // the most that one class can contribute
+
+  __device__ Rank<S>* of_list(unsigned list) const { return of_lists + int64_t{list} * limit; }
+  __device__ Rank<S>* of_image(unsigned image) const { return of_images + int64_t{image} * classes * limit; }
+
+  __device__ void start(unsigned list) const {
+    if (list % classes == 0) counts[list / classes] = 0;
+  }
+
+  __device__ void keep(unsigned list, int number, Rank<S> rank) const {
+    if (number < limit) of_list(list)[number] = rank;
+  }
+
+  // A block adds the list's first `count` picks to its image's.
+  __device__ void finish(unsigned list, int count, int& shared_first) const {
+    count = min(count, limit);
+    if (threadIdx.x == 0) shared_first = atomicAdd(&counts[list / classes], count);
+    __syncthreads();
+    for (int i = threadIdx.x; i < count; i += blockDim.x) {
+      const Rank<S> rank = of_list(list)[i];
+      of_image(list / classes)[shared_first + i] =
+          pack_rank<S>(score_bits_of<S>(rank), index_of(rank) * classes + list % classes);
+    }
+  }
 };
 
 // Neighbouring threads read neighbouring scores. Bound by bandwidth, since few pass the threshold.
 template <class T, class S>
 __global__ void __launch_bounds__(kDealThreads)
-    deal_kernel(BatchParams params, Rule<T, S> rule, S threshold, Lists<S> lists, unsigned blocks_per_image) {
+    deal_kernel(Batch<T, S> batch, Candidates<S> candidates, unsigned blocks_per_image) {
+  const BatchParams& params = batch.params;
   const Image<T, S> image{params, blockIdx.x / blocks_per_image};
   const unsigned first = blockIdx.x % blocks_per_image * (kDealThreads * kScoresPerThread) + threadIdx.x;
   int rows[kScoresPerThread], labels[kScoresPerThread];
@@ -33,131 +80,79 @@ __global__ void __launch_bounds__(kDealThreads)
   for (int i = 0; i < kScoresPerThread; ++i) {
     rows[i] = (first + i * kDealThreads) / params.classes;
     labels[i] = (first + i * kDealThreads) % params.classes;
-    scores[i] = rows[i] < params.rows ? image.scores(rows[i])[labels[i] * params.class_stride] : threshold;
+    scores[i] = rows[i] < params.rows ? image.scores(rows[i])[labels[i] * params.class_stride] : batch.threshold;
   }
 #pragma unroll
   for (int i = 0; i < kScoresPerThread; ++i) {
-    if (!(scores[i] > threshold) || !rule.admits(Box<T>(image.box(rows[i], labels[i])), scores[i])) continue;
+    if (!(scores[i] > batch.threshold) || !batch.admits(Box<T>(image.box(rows[i], labels[i])), scores[i])) continue;
     const int64_t list = image.number * params.classes + labels[i];
-    lists.candidates[list * params.rows + atomicAdd(&lists.candidate_counts[list], 1)] = make_rank(scores[i], rows[i]);
+    candidates.ranks[list * params.rows + atomicAdd(&candidates.counts[list], 1)] = make_rank(scores[i], rows[i]);
   }
 }
 
-// The list of the block's image and class.
+// Two blocks fit an SM with 64 registers for each thread, which is too few for fp64.
 template <class T, class S>
-struct ClassList {
-  int64_t image;
-  int label, count;
-  Rank<S>*ranks, *picks;
-  const Box<T>* boxes;
-  int box_stride;
+constexpr int kResidentLists = sizeof(T) == 4 && sizeof(S) == 4 ? 2 : 1;
 
-  __device__ ClassList(const BatchParams& params, const Lists<S>& lists)
-      : image(blockIdx.x / params.classes),
-        label(blockIdx.x % params.classes),
-        count(lists.candidate_counts[blockIdx.x]),
-        ranks(lists.candidates + int64_t{blockIdx.x} * params.rows),
-        picks(lists.class_picks + int64_t{blockIdx.x} * lists.limit),
-        boxes(&Image<T, S>{params, image}.box(0, label)),
-        box_stride(Image<T, S>{params, image}.box_stride()) {}
-
-  __device__ Box<T> box(int row) const { return boxes[row * box_stride]; }
-
-  // Adds the first `picked` of `picks` to the image's.
-  __device__ void publish(int picked, int classes, const Lists<S>& lists, int& shared_first) const {
-    if (threadIdx.x == 0) shared_first = atomicAdd(&lists.pick_counts[image], picked);
-    __syncthreads();
-    Rank<S>* target = lists.picks + image * classes * lists.limit + shared_first;
-    for (int i = threadIdx.x; i < picked; i += kSelectThreads) {
-      target[i] = pack_rank<S>(score_bits_of<S>(picks[i]), index_of(picks[i]) * classes + label);
-    }
-  }
-};
-
-template <class T, class S>
-struct HardShared {
-  Box<T> boxes[kSelectThreads];
-  SortShared<Rank<S>> sort;
+template <class Shared>
+struct ListShared {
+  Shared suppression;
   SelectShared select;
-  unsigned kept_bits[kSelectWarps];
   int first_pick;
 };
 
-// Whether any of the list's first `picked` picks suppresses this thread's box.
-template <class T, class S>
-__device__ __forceinline__ bool is_beaten(const Contender<T>& contender, bool beaten, const ClassList<T, S>& list,
-                                          int picked, Box<T>* staged) {
-  for (int first = 0; first < picked; first += kSelectThreads) {
-    staged[threadIdx.x] = list.box(index_of(list.picks[min(first + static_cast<int>(threadIdx.x), picked - 1)]));
-    __syncthreads();
-    const int size = min(kSelectThreads, picked - first);
-    for (int i = 0; i < size && !beaten; i += kWarpSize) beaten = contender.suppressors(staged + i);
-    __syncthreads();
-  }
-  return beaten;
-}
+// One for each list, of gridDim.y blocks. For an SSD's best 400 boxes in a simulated GTX 1080, the kernel takes 46,000
+// cycles with one block, which is bound by the instructions of the pairs, and 25,000 with a team.
+struct Teams {
+  unsigned* tiles;  // [lists, kTileWords], if they have several blocks
+  int* finished;    // [lists]
+};
 
-// Takes the list's best 512 at a time, one for each thread, and stops at the limit: the rest are never sorted.
-// A batch is tested against the earlier picks, and then its warps settle their boxes in turn.
+// Takes the list's best candidates up to 512 at a time, and stops at the limit: the rest are never sorted.
+// Where the GPU has blocks to spare, a team tests the first batch, which is usually the only one.
 template <class T, class S>
-__global__ void __launch_bounds__(kSelectThreads, 1)
-    hard_class_kernel(BatchParams params, T threshold, Lists<S> lists) {
-  auto& shared = shared_memory<HardShared<T, S>>();
-  const ClassList<T, S> list(params, lists);
-  if (list.count == 0) return;
-  const int total = min(list.count, params.top_k);
+__global__ void __launch_bounds__(kSelectThreads, kResidentLists<T, S>)
+    hard_class_kernel(Batch<T, S> batch, Teams teams, Candidates<S> candidates, Picks<S> picks) {
+  constexpr int kFewest = 448;  // the slack saves a pass of the selection
+  auto& shared = shared_memory<ListShared<hard::Shared<T, S>>>();
+  const unsigned list = blockIdx.x;
+  const int count = candidates.counts[list], total = min(count, batch.params.top_k);
+  const int useful_blocks = ceil_div(hard::tiles_before(ceil_div(min(total, kSelectThreads), kWarpSize)), kSelectWarps);
+  int team_size = min(useful_blocks, static_cast<int>(gridDim.y));
+  if (static_cast<int>(blockIdx.y) >= team_size) return;
+  const hard::Test<T> test(batch.rule.iou_threshold);
+  const Rank<S>* ranks = candidates.ranks + int64_t{list} * batch.params.rows;
+  const Rows<T, S> rows = batch.rows(list);
   Rank<S> ceiling = ~Rank<S>{0};
   int picked = 0;
-  for (int done = 0; done < total && picked < lists.limit; done += kSelectThreads) {
-    const int size = min(kSelectThreads, total - done);
-    const Rank<S> floor = floor_of_best(list.ranks, list.count, done + size, shared.select);
-    const Rank<S> rank = sort_between(list.ranks, list.count, floor, ceiling, shared.sort);
-    ceiling = floor;
-    const Box<T> box = rank ? list.box(index_of(rank)) : Box<T>{};
-    const Contender<T> contender(box, threshold);
-    bool beaten = is_beaten(contender, !rank, list, picked, shared.boxes);
-
-    shared.boxes[threadIdx.x] = box;
-    __syncthreads();
-    const unsigned rivals =
-        beaten ? 0 : contender.suppressors(shared.boxes + warp_index() * kWarpSize, earlier_lanes());
-    for (int turn = 0; turn * kWarpSize < size && picked < lists.limit; ++turn) {
-      if (turn == warp_index()) {
-        const unsigned bits = settle_warp(!beaten, rivals);
-        const int number = picked + __popc(bits & earlier_lanes());
-        if (lane_index() == 0) shared.kept_bits[turn] = bits;
-        if (bits >> lane_index() & 1 && number < lists.limit) list.picks[number] = rank;
-      }
-      __syncthreads();
-      const unsigned kept = shared.kept_bits[turn];
-      picked += __popc(kept);
-      if (turn < warp_index() && kept && !beaten) beaten = contender.suppressors(shared.boxes + turn * kWarpSize, kept);
-    }
+  for (int done = 0; done < total && picked < picks.limit;) {
+    const int wanted = min(total - done, kFewest);
+    const Rank<S> floor = floor_of_best(ranks, count, done + wanted, shared.select, kSelectThreads - wanted);
+    const auto sorted = sort_between(ranks, count, floor, ceiling, shared.suppression.sort);
+    const int size = min(sorted.count, total - done);
+    const bool alive = hard::stage(rows, sorted.rank, size, picks.of_list(list), picked, test, shared.suppression);
+    const hard::Team team{team_size > 1 ? static_cast<int>(blockIdx.y) : 0, team_size,
+                          team_size > 1 ? teams.tiles + list * hard::kTileWords : nullptr, teams.finished + list};
+    if (!hard::test_tiles(size, test, team, shared.suppression)) return;
+    const Verdict verdict = hard::settle(alive, shared.suppression);
+    if (verdict.is_kept()) picks.keep(list, picked + verdict.before, sorted.rank);
+    ceiling = floor, done += size, picked += verdict.total, team_size = 1;
   }
-  list.publish(min(picked, lists.limit), params.classes, lists, shared.first_pick);
+  picks.finish(list, picked, shared.first_pick);
 }
 
-template <class S>
-struct SoftShared {
-  typename BlockBest<Rank<S>>::Shared best;
-  SelectShared select;
-  int first_pick;
-};
-
 template <class T, class S>
-__global__ void __launch_bounds__(kSelectThreads)
-    soft_class_kernel(BatchParams params, Rule<T, S> rule, Lists<S> lists) {
-  auto& shared = shared_memory<SoftShared<S>>();
-  const ClassList<T, S> list(params, lists);
-  if (list.count == 0) return;
-  const Rank<S> floor = floor_of_best(list.ranks, list.count, params.top_k, shared.select);
-  for (int i = threadIdx.x; i < list.count; i += kSelectThreads) {
-    if (list.ranks[i] < floor) list.ranks[i] = 0;
-  }
-  const int picked = suppress_softly(
-      list.ranks, list.count, lists.limit, rule, [&](int row) { return list.box(row); }, [](int) { return 0; },
-      [&](int number, Rank<S> rank) { list.picks[number] = rank; }, shared.best);
-  list.publish(picked, params.classes, lists, shared.first_pick);
+__global__ void __launch_bounds__(kSelectThreads, kResidentLists<T, S>)
+    soft_class_kernel(Batch<T, S> batch, Reach<T> reach, Candidates<S> candidates, Picks<S> picks) {
+  auto& shared = shared_memory<ListShared<soft::Shared<T, S>>>();
+  const unsigned list = blockIdx.x;
+  const int count = candidates.counts[list];
+  if (count == 0) return;
+  Rank<S>* ranks = candidates.ranks + int64_t{list} * batch.params.rows;
+  soft::Pool<T, S, 1> pool(batch.rows(list), ranks, count,
+                           floor_of_best(ranks, count, batch.params.top_k, shared.select));
+  const auto emit = [&](int number, Rank<S> rank) { picks.keep(list, number, rank); };
+  picks.finish(list, soft::suppress(pool, picks.limit, batch.rule, reach, emit, shared.suppression), shared.first_pick);
 }
 
 template <class S>
@@ -168,48 +163,69 @@ struct OutputShared {
 
 // A block for each 512 places of an image's output.
 template <class T, class S>
-__global__ void __launch_bounds__(kSelectThreads) output_kernel(BatchParams params, Lists<S> lists) {
+__global__ void __launch_bounds__(kSelectThreads) output_kernel(BatchParams params, Picks<S> picks) {
   auto& shared = shared_memory<OutputShared<S>>();
   const Image<T, S> image{params, blockIdx.x};
-  const Rank<S>* picks = lists.picks + image.number * params.classes * lists.limit;
-  const int count = lists.pick_counts[image.number], total = min(count, params.max_detections);
+  const Rank<S>* ranks = picks.of_image(blockIdx.x);
+  const int count = picks.counts[image.number], total = min(count, params.max_detections);
   const int first = blockIdx.y * kSelectThreads, slot = first + threadIdx.x;
   Rank<S> rank = 0;
   if (first < total) {
-    const Rank<S> ceiling = floor_of_best(picks, count, first, shared.select);
-    const Rank<S> floor = floor_of_best(picks, count, min(first + kSelectThreads, total), shared.select);
-    rank = sort_between(picks, count, floor, ceiling, shared.sort);
+    const int size = min(kSelectThreads, total - first);
+    const Rank<S> ceiling = floor_of_best(ranks, count, first, shared.select);
+    const Rank<S> floor = floor_of_best(ranks, count, first + size, shared.select, kSelectThreads - size);
+    rank = sort_between(ranks, count, floor, ceiling, shared.sort).rank;
   }
   if (slot < params.max_detections) image.write(slot, rank);
   if (slot == 0) params.counts[image.number] = total;
 }
 
 template <class T, class S>
+void suppress_in_blocks(const Batch<T, S>& batch, const Picks<S>& picks, Context& context) {
+  const BatchParams& params = batch.params;
+  const int64_t lists = params.images * params.classes;
+  const Candidates<S> candidates{context.scratch<Rank<S>>(lists * params.rows), picks.counts + params.images};
+  fill_bytes(context, picks.counts, 0, (params.images + 2 * lists) * sizeof(int));
+  if (picks.limit == 0) return;
+  const unsigned blocks_per_image = blocks_for(params.rows * params.classes, kDealThreads * kScoresPerThread);
+  launch(context, deal_kernel<T, S>, blocks_for(params.images * blocks_per_image, 1), kDealThreads, 0, batch,
+         candidates, blocks_per_image);
+  if (batch.rule.method != Method::kHard) {
+    return launch(context, soft_class_kernel<T, S>, blocks_for(lists, 1), kSelectThreads,
+                  sizeof(ListShared<soft::Shared<T, S>>), batch, Reach<T>(batch.rule), candidates, picks);
+  }
+  const int team_size = std::clamp<int64_t>(kResidentLists<T, S> * context.multiprocessors / lists, 1, kMaxTeam);
+  const Teams teams{context.scratch<unsigned>(team_size > 1 ? lists * hard::kTileWords : 0), candidates.counts + lists};
+  launch(context, hard_class_kernel<T, S>, dim3(blocks_for(lists, 1), team_size), kSelectThreads,
+         sizeof(ListShared<hard::Shared<T, S>>), batch, teams, candidates, picks);
+}
+
+// Strips sort every row and test every pair, so they pay only where a block would need several turns for each list, and
+// the lists are too few to fill the GPU.
+bool suits_strips(const BatchParams& params, int limit, const Context& context) {
+  return params.settings.method == Method::kHard && params.top_k > kSelectThreads && params.rows <= 4 * limit &&
+         params.images * params.classes <= 2 * context.multiprocessors;
+}
+
+template <class T, class S>
 void suppress_batch(const BatchParams& params, const Rule<T, S>& rule, Context& context) {
-  const int64_t list_count = params.images * params.classes;
+  const Batch<T, S> batch{params, rule, static_cast<S>(params.score_threshold)};
+  const int64_t lists = params.images * params.classes;
   const int limit = std::min({params.rows, params.top_k, params.max_detections});
-  int* counters = context.scratch<int>(list_count + params.images);
-  const Lists<S> lists{.candidates = context.scratch<Rank<S>>(list_count * params.rows),
-                       .candidate_counts = counters,
-                       .class_picks = context.scratch<Rank<S>>(list_count * limit),
-                       .picks = context.scratch<Rank<S>>(list_count * limit),
-                       .pick_counts = counters + list_count,
+  const Picks<S> picks{.of_lists = context.scratch<Rank<S>>(lists * limit),
+                       .of_images = context.scratch<Rank<S>>(lists * limit),
+                       .counts = context.scratch<int>(params.images + 2 * lists),  // the lists' two counters follow
+                       .classes = params.classes,
                        .limit = limit};
-  fill_bytes(context, counters, 0, (list_count + params.images) * sizeof(int));
-  if (limit > 0) {
-    const unsigned blocks_per_image = blocks_for(params.rows * params.classes, kDealThreads * kScoresPerThread);
-    launch(context, deal_kernel<T, S>, blocks_for(params.images * blocks_per_image, 1), kDealThreads, 0, params, rule,
-           static_cast<S>(params.score_threshold), lists, blocks_per_image);
-    if (rule.method == Method::kHard) {
-      launch(context, hard_class_kernel<T, S>, blocks_for(list_count, 1), kSelectThreads, sizeof(HardShared<T, S>),
-             params, rule.iou_threshold, lists);
-    } else {
-      launch(context, soft_class_kernel<T, S>, blocks_for(list_count, 1), kSelectThreads, sizeof(SoftShared<S>), params,
-             rule, lists);
-    }
+  if (suits_strips(params, limit, context)) {
+    const strips::Shape shape{
+        .lists = static_cast<int>(lists), .rows = params.rows, .best = params.top_k, .strip = kBatchStrip};
+    strips::suppress(batch, picks, shape, rule, context);
+  } else {
+    suppress_in_blocks(batch, picks, context);
   }
   const dim3 grid(blocks_for(params.images, 1), blocks_for(std::max(params.max_detections, 1), kSelectThreads));
-  launch(context, output_kernel<T, S>, grid, kSelectThreads, sizeof(OutputShared<S>), params, lists);
+  launch(context, output_kernel<T, S>, grid, kSelectThreads, sizeof(OutputShared<S>), params, picks);
 }
 
 }  // namespace

@@ -57,15 +57,36 @@ struct Rule {
 
   FASTDET_HOST_DEVICE bool admits(const Box<T>& box, S score) const { return score >= min_score && is_finite(box); }
 
+  // A pick changes no box that it overlaps by less than `least_iou`, unless the rule acts at IoU 0 and so reaches all.
+  T least_iou() const { return method == Method::kGaussian ? 0 : iou_threshold; }
+  bool reaches_all() const {
+    return method == Method::kHard ? iou_threshold < 0 : method == Method::kNaive && iou_threshold <= 0;
+  }
+
+  // The soft methods: whether a pick leaves alone a box that it overlaps by this much, and otherwise its score's
+  // factor.
+  FASTDET_HOST_DEVICE bool spares(T overlap) const {
+    return method == Method::kGaussian ? overlap == 0 : overlap < iou_threshold;
+  }
+
+  FASTDET_HOST_DEVICE S factor(T overlap) const {
+    return static_cast<S>(method == Method::kGaussian ? std::exp(-(overlap * overlap) / sigma)
+                          : method == Method::kLinear ? 1 - overlap
+                                                      : 0);
+  }
+
+  FASTDET_HOST_DEVICE Rank<S> rank_if_left(S score, unsigned index) const {
+    return score >= min_score ? make_rank(score, index) : 0;
+  }
+
+  FASTDET_HOST_DEVICE Rank<S> decay(Rank<S> rank, S factor) const {
+    return rank_if_left(product(score_of<S>(rank), factor), index_of(rank));
+  }
+
   // A box's rank after a pick that it overlaps by this much, or 0 if that removes it.
   FASTDET_HOST_DEVICE Rank<S> demote(Rank<S> rank, T overlap) const {
     if (method == Method::kHard) return overlap > iou_threshold ? 0 : rank;
-    if (method == Method::kGaussian ? overlap == 0 : overlap < iou_threshold) return rank;
-    const T factor = method == Method::kGaussian ? std::exp(-(overlap * overlap) / sigma)
-                     : method == Method::kLinear ? 1 - overlap
-                                                 : 0;
-    const S score = product(score_of<S>(rank), static_cast<S>(factor));
-    return score >= min_score ? make_rank(score, index_of(rank)) : 0;
+    return spares(overlap) ? rank : decay(rank, factor(overlap));
   }
 };
 

@@ -129,8 +129,8 @@ class Tournament {
 
   Tournament(const std::vector<Candidate<T, S>>& candidates, const Rule<T, S>& rule, const std::vector<int>& order)
       : rule_(rule),
-        min_iou_(rule.method == Method::kGaussian ? 0 : rule.iou_threshold),
-        reaches_all_(rule.method == Method::kHard ? min_iou_ < 0 : rule.method == Method::kNaive && min_iou_ <= 0),
+        min_iou_(rule.least_iou()),
+        reaches_all_(rule.reaches_all()),
         tree_(order.size(), rule.offset, [&](int64_t position) { return candidates[order[position]].box; }),
         heats_(tree_.size()),
         labels_(order.size()) {

@@ -1,5 +1,7 @@
 """Inputs and comparisons that the tests of the box ops share."""
 
+import math
+
 import torch
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_map_only
@@ -30,6 +32,17 @@ def disjoint_boxes(count):
     cells = torch.arange(count)
     corner = torch.stack([cells % 300, cells // 300], dim=1) * 10.0
     return torch.cat([corner, corner + 8], dim=1)
+
+
+def boxes_at_the_edge_of_rounding(count, dtype):
+    """Pairs whose IoU is within rounding of 0.5, from boxes whose area underflows to those whose area overflows."""
+    limits = torch.finfo(dtype)
+    exponents = torch.linspace(math.log2(limits.tiny) / 2 - 14, math.log2(limits.max) / 2, count // 2)
+    size = (torch.rand(count // 2, 2, dtype=dtype) + 1) * 2 ** exponents.to(dtype)[:, None]
+    corner = size * torch.tensor([0, 3, -1000, 0.05 / limits.eps], dtype=dtype)[torch.randint(4, size.shape)]
+    shift = size * torch.tensor([1 / 3, 0], dtype=dtype) * (1 + limits.eps * torch.randint(-4, 5, size.shape).to(dtype))
+    first = torch.cat([corner, corner + size], dim=1)
+    return torch.cat([first, first + shift.repeat(1, 2)])
 
 
 def spoiled(values, share=0.03):

@@ -68,6 +68,38 @@ def test_rpn_proposals_from_logits_with_levels_as_classes(backend):
     assert counts.tolist() == [1200]
 
 
+@pytest.mark.parametrize(
+    ("shape", "top_k", "limit", "dtype"),
+    [
+        ((2, 513, 2), None, 130, torch.float64),
+        ((1, 1025, 3), 600, 1000, torch.float32),
+        ((1, 2200, 1), 2049, 3000, torch.float32),
+        ((3, 700, 3), None, 1500, torch.float32),
+        ((1, 2500, 1), None, 620, torch.float64),
+    ],
+    ids=["strips", "strips cut by top_k", "two strips", "too many lists for strips", "too many rows for strips"],
+)
+def test_long_lists_of_which_much_is_wanted(backend, shape, top_k, limit, dtype):
+    boxes = make.spoiled(clustered_boxes(*shape, objects=20).to(dtype), share=0.01)
+    scores = make.spoiled(torch.rand(shape, dtype=dtype).round(decimals=2))
+    options = {"score_threshold": 0.02, "iou_threshold": 0.6, "max_detections": limit, "top_k": top_k}
+    check(backend, "multiclass_nms", boxes, scores, view=make.VIEWS[-1], **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("threshold", [0.5, 1e-7])
+def test_rounding_decides_as_in_the_reference_at_any_scale(backend, threshold, dtype):
+    boxes, scores = make.boxes_at_the_edge_of_rounding(500, dtype)[None], torch.rand(1, 500, 1)
+    check(backend, "multiclass_nms", boxes, scores, score_threshold=0, iou_threshold=threshold, max_detections=500)
+
+
+def test_a_chain_of_suppressions_alternates(backend):
+    left = torch.arange(500) * 6.0
+    boxes = torch.stack([left, left * 0, left + 10, left * 0 + 10], dim=1)[None]
+    options = {"score_threshold": -INF, "iou_threshold": 0.2, "max_detections": 250}
+    assert_same(call(backend, "multiclass_nms", boxes, -left[None, :, None], **options)[0], boxes[:, ::2])
+
+
 def test_1203_classes(backend):
     boxes, scores = clustered_boxes(1, 30), torch.rand(1, 30, 1203)
     check(backend, "multiclass_nms", boxes, scores, score_threshold=0.985, iou_threshold=0.3, max_detections=300)
@@ -144,6 +176,12 @@ def test_any_input_gives_the_reference_result(backend, seed, rows, classes, per_
 def test_a_batch_takes_four_launches_and_no_wait(emulator, method):
     ops.multiclass_nms(clustered_boxes(3, 100), torch.rand(3, 100, 5)[..., 1:], method=method, **PLAIN)
     assert (emulator.launches, emulator.reads) == (4, 0)
+
+
+@pytest.mark.parametrize(("count", "launches"), [(1000, 4), (2000, 5)])
+def test_proposals_take_few_launches_and_no_wait(emulator, count, launches):
+    ops.multiclass_nms(clustered_boxes(1, count, 2), torch.rand(1, count, 2), **PLAIN | {"max_detections": count})
+    assert (emulator.launches, emulator.reads) == (launches, 0)
 
 
 @pytest.mark.slow

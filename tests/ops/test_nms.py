@@ -16,13 +16,15 @@ def falling(count):
     return torch.linspace(0.9, 0.1, count)
 
 
-@pytest.mark.parametrize("count", [0, 1, 16, 17, 127, 129, 257, 512, 513, 1025])
+@pytest.mark.parametrize("count", [0, 1, 16, 17, 64, 65, 256, 257, 1024, 1025])
 def test_nms_matches_the_float64_reference(backend, count):
     boxes, scores = clustered_boxes(count), torch.rand(count)
     assert_same(call(backend, "nms", boxes, scores, 0.5), reference.nms(boxes.double(), scores.double(), 0.5))
 
 
-@pytest.mark.parametrize(("count", "threshold"), [(300, -0.1), (300, 0.0), (300, 1.0), (4097, 0.7), (8300, 0.4)])
+@pytest.mark.parametrize(
+    ("count", "threshold"), [(300, -0.1), (300, 0.0), (300, 1.0), (4097, 0.7), (8300, 0.4), (16_400, 0.1)]
+)
 def test_nms_matches_torchvision(backend, count, threshold):
     boxes, scores = clustered_boxes(count, objects=40, extent=800), torch.randperm(count).float()
     kept = call(backend, "nms", boxes=boxes, scores=scores, iou_threshold=threshold)
@@ -108,6 +110,11 @@ def test_batched_nms_takes_an_empty_list_as_torchvision_does(backend):
     assert_same(call(backend, "batched_nms", nothing, nothing, nothing, 0.5), torch.empty(0, dtype=torch.int64))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_rounding_decides_as_in_the_reference_at_any_scale(backend, dtype):
+    check(backend, "nms", make.boxes_at_the_edge_of_rounding(900, dtype), torch.rand(900), 0.5)
+
+
 def test_a_chain_of_suppressions_alternates(backend):
     count = 4200  # each box overlaps only its neighbours, so every decision waits on the one before
     left = torch.arange(count) * 6.0
@@ -118,7 +125,7 @@ def test_a_chain_of_suppressions_alternates(backend):
 
 @given(
     seed=make.seeds,
-    count=make.sizes_around(16, 32, 128, 256, 512),
+    count=make.sizes_around(16, 32, 64, 256, 1024),
     boxes=make.box_makers,
     dtypes=st.tuples(make.dtypes, make.dtypes),
     view=make.views,
@@ -135,9 +142,10 @@ def test_any_input_gives_the_reference_result(backend, seed, count, boxes, dtype
         check(backend, "batched_nms", corners, scores, torch.randint(classes - 6, (count,)), threshold, view=view)
 
 
-def test_a_call_takes_few_launches_and_one_wait(emulator):
-    ops.nms(clustered_boxes(5000), torch.rand(5000), 0.3)
-    assert (emulator.launches, emulator.reads) == (6, 1)
+@pytest.mark.parametrize(("count", "launches"), [(1024, 3), (5000, 6)])
+def test_a_call_takes_few_launches_and_one_wait(emulator, count, launches):
+    ops.nms(clustered_boxes(count), torch.rand(count), 0.3)
+    assert (emulator.launches, emulator.reads) == (launches, 1)
 
 
 def test_a_hundred_thousand_boxes_on_the_cpu():

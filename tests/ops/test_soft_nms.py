@@ -79,6 +79,47 @@ def test_stopping_early_gives_the_first_picks(backend, max_output):
     assert_same(call(backend, "soft_nms", boxes, scores, max_output=max_output), (dets[:max_output], keep[:max_output]))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_rounding_decides_as_in_the_reference_at_any_scale(backend, dtype, offset):
+    boxes = make.boxes_at_the_edge_of_rounding(400, dtype)
+    boxes[:, 2:] -= offset * torch.randint(2, (400, 1))
+    check(backend, "soft_nms", boxes, torch.rand(400), iou_threshold=0.5, offset=offset)
+
+
+SCORES = {
+    "random": torch.rand,
+    "sorted": lambda count: torch.linspace(1, 0.1, count),
+    "equal": torch.ones,
+    "in few threads": lambda count: 1 / (1 + torch.arange(count) % 64 + torch.rand(count)),
+    "of both signs": torch.randn,
+    "zero or negative": lambda count: torch.randint(-2, 1, (count,)) * torch.rand(count),
+}
+
+
+@pytest.mark.parametrize("scores", SCORES)
+@pytest.mark.parametrize(("method", "threshold"), [("linear", 0.3), ("linear", 0), ("naive", 0.3)])
+def test_many_picks_at_once_give_the_bits_of_one_at_a_time(backend, method, threshold, scores):
+    boxes, idxs = clustered_boxes(1200, objects=30), torch.randint(2, (1200,))
+    options = {"iou_threshold": threshold, "min_score": -INF, "method": method, "max_output": 150}
+    check(backend, "soft_nms", boxes, SCORES[scores](1200), idxs=idxs, **options)
+
+
+@pytest.mark.parametrize("method", ["linear", "naive"])
+def test_decay_may_raise_a_negative_score_past_others(backend, method):
+    check(backend, "soft_nms", clustered_boxes(200), torch.randn(200).round(decimals=1), min_score=-1, method=method)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("objects", "sigma", "min_score"), [(40, 0.5, 1e-3), (1, 20, 0), (5, 0.01, -INF)])
+def test_gaussian_scores_have_the_bits_of_the_cpu_kernel(emulated, objects, sigma, min_score, dtype):
+    boxes, scores = clustered_boxes(600, objects=objects).to(dtype), torch.rand(600, dtype=dtype) - 0.1
+    options = {"method": "gaussian", "sigma": sigma, "min_score": min_score}
+    expected = ops.soft_nms(boxes, scores, **options)
+    with emulated():
+        assert_same(ops.soft_nms(boxes, scores, **options), expected)
+
+
 def test_numpy_arrays_give_numpy_arrays():
     boxes, scores = (values.numpy()[::-1] for values in HALF_COVERED)
     dets, keep = ops.soft_nms(boxes, scores)

@@ -1,0 +1,75 @@
+// Finds which of 32 boxes may overlap another enough, by binary search: their cores meet, and so do their spans of
+// area. That is six conditions, each that a key of the one box is at most a bound from the other. For each, the index
+// holds the 32 keys in order, and for each place in that order a bit for every box before it.
+#pragma once
+
+#include "common/select.h"
+#include "nms/cores.h"
+
+namespace fastdet::suppression {
+
+class CoreIndex {
+ public:
+  static constexpr int kKeys = 6, kBuilders = 2 * kKeys;
+
+  // Each of kBuilders warps calls this with the same box in each lane, and places half of one kind of key.
+  template <class T>
+  __device__ __forceinline__ void build(int builder, const Box<T>& box, const Reach<T>& reach) {
+    constexpr int kEach = kWarpSize / 2;
+    const Core core = reach.core(box);
+    const Span span = reach.area_span(box);
+    const int key = builder / 2, first = lane_index() % 2 * kEach;
+    const float low = key % 3 == 0 ? core.x1 : key % 3 == 1 ? core.y1 : span.low;
+    const float high = key % 3 == 0 ? core.x2 : key % 3 == 1 ? core.y2 : span.high;
+    float* keys = unsorted_[builder];
+    keys[lane_index()] = distinct(key < 3 ? low : -high, lane_index());
+    __syncwarp();
+    const float own = keys[builder % 2 * kEach + lane_index() / 2];
+    const Pack<float, kEach> others = load_pack<kEach>(keys + first);
+    unsigned before = 0;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) before |= unsigned{others[i] < own} << i;
+    before <<= first;
+    before |= __shfl_xor_sync(kFullWarp, before, 1);
+    if (first > 0) return;
+    const int place = __popc(before);
+    sorted_[key][place] = own;
+    if (place == kWarpSize - 1) before = kFullWarp;  // a search cannot pass the last key
+    sorted_[key][kWarpSize + place] = __uint_as_float(before);
+  }
+
+  // A bit for each box that may overlap `box` enough.
+  template <class T>
+  __device__ __forceinline__ unsigned near(const Box<T>& box, const Reach<T>& reach) const {
+    const Core core = reach.core(box);
+    const Span span = reach.area_span(box);
+    const float bounds[kKeys] = {core.x2, core.y2, span.high, -core.x1, -core.y1, -span.low};
+    const float* places[kKeys];
+#pragma unroll
+    for (int key = 0; key < kKeys; ++key) places[key] = sorted_[key];
+#pragma unroll
+    for (int step = kWarpSize / 2; step > 0; step /= 2) {
+      float probes[kKeys];
+#pragma unroll
+      for (int key = 0; key < kKeys; ++key) probes[key] = places[key][step - 1];
+#pragma unroll
+      for (int key = 0; key < kKeys; ++key) places[key] = probes[key] <= bounds[key] ? places[key] + step : places[key];
+    }
+    unsigned bits[kKeys];
+#pragma unroll
+    for (int key = 0; key < kKeys; ++key) bits[key] = __float_as_uint(places[key][kWarpSize]);
+    return bits[0] & bits[1] & bits[2] & bits[3] & bits[4] & bits[5];
+  }
+
+ private:
+  // A little less than `key`, with the box's number in its last bits, so that no two are equal.
+  static __device__ __forceinline__ float distinct(float key, int i) {
+    const float lower = key - (fabsf(key) * 0x1p-16f + std::numeric_limits<float>::min());
+    return __uint_as_float((__float_as_uint(lower) & ~(kWarpSize - 1u)) | i);
+  }
+
+  alignas(16) float unsorted_[kBuilders][kWarpSize];
+  float sorted_[kKeys][2 * kWarpSize];  // the keys, and then the words of bits
+};
+
+}  // namespace fastdet::suppression
