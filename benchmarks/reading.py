@@ -6,6 +6,7 @@ Each reading has a process of its own. The figures are its CPU time and how far 
 
 import argparse
 import contextlib
+import gc
 import io
 import json
 import multiprocessing
@@ -61,6 +62,7 @@ def with_pycocotools(file: Path) -> int:
 
 def measure(read: Callable[[Path], int], file: Path) -> tuple[float, float, int]:
     """Seconds, megabytes, and the boxes read."""
+    gc.freeze()  # or collections would scan torch's objects, which pycocotools alone would not have loaded
     memory, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
     boxes = read(file)
     return time.process_time() - start, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory) / 1024, boxes

@@ -98,9 +98,9 @@ class Finder(Folders):
             homes += self._existing([*bases, *shared], [*zip(IMAGE_FOLDERS), ()])
         return self._find(names, near, [*first, *homes], scope, hints, preferred)
 
-    def labels(self, names: Sequence[str], near: Path, first: Sequence[Path]) -> Found:
+    def labels(self, names: Sequence[str], near: Path, first: Sequence[Path], hints: Sequence[str]) -> Found:
         """As `images`, for annotation files that a list names."""
-        return self._find(names, near, first, self.root, (), ())
+        return self._find(names, near, first, self.root, hints, ())
 
     def mirrors(self, near: Path) -> list[Path]:
         """The folders that stand to images as `near` does to annotations: `images/val` for `labels/val`."""
@@ -119,7 +119,9 @@ class Finder(Folders):
 
         `fits` says whether a place that a repair comes upon holds what is sought.
         """
-        base, self.root = _base(config, start), self.root if config.is_relative_to(self.root) else config.parent
+        if not config.is_relative_to(self.root):  # it was met above the given path, and is the set's own
+            self.root = config.parent
+        base = _base(config, start, entries)
         found = {entry: [place] for entry in entries if (place := _as_written(base, entry))}
         written, settled = set(found), base if found else None
         for prefix, tails in _lost_groups(entries, written, None if base else start):
@@ -172,9 +174,8 @@ class Finder(Folders):
                 notes += [Note(f"{NOT_FOUND}. {reason}", folder) for folder in tried]
         elif home and not home.is_relative_to(scope):
             notes.append(Note("images read from outside the annotations' folder", home))
-        usual = home or next(
-            (folder for folder in homes if folder.is_relative_to(scope) and not near.is_relative_to(folder)), near
-        )
+        apart = (folder for folder in homes if folder.is_relative_to(scope) and not near.is_relative_to(folder))
+        usual = home or (next(apart, near) if () in wanted else near)
         paths = self._paths(names, held, usual, preferred, notes)
         self.claims.append(Claim(near, names, paths, kept))
         return Found(paths, home, notes)
@@ -226,8 +227,10 @@ class Finder(Folders):
             if not (own and split and own not in split and split not in own):
                 folders[folder] = (_shared_end(folder, prefix), own is not None and split is not None)
         for tails in attempts:
+            heads = {fold(steps[0]) if steps else "" for steps in tails}
+            likely = (f for f in folders if {"", ".."} & heads or heads & self.listing(f).folded.keys())
             fits = {
-                f: held for f in folders if (loose or _may_replace(f, prefix, near)) and (held := self._held(f, tails))
+                f: held for f in likely if (loose or _may_replace(f, prefix, near)) and (held := self._held(f, tails))
             }
             joined = {position: folder for held in fits.values() for position, folder in held.items()}
             if len({folder.parent for folder in fits}) == 1 and len(joined) == sum(map(len, fits.values())):
@@ -336,14 +339,16 @@ def _may_replace(folder: Path, prefix: Steps, near: Path) -> bool:
     return (kept > 0 or is_generic(prefix[-1])) and near.is_relative_to(_above(folder, kept))
 
 
-def _base(config: Path, start: str) -> Path | None:
-    """The folder that a configuration's `path` means. Ultralytics takes it from the working folder."""
+def _base(config: Path, start: str, entries: Sequence[str]) -> Path | None:
+    """The folder that a configuration's `path` means: from its own folder or, as in Ultralytics, the working one."""
     if not parts(start):
         return config.parent
-    options = {Path(os.path.normpath(folder / os.path.expanduser(start))) for folder in (config.parent, Path.cwd())}
-    if len({option.resolve() for option in options if os.path.isdir(option)}) > 1:
-        raise FastdetError(f"{config}: path could be either {min(options)} or {max(options)}; make it absolute")
-    return next(filter(os.path.isdir, sorted(options)), None)
+    options = [Path(os.path.normpath(folder / os.path.expanduser(start))) for folder in (config.parent, Path.cwd())]
+    existing = list({option.resolve(): option for option in reversed(options) if option.is_dir()}.values())[::-1]
+    used = [option for option in existing if any(_as_written(option, e) for e in entries if not os.path.isabs(e))]
+    if len(used) > 1:
+        raise FastdetError(f"{config}: path could be either {used[0]} or {used[1]}; make it absolute")
+    return next(iter(used), options[0] if options[0].is_dir() else None)
 
 
 def _as_written(base: Path | None, entry: str) -> Path | None:

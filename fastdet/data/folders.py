@@ -67,6 +67,11 @@ class Listing:
                 (self.folders if entry.is_dir() else self.files).append(entry.name)
 
     @cached_property
+    def folded(self) -> dict[str, str]:
+        """The folders by folded name."""
+        return {fold(name): name for name in self.folders}
+
+    @cached_property
     def stems(self) -> dict[str, list[str]]:
         """The files by folded name, images without their suffix."""
         stems = defaultdict(list)
@@ -99,8 +104,9 @@ class Folders:
                 folder = folder / name
             else:
                 listing = self.listing(folder)
-                alike = [*listing.folders, *(listing.stems.get(fold(image_stem(name)), ()) if "." in name else ())]
-                folder = next((folder / other for other in alike if fold(other) == fold(name)), None)
+                files = listing.stems.get(fold(image_stem(name)), ()) if "." in name else ()
+                found = listing.folded.get(fold(name)) or next((f for f in files if fold(f) == fold(name)), None)
+                folder = folder / found if found else None
         return folder
 
     def has_images(self, folder: Path) -> bool:

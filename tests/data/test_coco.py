@@ -7,6 +7,12 @@ from fastdet.errors import FastdetError
 from tests.data.samples import OBJECTS, coco_json, ids_of, objects_of, picture, write
 
 
+@pytest.fixture(autouse=True, params=["small", "large"])
+def _either_decoder(request, monkeypatch):
+    if request.param == "large":
+        monkeypatch.setattr("fastdet.data.formats.coco._LARGE_BYTES", 0)
+
+
 @pytest.mark.parametrize(
     ("annotations", "folder", "file_name"),
     [

@@ -213,7 +213,7 @@ def random_layout(root, generator):
 
 def test_in_random_layouts_every_image_read_is_the_one_meant_or_there_is_an_error(tmp_path):
     read = 0
-    for seed in range(300):
+    for seed in (*range(300), 854):
         root = tmp_path / str(seed) / "set"
         for split, meant in random_layout(root, random.Random(seed)).items():
             try:

@@ -173,3 +173,12 @@ def test_a_configuration_with_a_count_and_no_names(tmp_path):
     (flat_set(tmp_path, YOLO) / "classes.txt").unlink()
     file = write(tmp_path / "pets.yaml", "train: .\nnc: 3")
     assert open_dataset(file).class_names == open_dataset(tmp_path).class_names == ["0", "1", "2"]
+
+
+def test_the_folder_of_images_may_be_the_path_and_the_configuration_may_lie_apart(tmp_path):
+    picture(tmp_path / "images/val/a.jpg")
+    write(tmp_path / "labels/val/a.txt", YOLO)
+    write(tmp_path / "classes.txt", NAMES)
+    config = write(tmp_path / "configs/pets.yaml", "path: ..\nval: images/val\nnames: [cat, dog]")
+    for path, split in ((tmp_path / "images", "val"), (tmp_path / "images/val", None), (config, "val")):
+        assert objects_of(open_dataset(path, split)) == OBJECTS

@@ -88,11 +88,12 @@ class Collector:
     ) -> Dataset:
         """`table` has a row for each object: its frame's position, label, corners, two flags, and area or 0."""
         table = self._usable(frames, table.reshape(-1, 9).astype(np.float64, copy=False))
-        table = table[np.argsort(table[:, 0], kind="stable")]
-        regions, table = table[table[:, 1] == IGNORED], table[table[:, 1] != IGNORED]
+        order = np.argsort(table[:, 0].astype(np.int64), kind="stable")
+        is_region = (table[:, 1] == IGNORED)[order]
+        regions, table = table.take(order[is_region], 0), table.take(order[~is_region], 0)
         boxes, labels = np.ascontiguousarray(table[:, 2:6]), table[:, 1].astype(np.int64)
         difficult, iscrowd = table[:, 6] != 0, table[:, 7] != 0
-        area = np.where(table[:, 8] > 0, table[:, 8], (boxes[:, 2:] - boxes[:, :2]).prod(1))
+        area = np.where(table[:, 8] > 0, table[:, 8], (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1]))
         ends, stops = (np.searchsorted(rows[:, 0], np.arange(len(frames) + 1)).tolist() for rows in (table, regions))
         records, nowhere = [], np.empty((0, 4))
         for i, frame in enumerate(frames):

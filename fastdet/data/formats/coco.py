@@ -2,9 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,7 @@ from fastdet.data.finding import Finder
 from fastdet.data.formats.base import Box, Collector, Frame, enclosing_box, turned_box
 from fastdet.data.formats.layouts import WHOLE, Layout, files_by_split, homes, split_hints
 from fastdet.data.parsing import (
-    MAX_MAGNITUDE,
+    MAX_JSON_BYTES,
     each,
     id_key,
     parse_flag,
@@ -24,10 +22,14 @@ from fastdet.data.parsing import (
     parse_number,
     parse_size,
     parse_xywh,
+    read_bytes,
     read_json,
     reading,
 )
 
+_Content = tuple[dict[str, Any], dict[str, Any], np.ndarray]  # images and categories by id, and the table of objects
+
+_LARGE_BYTES = 1 << 20
 _OTHER_TASKS = re.compile(r"(captions|person_keypoints|stuff|panoptic|image_info|labels)_")
 
 is_own = re.compile(rb'(?s)\A[^\[{]*\{.*?("(images|annotations)"\s*:\s*\[\s*[{\]]|"image_id"\s*:)').search
@@ -45,18 +47,8 @@ def find(path: Path, finder: Finder) -> Layout | None:
 
 
 def _read(file: Path, finder: Finder) -> Dataset:
-    content = read_json(file)
     with reading(file):
-        if isinstance(content, list) and content and "image_id" in content[0]:
-            raise ValueError("holds detection results, not annotations")
-        if not isinstance(content, dict):
-            raise ValueError("holds neither COCO's annotations nor those of another format that fastdet reads")
-        images, by_key = _by_id(file, content["images"], "image"), _by_id(file, content["categories"], "category")
-        if not images:
-            raise ValueError("lists no images")
-        # In order of id, so that two files of one set number them alike.
-        categories = dict(sorted(by_key.items(), key=lambda item: (len(item[0]), item[0])))
-        table = _table(file, content.pop("annotations", None) or [], images, categories, finder.version > 1)
+        images, categories, table = _read_plain(file) or _read_any(file, turn=finder.version > 1)
         names = [str(entry.get("file_name") or entry.get("coco_url") or key) for key, entry in images.items()]
     found = finder.images(names, file.parent, hints=split_hints(file))
     frames = each(f"{file}, image number", zip(images.values(), found.paths, strict=True), partial(_frame, file))
@@ -65,6 +57,37 @@ def _read(file: Path, finder: Finder) -> Dataset:
         ids = [parse_id(entry["id"]) for entry in categories.values()]
     dataset = Collector("COCO", finder, found.notes).from_table(frames, table, class_names, ids)
     return _without_group_entry(dataset, list(categories.values()))
+
+
+def _read_plain(file: Path) -> _Content | None:
+    """What `_read_any` gives, several times as fast, for a large file that has nothing unusual in it."""
+    if file.stat().st_size < _LARGE_BYTES:
+        return None
+    from fastdet.data.formats import coco_plain
+
+    if (content := coco_plain.decode(read_bytes(file, MAX_JSON_BYTES))) is None:
+        return None
+    images, categories = _images_and_categories(file, content)
+    table = coco_plain.table(content["annotations"], list(images.values()), list(categories.values()))
+    return None if table is None else (images, categories, table)
+
+
+def _read_any(file: Path, turn: bool) -> _Content:
+    content = read_json(file)
+    if isinstance(content, list) and content and "image_id" in content[0]:
+        raise ValueError("holds detection results, not annotations")
+    if not isinstance(content, dict):
+        raise ValueError("holds neither COCO's annotations nor those of another format that fastdet reads")
+    images, categories = _images_and_categories(file, content)
+    return images, categories, _table(file, content.get("annotations") or [], images, categories, turn)
+
+
+def _images_and_categories(file: Path, content: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Both by id. Categories come in order of id, so that two files of one set number them alike."""
+    images, categories = _by_id(file, content["images"], "image"), _by_id(file, content["categories"], "category")
+    if not images:
+        raise ValueError("lists no images")
+    return images, dict(sorted(categories.items(), key=lambda item: (len(item[0]), item[0])))
 
 
 def _by_id(file: Path, entries: list[Any], kind: str) -> dict[str, Any]:
@@ -87,8 +110,6 @@ def _table(
     file: Path, entries: list[Any], images: Mapping[str, Any], categories: Mapping[str, Any], turn: bool
 ) -> np.ndarray:
     """The annotations as `Collector.from_table` takes them."""
-    with suppress(KeyError, TypeError, ValueError, AttributeError, OverflowError):
-        return _plain_table(entries, images, categories)
     positions, labels = ({key: i for i, key in enumerate(keys)} for keys in (images, categories))
 
     def row(entry: Any) -> tuple[float, ...]:
@@ -102,23 +123,6 @@ def _table(
         return positions[image], labels[category], *box, *flags, parse_number(entry.get("area") or 0)
 
     return np.array(each(f"{file}, annotation number", entries, row))
-
-
-def _plain_table(entries: list[Any], images: Mapping[str, Any], categories: Mapping[str, Any]) -> np.ndarray:
-    """The same table a column at a time, which is much faster. Raises unless all values are plain numbers."""
-    positions, labels = ({entry["id"]: i for i, entry in enumerate(by_key.values())} for by_key in (images, categories))
-    boxes, table = [entry["bbox"] for entry in entries], np.empty((len(entries), 9))
-    if set(map(type, boxes)) != {list} or set(map(len, boxes)) != {4}:
-        raise ValueError
-    table[:, 0] = [positions[entry["image_id"]] for entry in entries]
-    table[:, 1] = [labels[entry["category_id"]] for entry in entries]
-    table[:, 2:6] = np.fromiter(chain.from_iterable(boxes), np.float64).reshape(-1, 4)
-    for column, key in enumerate(("difficult", "iscrowd", "area"), 6):
-        table[:, column] = [entry.get(key, 0) for entry in entries]
-    if not (abs(table) < MAX_MAGNITUDE).all() or any(_rotation(entry) for entry in entries if "attributes" in entry):
-        raise ValueError
-    table[:, 4:6] += table[:, 2:4]
-    return table
 
 
 def _box(entry: dict[str, Any]) -> Box:

@@ -80,7 +80,9 @@ class YoloReader:
         found = self.finder.images(names, file.parent, first=starts, hints=[file.stem])
         labels = [self._label_of(image) for image in found.paths]
         if not any(labels):  # the images are kept apart from what was exported
-            twins = self.finder.labels([f"{label_twin(image_stem(name))}.txt" for name in names], file.parent, starts)
+            wanted = [f"{label_twin(image_stem(name))}.txt" for name in names]
+            twins = self.finder.labels(wanted, file.parent, starts, [file.stem])
+            collector.notes += twins.notes if twins.home else []
             labels = [label if label.exists() else None for label in twins.paths]
             if twins.home and not found.home:
                 home = Path(os.path.commonpath([label.parent for label in labels if label]))
