@@ -3,11 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fastdet._version import __version__ as __version__
+
 if TYPE_CHECKING:
     from fastdet import data, dehaze, evaluation, interop, models, nn, ops, training
     from fastdet.loading import load
 
-__version__ = "0.1.0"
 __all__ = ["data", "dehaze", "evaluation", "interop", "load", "models", "nn", "ops", "training"]
 
 

@@ -9,7 +9,7 @@ from fastdet.devices import pick_device
 from fastdet.errors import FastdetError
 from fastdet.interop.coco import COCO_CLASSES, coco_classes_by_id
 from fastdet.models import Detector
-from fastdet.training.checkpoint import load_model, read_header
+from fastdet.models.checkpoint import load_model, read_header
 from fastdet.training.folder import RunFolder
 from fastdet.training.images import Seen
 from fastdet.training.migration import seen_by

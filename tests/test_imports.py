@@ -10,18 +10,25 @@ PROGRAM = """
 import sys
 import fastdet, fastdet.cli.main
 assert "torch" not in sys.modules, "fastdet --help would wait for torch"
-import fastdet.ops
-heavy = {"torchvision", "timm", "triton"} & set(sys.modules)
+sys.modules["numpy"] = None  # torch does without it, and so must the ops
+import torch, fastdet.ops
+fastdet.ops.soft_nms(torch.ones(2, 4), torch.ones(2))
+heavy = {"torchvision", "timm", "triton", "pydantic", "PIL"} & set(sys.modules)
 assert not heavy, heavy
+"""
+REST = """
+import sys
+import fastdet
 assert callable(fastdet.load) and fastdet.models.NAMES and callable(fastdet.data.open_dataset)
 optional = {"tensorboard", "pycocotools", "onnx"} & set(sys.modules)
 assert not optional, optional
 """
 
 
-def test_heavy_libraries_load_only_on_first_use():
+@pytest.mark.parametrize("program", [PROGRAM, REST], ids=["ops", "rest"])
+def test_heavy_libraries_load_only_on_first_use(program):
     root = os.path.dirname(os.path.dirname(fastdet.__file__))
-    result = subprocess.run([sys.executable, "-c", PROGRAM], cwd=root, capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "-c", program], cwd=root, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 

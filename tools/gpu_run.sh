@@ -3,6 +3,7 @@
 # trains, replays many shapes, benchmarks, and runs the cuda tests and compute-sanitizer.
 # Usage: tools/gpu_run.sh [RESULTS_FOLDER]
 #
+# On a machine without pydantic, bring its wheels in wheels/; the script prints the command that fetches them.
 # Each step has a time limit, and all end within FASTDET_GPU_SECONDS (570). A failed step does not stop the later ones.
 set -u
 cd "$(dirname "$0")/.."
@@ -15,6 +16,14 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 mkdir -p "$results"
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+for wheel in wheels/*.whl; do [[ -f $wheel ]] && python -m zipfile -e "$wheel" "$scratch/site"; done
+PYTHONPATH+=:$scratch/site
+python -c 'import pydantic' 2>/dev/null || {
+  version=$(python -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+  echo "pydantic is missing. Where there is a network, run this and bring wheels/ along:" >&2
+  echo "  pip download -d wheels --only-binary=:all: --python-version $version --platform manylinux2014_x86_64 pydantic" >&2
+  exit 1
+}
 echo "$card" >"$results/summary.txt"
 
 step() { # NAME SECONDS COMMAND...

@@ -15,6 +15,7 @@ from baselines.blocks import pyramid_roi_align
 from baselines.layers import plain_layers
 from fastdet.errors import FastdetError
 from fastdet.models import Candidates, Detector
+from fastdet.models.cascade import CascadeRCNN
 from fastdet.models.ssd import SSD
 from harness.checks import Found
 
@@ -168,4 +169,6 @@ class CascadeBaseline(Baseline):
 def baseline_of(
     model: Detector, dtype: torch.dtype = torch.float32, layout: torch.memory_format = torch.channels_last
 ) -> Baseline:
+    if not isinstance(model, SSD | CascadeRCNN):
+        raise FastdetError(f"there is no baseline for {model.name}")
     return (SsdBaseline if isinstance(model, SSD) else CascadeBaseline)(model, dtype, layout)

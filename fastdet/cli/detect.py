@@ -34,8 +34,8 @@ def detect(
     from fastdet.drawing import draw_detections
     from fastdet.evaluation.results import ResultRows
     from fastdet.files import JsonList
+    from fastdet.inference.batching import predict_each
     from fastdet.loading import category_ids, load
-    from fastdet.training.validation import predict_each
 
     precision, paths, results = (
         options.torch_dtype(dtype),

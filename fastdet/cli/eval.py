@@ -131,7 +131,8 @@ def _detect(
     from fastdet.data import check_dataset
     from fastdet.dehaze import load_dehazer
     from fastdet.evaluation import evaluate
-    from fastdet.training.validation import no_detections, predict_each
+    from fastdet.inference.batching import predict_each
+    from fastdet.training.validation import no_detections
 
     model = load(checkpoint, device).optimize(dtype)
     dataset = replace(dataset, pixel_range=model.config.pixel_range)

@@ -17,6 +17,7 @@ from fastdet.cli.heatmap import heatmap
 from fastdet.cli.info import info
 from fastdet.cli.train import train
 from fastdet.errors import FastdetError
+from fastdet.plugins import load_plugins
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -24,6 +25,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 @app.callback()
 def _fastdet() -> None:
     """Fast kernels for object detection, and detectors built on them."""
+    load_plugins()
 
 
 app.command()(info)

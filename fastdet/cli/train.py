@@ -47,9 +47,9 @@ def train(
     """Trains a detector. For several GPUs or machines, start it as torchrun -m fastdet train."""
     from fastdet import load, training
     from fastdet.cli.train_report import TrainingReport
+    from fastdet.fields import parse_assignments
     from fastdet.loading import seen_images
     from fastdet.training.datasets import open_sets
-    from fastdet.training.fields import parse_assignments
     from fastdet.training.folder import RunFolder
     from fastdet.training.migration import first_sets
 

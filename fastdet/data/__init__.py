@@ -1,5 +1,6 @@
 """Data sets, images, augmentation and fog."""
 
+from fastdet.data.adapting import as_dataset
 from fastdet.data.augment import Augmentation, AugmentationName
 from fastdet.data.classes import match_classes
 from fastdet.data.dataset import Dataset, Record, Target
@@ -37,6 +38,7 @@ __all__ = [
     "Summary",
     "Target",
     "add_fog",
+    "as_dataset",
     "check_dataset",
     "free_path",
     "list_images",

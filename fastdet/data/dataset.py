@@ -1,17 +1,21 @@
 """A detection data set in memory, whatever format it was read from."""
 
+import hashlib
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from os import PathLike
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fastdet.data.images import PixelRange, read_image, read_size
+from fastdet.data.samples import as_columns, as_pixels
 from fastdet.errors import FastdetError
 
 T = TypeVar("T")
@@ -38,6 +42,18 @@ class Record:
     area: np.ndarray  # COCO's mask area where there is one, else the box's
     ignored: np.ndarray = field(default_factory=lambda: np.empty((0, 4)))  # regions in which nothing was annotated
     clip: str = ""  # shared by the frames of a video, and by other near copies of one picture
+    # For an image that is no file: gives its pixels and objects for a seed. `image` is then only a name.
+    fetch: Callable[[int], tuple[Tensor, dict[str, np.ndarray]]] | None = None
+    digest: str = ""  # of such an image's pixels
+
+    @classmethod
+    def in_memory(
+        cls, number: int, pixels: Tensor, columns: Mapping[str, Any], fetch: Callable[[int], Any] | None = None
+    ) -> "Record":
+        """Without a `fetch`, the record keeps the `pixels`."""
+        name, size = Path(f"item {number}"), (pixels.shape[1], pixels.shape[2])
+        digest = hashlib.sha256(pixels.contiguous().numpy().data).hexdigest()
+        return cls(number, name, name, size, **columns, fetch=fetch or partial(_held, pixels), digest=digest)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -100,15 +116,40 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
     bad_images: dict[Path, str] = field(default_factory=dict, repr=False)  # left out, each with what is wrong
     pixel_range: PixelRange = "used"  # as for `read_image`
 
+    @classmethod
+    def from_records(cls, records: Iterable[Mapping[str, Any] | Record], class_names: Sequence[str]) -> "Dataset":
+        """A data set from annotations in any form of your own.
+
+        Args:
+            records: A dict for each image. `image` is a file's path, which is read when it is used, or pixels: a PIL
+                image, a NumPy `[H, W, 3]` or a tensor `[3, H, W]`. `boxes` are `[N, 4]` as `(x1, y1, x2, y2)` in its
+                pixels, and `labels` are `[N]`, from 0. `iscrowd`, `difficult` and `area`, each `[N]`, are optional.
+            class_names: One for each label.
+        """
+        if isinstance(class_names, str) or not class_names or not all(isinstance(name, str) for name in class_names):
+            raise FastdetError(f"class_names must be a list of names, got {class_names!r}")
+        made = [x if isinstance(x, Record) else _record(i, x, len(class_names)) for i, x in enumerate(records)]
+        if not made:
+            raise FastdetError("the data set has no images")
+        return cls("records", list(class_names), made, [Category(i, name, i) for i, name in enumerate(class_names)])
+
     def __len__(self) -> int:
         return len(self.records)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Target]:
+        return self.sample(index)
+
+    def sample(self, index: int, seed: int = 0) -> tuple[Tensor, Target]:
+        """Item `index`. Where that comes from a user's data set that draws random numbers, `seed` fixes them."""
         record = self.records[index]
-        image = read_image(record.image, self.pixel_range)
-        size = (image.shape[1], image.shape[2])
-        record.require_size(size)
-        return (self.effect(image, record.image) if self.effect else image), record.target(size)
+        if record.fetch:
+            image, columns = record.fetch(seed)
+            record = replace(record, **columns)  # type: ignore[arg-type]
+        else:
+            image = read_image(record.image, self.pixel_range)
+            record.require_size((image.shape[1], image.shape[2]))
+        target = record.target((image.shape[1], image.shape[2]))
+        return (self.effect(image, record.image) if self.effect else image), target
 
     @property
     def category_ids(self) -> list[Id]:
@@ -133,7 +174,8 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
             dropped = labels == LEFT_OUT
             if dropped.any():
                 notes.append(Note("boxes left out: their class is not selected", record.source, int(dropped.sum())))
-            records.append(replace(record, labels=labels).keep(~dropped))
+            fetch = partial(_relabelled, record.fetch, table) if record.fetch else None
+            records.append(replace(record, labels=labels, fetch=fetch).keep(~dropped))
         categories = [c._replace(label=new_labels.get(c.label, LEFT_OUT)) for c in self.categories]
         return replace(self, class_names=list(class_names), records=records, categories=categories, notes=notes)
 
@@ -169,6 +211,24 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
         chosen = set(indices)
         rest = [record for index, record in enumerate(self.records) if index not in chosen]
         return replace(self, records=[self.records[i] for i in sorted(chosen)], undrawn=self.undrawn + rest)
+
+
+def _record(number: int, fields: Mapping[str, Any], classes: int) -> Record:
+    where = f"record {number}"
+    columns: dict[str, Any] = as_columns(fields, classes, where)
+    if not isinstance(image := fields.get("image"), str | PathLike):
+        return Record.in_memory(number, as_pixels(image, where), columns)
+    return Record(number, Path(image), Path(where), None, **columns)
+
+
+def _held(pixels: Tensor, seed: int) -> tuple[Tensor, dict[str, np.ndarray]]:
+    return pixels.clone(), {}
+
+
+def _relabelled(fetch: Callable[[int], Any], table: np.ndarray, seed: int) -> tuple[Tensor, dict[str, np.ndarray]]:
+    pixels, columns = fetch(seed)
+    columns = columns and {**columns, "labels": table[columns["labels"]]}
+    return pixels, {name: column[columns["labels"] != LEFT_OUT] for name, column in columns.items()}
 
 
 def _shuffled(items: Iterable[T], seed: str) -> list[T]:

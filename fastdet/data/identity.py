@@ -18,4 +18,4 @@ def digest(file: Path) -> str:
 
 def digests(dataset: Dataset) -> list[str]:
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return list(pool.map(digest, (record.image for record in dataset.records)))
+        return list(pool.map(lambda record: record.digest[:DIGEST_LENGTH] or digest(record.image), dataset.records))

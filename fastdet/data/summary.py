@@ -125,7 +125,7 @@ def _problems(records: list[Record]) -> dict[Path, str]:
 
 def _check_images(records: list[Record]) -> list[tuple[Path, str]]:
     problems = []
-    for record in records:
+    for record in (record for record in records if not record.fetch):
         try:
             record.require_size(read_size(record.image, verify=True))
         except FastdetError as error:

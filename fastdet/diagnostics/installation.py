@@ -4,7 +4,7 @@ import platform
 
 import torch
 
-from fastdet import __version__
+from fastdet._version import __version__
 from fastdet.ops import _native
 from fastdet.ops.gpu_support import gpu_problem
 

@@ -1,18 +1,22 @@
 """Scoring detections against a data set."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from statistics import fmean
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from fastdet.data.adapting import as_dataset, names_of
 from fastdet.data.classes import match_classes
 from fastdet.data.dataset import Dataset
 from fastdet.errors import FastdetError
 from fastdet.evaluation.coco import coco_aps, detection_cap
 from fastdet.evaluation.pairs import Found, ImageDetections, Truth, by_class
 from fastdet.evaluation.voc import Curve, voc_curve
+from fastdet.inference.batching import predict_each
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,29 +61,46 @@ class Evaluation(_CocoScores):
         return vars(self) | {"classes": classes}
 
 
+@runtime_checkable
+class Predictor(Protocol):
+    """A detector, optimised or not."""
+
+    class_names: list[str]
+
+    def predict(self, images: Sequence[Tensor], /) -> list[dict[str, Tensor]]: ...
+
+
 def evaluate(
-    dataset: Dataset,
-    detections: Sequence[ImageDetections],
+    dataset: Dataset | torch.utils.data.Dataset[Any],
+    detections: Sequence[ImageDetections] | Predictor,
     iou: float = 0.5,
     *,
     class_names: Sequence[str] | None = None,
     by_size: bool = False,
     coco: bool = True,
 ) -> Evaluation:
-    """COCO's and the VOC devkit's average precisions. No image is read.
+    """COCO's and the VOC devkit's average precisions.
 
     Args:
-        detections: A dict of `boxes`, `scores` and `labels` for each image, in the data set's order.
+        dataset: One of fastdet's, whose images are not read for this, or any that `fastdet.data.as_dataset` takes.
+        detections: A dict of `boxes [N, 4]`, `scores [N]` and `labels [N]` for each image, in the data set's order. Or
+            a detector, which is run on the images, and brings its `class_names`.
         iou: The overlap that the VOC figures ask for. COCO's figures have their own.
         class_names: The model's classes, which are matched to the set's by name. By default the labels are the set's.
+            A set that does not name its classes takes these.
         by_size: Also scores small, medium and large objects.
         coco: False leaves out COCO's figures, and so needs no faster-coco-eval.
     """
     if not 0 < iou <= 1:
         raise FastdetError(f"the IoU threshold must be above 0 and at most 1, not {iou}")
+    if isinstance(detections, Predictor) and class_names is None:
+        class_names = detections.class_names
+    dataset = as_dataset(dataset, None if names_of(dataset) else class_names)
     if not any((~(record.difficult | record.iscrowd)).any() for record in dataset.records):
         raise FastdetError("the data set has no objects to score against")
     labels = range(len(dataset.class_names)) if class_names is None else match_classes(class_names, dataset)
+    if isinstance(detections, Predictor):
+        detections = _detect(detections, dataset)
     pairs = zip(dataset.class_names, by_class(dataset, detections, labels), strict=True)
     cap = detection_cap(max(int(np.bincount(record.labels).max(initial=0)) for record in dataset.records))
     classes = [_score_class(name, truth, found, iou, cap if coco else 0, by_size) for name, (truth, found) in pairs]
@@ -94,6 +115,11 @@ def evaluate(
         classes=classes,
         **{score.name: _mean([getattr(row, score.name) for row in classes]) for score in fields(_CocoScores)},
     )
+
+
+def _detect(model: Any, dataset: Dataset) -> list[dict[str, Tensor]]:
+    dataset = replace(dataset, pixel_range=model.config.pixel_range)
+    return [found for _, found in predict_each(model.predict, (dataset[index][0] for index in range(len(dataset))))]
 
 
 def _score_class(name: str, truth: Truth, found: Found, iou: float, cap: int, by_size: bool) -> ClassScores:

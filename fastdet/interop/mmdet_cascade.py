@@ -5,7 +5,7 @@ from fastdet.errors import FastdetError
 from fastdet.interop import mmdet_config
 from fastdet.interop.conversion import Source
 from fastdet.interop.reading import Checkpoint
-from fastdet.models.cascade_rcnn import CascadeRCNN
+from fastdet.models.cascade.network import CascadeRCNN
 from fastdet.nn.cascade import ROI_SIZE
 from fastdet.nn.necks import HRFPN
 

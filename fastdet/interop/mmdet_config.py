@@ -8,7 +8,7 @@ from typing import Any
 
 from fastdet.errors import FastdetError
 from fastdet.interop.coco import COCO_CLASSES
-from fastdet.models.cascade_rcnn import STRIDES
+from fastdet.models.cascade.network import STRIDES
 from fastdet.nn.cascade import STAGES
 
 Settings = dict[str, Any]  # by dotted path, such as "model.backbone.style"; lists of numbers are tuples

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from fastdet.errors import FastdetError
 from fastdet.files import write_atomically
 from fastdet.models import Detections, Detector
-from fastdet.models.cascade_rcnn import CascadeRCNN
 from fastdet.nn import DilatedConvChain
 from fastdet.nn.folding import fold_batch_norms
 
@@ -29,7 +28,7 @@ def export_onnx(
     """Writes `model` in fp32 for `batch` images of `(height, width)`, and returns the shapes of the graph's inputs.
 
     `size` is by default the largest landscape input that `model.predict` makes. The inputs and outputs are those of
-    `model(images, image_sizes)`. An SSD stretches its images and so takes no `image_sizes`.
+    `model(images, image_sizes)`. A model that stretches its images, as an SSD does, takes no `image_sizes`.
     """
     path = Path(path)
     _check_destination(path)
@@ -73,8 +72,8 @@ def _check_destination(path: Path) -> None:
 
 
 def _example_inputs(model: Detector, size: tuple[int, int] | None, batch: int) -> dict[str, Tensor]:
-    if isinstance(model, CascadeRCNN):
-        height, width = size or model.padded_size(model.config.short_side, model.config.long_side)
+    if largest := model.config.largest_size():
+        height, width = size or largest
     else:
         height, width = model.input_size(1, 1)
         if size is not None and tuple(size) != (height, width):
@@ -84,7 +83,7 @@ def _example_inputs(model: Detector, size: tuple[int, int] | None, batch: int) -
             f"batch and size must be positive, with at most {MAX_PIXELS:,} pixels in all; got {batch}×{height}×{width}"
         )
     inputs = {"images": torch.empty(batch, 3, height, width)}  # only traced, never read
-    if isinstance(model, CascadeRCNN):
+    if largest:
         inputs["image_sizes"] = torch.tensor([[height, width]] * batch)
     return inputs
 

@@ -1,6 +1,6 @@
 """What every detector does: detect, predict, give its losses, and be rebuilt with other options."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from fastdet import ops
 from fastdet.devices import convolution_dtype, preferred_layout
 from fastdet.errors import FastdetError
-from fastdet.models.checks import check_batch, checked_targets
+from fastdet.inference.batching import evaluating, predict_images
+from fastdet.inference.checks import check_batch, checked_targets
+from fastdet.inference.optimized import OptimizedDetector
 from fastdet.models.config import DetectorConfig
-from fastdet.models.optimized import OptimizedDetector
-from fastdet.models.predict import evaluating, predict_images
 from fastdet.models.transfer import transfer_weights
 from fastdet.nn.backbones import Backbone
 from fastdet.nn.boxes import BoxCoder, Candidates, Detections, Targets, at_least_float
@@ -32,10 +32,13 @@ class Detector(nn.Module):
 
     `image_sizes[B, 2]` gives the `(height, width)` of images that are padded at the right and the bottom.
     The parameters under `backbone.` are the ones that ImageNet pretrains; all others are new.
+
+    A family sets `backbone`, and defines `candidates` and `losses`. It may override `pyramid`, `fit_pixels`,
+    `fit_priors` and `coder`.
     """
 
     backbone: Backbone
-    coder: BoxCoder  # decodes what `network` returns
+    coder = BoxCoder(0.1, 0.2)  # decodes what `network` returns
     top_k: int | None = None  # candidates per class that suppression looks at
     layout: torch.memory_format | None = None  # of the feature maps; by default what suits the device and dtype
 
@@ -66,18 +69,34 @@ class Detector(nn.Module):
     def dtype(self) -> torch.dtype:
         return next(self.backbone.parameters()).dtype
 
-    def forward(self, batch: Tensor, image_sizes: Tensor | None = None) -> Detections:
-        """Padded detections. Shapes are static and the host never waits for the device."""
-        if self.training:
-            raise FastdetError("model(batch) detects only in eval mode: call model.eval(), or model.loss() to train")
+    def forward(
+        self,
+        batch: Tensor | Frozen,
+        image_sizes: Tensor | None = None,
+        targets: Targets | Sequence[Mapping[str, Tensor]] | None = None,
+        *,
+        normalizer: Normalizer = at_least_one,
+    ) -> Any:
+        """With `targets` the terms of `loss`, and otherwise, in eval mode, padded `Detections`.
+
+        Shapes are static and the host never waits for the device.
+        """
+        if targets is not None:
+            return self.loss(batch, targets, image_sizes, normalizer=normalizer)
+        if self.training or isinstance(batch, Frozen):
+            raise FastdetError("model(batch) detects only in eval mode: call model.eval(), or pass targets= to train")
         with torch.no_grad():
             return self.postprocess(self.network(batch, image_sizes))
 
+    def levels(self, batch: Tensor, image_sizes: Tensor | None = None) -> list[Tensor]:
+        """The maps that the heads read, finest first, each `[B, C, h, w]`."""
+        return self.pyramid(self.backbone([self.normalize(batch, image_sizes)]))
+
     def network(self, batch: Tensor, image_sizes: Tensor | None = None) -> Candidates:
         """The first part of `forward`: from pixels to deltas and logits."""
-        levels = self.pyramid(self.backbone([self.normalize(batch, image_sizes)]))
+        levels = self.levels(batch, image_sizes)
         size = batch.shape[2], batch.shape[3]
-        return self._candidates(levels, size, self._sizes(image_sizes, batch.shape[0], size))
+        return self.candidates(levels, size, self._sizes(image_sizes, batch.shape[0], size))
 
     def postprocess(self, candidates: Candidates) -> Detections:
         """The second part of `forward`: decoding, clipping, softmax and suppression."""
@@ -106,21 +125,24 @@ class Detector(nn.Module):
     def loss(
         self,
         batch: Tensor | Frozen,
-        targets: Targets,
+        targets: Targets | Sequence[Mapping[str, Tensor]],
         image_sizes: Tensor | None = None,
         *,
         normalizer: Normalizer = at_least_one,
     ) -> dict[str, Tensor]:
         """The weighted terms whose sum is the training loss. Shapes are static and the host never waits.
 
+        `targets` are padded, or one dict of `boxes [N, 4]` and `labels [N]` for each image, in the batch's pixels.
         Each term is a sum over samples, divided by `normalizer(their count)`. For several processes to get the
         gradient of one, pass a function that returns the count over all of them, at least 1, divided by their number.
         """
         maps, size = batch if isinstance(batch, Frozen) else self.run_frozen(batch, image_sizes)
         images = maps[0].shape[0]
+        if isinstance(targets, list | tuple) and not isinstance(targets, Targets):
+            targets = Targets.pad(targets).to(self.device)
         targets = checked_targets(targets, images, self.config.num_classes, self.device)
         levels = self.pyramid(self.backbone(maps, start=self.backbone.frozen_stages))
-        return self._losses(levels, size, self._sizes(image_sizes, images, size), targets, normalizer)
+        return self.losses(levels, size, self._sizes(image_sizes, images, size), targets, normalizer)
 
     def run_frozen(self, batch: Tensor, image_sizes: Tensor | None = None) -> Frozen:
         """Runs the stages that never train. `loss` takes the result in place of the batch, so it can be cached."""
@@ -135,7 +157,7 @@ class Detector(nn.Module):
             outside = torch.arange(batch.shape[2] + batch.shape[3], device=self.device) >= image_sizes[:, :, None]
             pixels.masked_fill_(outside[:, :1, : batch.shape[2], None] | outside[:, 1:, None, : batch.shape[3]], 0)
         layout = self.layout or preferred_layout(self.device, convolution_dtype(self.device, self.dtype))
-        return self._fit(pixels).to(self.dtype, memory_format=layout).contiguous(memory_format=layout)
+        return self.fit_pixels(pixels).to(self.dtype, memory_format=layout).contiguous(memory_format=layout)
 
     def optimize(self, dtype: torch.dtype | None = None, *, tune: bool = True) -> OptimizedDetector:
         """Returns a faster, inference-only snapshot of this model on its device. This model is left as it is.
@@ -157,7 +179,7 @@ class Detector(nn.Module):
             class_names = self.class_names
         if class_names is not None:
             model.class_names = class_names
-        transfer_weights(self, model, class_names or [])
+        transfer_weights(self, model, self.class_names, model.class_names, keeps_classes=class_names is not None)
         return model.train(self.training)
 
     def input_size(self, height: int, width: int) -> tuple[int, int]:
@@ -171,23 +193,25 @@ class Detector(nn.Module):
 
         With `labels`, every class weighs the same, as it does in mAP.
         """
-        raise NotImplementedError
+        return {}
 
     def pyramid(self, maps: list[Tensor]) -> list[Tensor]:
         """The maps that the heads read, finest first, from the backbone's."""
-        raise NotImplementedError
+        return maps
 
-    def _fit(self, pixels: Tensor) -> Tensor:
-        """Brings standardised pixels to a size that the network accepts."""
-        raise NotImplementedError
+    def fit_pixels(self, pixels: Tensor) -> Tensor:
+        """Brings standardised pixels `[B, 3, H, W]` to a size that the network accepts."""
+        return pixels
 
-    def _candidates(self, levels: list[Tensor], size: tuple[int, int], image_sizes: Tensor) -> Candidates:
-        raise NotImplementedError
+    def candidates(self, levels: list[Tensor], size: tuple[int, int], image_sizes: Tensor) -> Candidates:
+        """What the heads predict from the `levels` of a batch of `size`, whose images have `image_sizes[B, 2]`."""
+        raise NotImplementedError(f"{type(self).__name__} must define candidates")
 
-    def _losses(
+    def losses(
         self, levels: list[Tensor], size: tuple[int, int], image_sizes: Tensor, targets: Targets, normalizer: Normalizer
     ) -> dict[str, Tensor]:
-        raise NotImplementedError
+        """The terms of `loss`, from what `candidates` gets, the checked `targets`, and the caller's `normalizer`."""
+        raise NotImplementedError(f"{type(self).__name__} must define losses")
 
     def _sizes(self, image_sizes: Tensor | None, images: int, size: tuple[int, int]) -> Tensor:
         # Filled on the device: a copy from the host cannot be captured in a CUDA graph.

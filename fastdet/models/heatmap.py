@@ -8,10 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdet.errors import FastdetError
-from fastdet.models.checks import check_images
+from fastdet.inference.batching import evaluating, make_batch
+from fastdet.inference.checks import check_images
 from fastdet.models.detector import Detector
-from fastdet.models.predict import evaluating, make_batch
-from fastdet.nn.backbones import HRNet
 from fastdet.nn.enhancement import L2Norm
 
 
@@ -25,7 +24,7 @@ def feature_maps(model: Detector, batch: Tensor, image_sizes: Tensor | None = No
     for index in range(len(model.backbone.stage_layers)):
         maps = model.backbone.run_stage(index, maps)
         named[f"stage{index + 1}"] = maps[-1]
-    if isinstance(model.backbone, HRNet):
+    if model.backbone.has_branches:
         named |= {f"branch{index + 1}": x for index, x in enumerate(maps)}
     return named | {f"level{index + 1}": x for index, x in enumerate(model.pyramid(maps))}
 

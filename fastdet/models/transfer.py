@@ -1,22 +1,19 @@
 """Carries weights over to a model with other classes or options."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
+from torch import nn
 
 from fastdet.errors import FastdetError
 
-if TYPE_CHECKING:
-    from fastdet.models.detector import Detector
-
 
 @torch.no_grad()
-def transfer_weights(source: Detector, target: Detector, class_names: Sequence[str]) -> None:
+def transfer_weights(
+    source: nn.Module, target: nn.Module, old_names: Sequence[str], new_names: Sequence[str], keeps_classes: bool
+) -> None:
     """Copies every weight, except the rows of a predictor whose meaning has changed."""
-    old_rows, new_rows = _shared_rows(source.class_names, class_names)
+    old_rows, new_rows = _shared_rows(old_names, new_names if keeps_classes else [])
     old_weights, new_weights = source.state_dict(), target.state_dict()
     for key in sorted(old_weights.keys() | new_weights.keys()):
         old, new = old_weights.get(key), new_weights.get(key)
@@ -24,8 +21,8 @@ def transfer_weights(source: Detector, target: Detector, class_names: Sequence[s
         if old is None or new is None or old.shape[fixed] != new.shape[fixed]:
             raise FastdetError(f"these options change the layers of {source.name}, so its weights do not fit: {key}")
         if key.startswith("head.") and ".predictor" in key:
-            old = old.unflatten(0, (-1, 5 + source.config.num_classes))
-            new = new.unflatten(0, (-1, 5 + target.config.num_classes))
+            old = old.unflatten(0, (-1, 5 + len(old_names)))
+            new = new.unflatten(0, (-1, 5 + len(new_names)))
             if len(old) == len(new):  # with other priors in a cell, the whole predictor starts afresh
                 new[:, new_rows] = old[:, old_rows]
         elif old.shape == new.shape:  # as does a proposal network's, with other anchors

@@ -23,6 +23,7 @@ class Backbone(nn.Module):
 
     channels: tuple[int, ...]  # of the last stage's maps
     stage_layers: tuple[tuple[str, ...], ...]  # the children that make up each stage
+    has_branches = False  # whether every stage renews all of its maps, as HRNet's do
     frozen_stages = 0
     frozen_bn = False
 
@@ -52,6 +53,19 @@ class Backbone(nn.Module):
         return [self.get_submodule(name) for stage in self.stage_layers[: self.frozen_stages] for name in stage]
 
 
+class Stages(Backbone):
+    """A backbone of modules that run one after another. It returns the output of each."""
+
+    def __init__(self, *stages: nn.Module) -> None:
+        super().__init__()
+        self.stage_layers = tuple((f"stage{number}",) for number in range(1, len(stages) + 1))
+        for (name,), stage in zip(self.stage_layers, stages, strict=True):
+            self.add_module(name, stage)
+
+    def run_stage(self, index: int, maps: list[Tensor]) -> list[Tensor]:
+        return [*(maps if index else []), getattr(self, f"stage{index + 1}")(maps[-1])]
+
+
 class VGG16(Backbone):
     """VGG16 as SSD alters it. Returns conv4_3, conv5_3 and conv7; the sixth stage is conv6 and conv7."""
 
@@ -68,7 +82,7 @@ class VGG16(Backbone):
         conv6, conv7 = conv_block(512, 1024, 3, dilation=6), conv_block(1024, 1024, 1)
         self.stage6 = ConvSequence(nn.MaxPool2d(3, 1, 1), *conv6, *conv7)
         if pretrained:
-            self._load(_from_timm("vgg16", pretrained))
+            self._load(from_timm("vgg16", pretrained))
 
     def forward(self, maps: list[Tensor], start: int = 0, stop: int | None = None) -> list[Tensor]:
         """Up to conv4_3 the stages run as one, so that each pool joins the convolution before it."""
@@ -130,7 +144,7 @@ class ResNet(TimmBackbone):
     layer1: nn.Module
 
     def __init__(self, name: str, pretrained: bool = False) -> None:
-        network = _from_timm(name, pretrained)
+        network = from_timm(name, pretrained)
         super().__init__(network, pretrained)
         self.channels = tuple(info["num_chs"] for info in network.feature_info[1:])
 
@@ -143,6 +157,7 @@ class ResNet(TimmBackbone):
 class HRNet(TimmBackbone):
     """Returns the four branches, at strides 4, 8, 16 and 32. The stem belongs to the first stage."""
 
+    has_branches = True
     stage_layers = (
         ("conv1", "bn1", "conv2", "bn2", "layer1"),
         ("transition1", "stage2"),
@@ -157,7 +172,7 @@ class HRNet(TimmBackbone):
 
     def __init__(self, name: str, pretrained: bool = False) -> None:
         # The classifier's layers are dropped either way, but timm warns of every weight that it has no layer for.
-        network = _from_timm(name, pretrained, head="classification" if pretrained else "")
+        network = from_timm(name, pretrained, head="classification" if pretrained else "")
         self.channels = tuple(network.stage4_cfg["num_channels"])
         super().__init__(network, pretrained)
 
@@ -168,12 +183,13 @@ class HRNet(TimmBackbone):
         return stage([layer(x) for layer, x in zip(transitions, [*maps, maps[-1]], strict=True)])
 
 
-def _from_timm(name: str, pretrained: bool, **options: Any) -> Any:
+def from_timm(name: str, pretrained: bool, **options: Any) -> Any:
     import timm  # takes seconds, and an SSD loaded from a checkpoint never needs it
 
+    name = _IMAGENET_WEIGHTS.get(name, name)
     try:
-        return timm.create_model(_IMAGENET_WEIGHTS[name], pretrained=pretrained, **options)
+        return timm.create_model(name, pretrained=pretrained, **options)
     except (OSError, RuntimeError) as error:
         if not pretrained:
             raise
-        raise FastdetError(f"could not get the ImageNet weights timm/{_IMAGENET_WEIGHTS[name]}: {error}") from error
+        raise FastdetError(f"could not get the ImageNet weights timm/{name}: {error}") from error

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fastdet import ops
 from fastdet.nn.boxes import BoxCoder, Candidates, Targets, as_rois, at_least_float, clip_boxes, is_filled, take_rows
 from fastdet.nn.heads import BoxHead
-from fastdet.nn.losses import IGNORED, Normalizer, assign, at_least_one, class_losses, sample, smooth_l1_sum
+from fastdet.nn.losses import Normalizer, assign, at_least_one, class_losses, sample, smooth_l1_sum
 
 ROI_SIZE = 7
 
@@ -62,7 +62,7 @@ class CascadeHead(nn.Module):
         losses = {}
         for index, stage in enumerate(STAGES):
             boxes, matches, is_truth = _sample_rois(boxes, valid, targets, stage.iou, samples)
-            positive, counted = matches >= 0, matches != IGNORED
+            positive, counted = matches >= 0, matches != ops.IGNORED
             deltas, logits = self._predict(index, levels, boxes, counted)
             truth, classes = assign(targets, matches)
             refined = stage.coder.decode(deltas, boxes)
@@ -92,5 +92,5 @@ def _sample_rois(boxes: Tensor, valid: Tensor, targets: Targets, iou: float, cou
     valid = torch.cat([is_filled(targets.counts, truths) & targets.boxes.isfinite().all(-1), valid], 1)
     boxes = torch.where(valid[..., None], torch.cat([targets.boxes, boxes], 1), 0)
     matches = ops.match_priors(boxes, targets.boxes, targets.counts, positive_iou=iou, negative_iou=iou)
-    indices, matches = sample(torch.where(valid, matches, IGNORED), keys, count, positive_fraction=0.25)
+    indices, matches = sample(torch.where(valid, matches, ops.IGNORED), keys, count, positive_fraction=0.25)
     return take_rows(boxes, indices), matches, indices < truths

@@ -12,8 +12,6 @@ from torch import Tensor
 from fastdet import ops
 from fastdet.nn.boxes import BoxCoder, Targets, at_least_float, take_rows
 
-BACKGROUND, IGNORED = -1, -2  # as `match_priors` marks them
-
 Normalizer = Callable[[Tensor], Tensor]
 """Turns the count of samples behind a summed loss into its divisor."""
 
@@ -49,7 +47,7 @@ def multibox_loss(
 
 def assign(targets: Targets, matches: Tensor) -> tuple[Tensor, Tensor]:
     """Each match's box `[B, N, 4]` and class `[B, N]`. Unmatched rows get a zero box and class 0, the background."""
-    rows = matches.long().clamp(min=BACKGROUND) + 1
+    rows = matches.long().clamp(min=ops.BACKGROUND) + 1
     return take_rows(F.pad(targets.boxes, (0, 0, 1, 0)), rows), F.pad(targets.labels + 1, (1, 0)).gather(1, rows)
 
 
@@ -71,7 +69,7 @@ def sample(matches: Tensor, keys: Tensor, count: int, positive_fraction: float) 
     """
     quota = min(max(1, int(count * positive_fraction)), len(keys))
     positive_keys, positives = torch.where(matches >= 0, keys, -1).topk(quota)
-    ranks = torch.where(matches == BACKGROUND, keys, -1)
+    ranks = torch.where(matches == ops.BACKGROUND, keys, -1)
     ranks = ranks.scatter(1, positives, torch.where(positive_keys >= 0, positive_keys + 1, ranks.gather(1, positives)))
     ranks, indices = ranks.topk(min(count, len(keys)))
-    return indices, torch.where(ranks >= 0, matches.gather(1, indices), IGNORED)
+    return indices, torch.where(ranks >= 0, matches.gather(1, indices), ops.IGNORED)

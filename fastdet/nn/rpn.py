@@ -11,7 +11,7 @@ from fastdet.nn.boxes import BoxCoder, Targets, as_rois, at_least_float, has_are
 from fastdet.nn.constant import Constant
 from fastdet.nn.conv import Conv
 from fastdet.nn.heads import as_rows, initialize_predictor
-from fastdet.nn.losses import IGNORED, Normalizer, assign, at_least_one, sample, smooth_l1_sum
+from fastdet.nn.losses import Normalizer, assign, at_least_one, sample, smooth_l1_sum
 from fastdet.nn.priors import Shapes, centred_boxes
 
 
@@ -82,9 +82,9 @@ class RegionProposalNetwork(nn.Module):
             anchors, targets.boxes, targets.counts, positive_iou=0.7, negative_iou=0.3, force="best", min_iou=0.3
         )
         keys = torch.rand(usable.shape[1], device=usable.device)
-        indices, matches = sample(torch.where(usable, matches, IGNORED), keys, samples, positive_fraction=0.5)
+        indices, matches = sample(torch.where(usable, matches, ops.IGNORED), keys, samples, positive_fraction=0.5)
         rows = at_least_float(self.predict_at(levels, indices))
-        positive, counted = matches >= 0, matches != IGNORED
+        positive, counted = matches >= 0, matches != ops.IGNORED
         losses = F.binary_cross_entropy_with_logits(rows[..., 4], positive.to(rows.dtype), reduction="none")
         wanted = self.coder.encode(assign(targets, matches)[0], take_rows(anchors, indices))
         divisor = normalizer(counted.sum())

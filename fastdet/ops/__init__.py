@@ -17,6 +17,8 @@ from fastdet.ops.nms import soft_nms as soft_nms
 from fastdet.ops.reference.dilated_chain import ChainLayer as ChainLayer
 from fastdet.ops.reference.dilated_chain import ChainNorm as ChainNorm
 from fastdet.ops.reference.epilogue import FrozenNorm as FrozenNorm
+from fastdet.ops.reference.matching import BACKGROUND as BACKGROUND
+from fastdet.ops.reference.matching import IGNORED as IGNORED
 from fastdet.ops.roi_align import RoIAlign as RoIAlign
 from fastdet.ops.roi_align import multiscale_roi_align as multiscale_roi_align
 from fastdet.ops.roi_align import roi_align as roi_align

@@ -1,8 +1,7 @@
 """Non-maximum suppression: hard and soft, of one list of boxes or of a whole batch."""
 
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +11,10 @@ from fastdet.ops._library import define, has_kernels, library
 from fastdet.ops.reference.boxes import box_precision
 from fastdet.ops.reference.nms import SoftMethod, SuppressionMethod, result_type
 
-Array = TypeVar("Array", Tensor, np.ndarray)
+if TYPE_CHECKING:
+    import numpy as np
+
+Array = TypeVar("Array", Tensor, "np.ndarray")
 
 METHODS = ("hard", "linear", "gaussian", "naive")
 
@@ -83,7 +85,7 @@ def soft_nms(
         dets, keep = reference.soft_nms(
             corners, values, iou_threshold, sigma, min_score, method, offset, idxs=classes, max_output=max_output
         )
-    return (dets.numpy(), keep.numpy()) if isinstance(boxes, np.ndarray) else (dets, keep)
+    return (dets, keep) if isinstance(boxes, Tensor) else (dets.numpy(), keep.numpy())
 
 
 def multiclass_nms(
@@ -124,8 +126,8 @@ def multiclass_nms(
     return best_boxes.to(corners.dtype), best_scores.to(result_type(scores)), labels, counts
 
 
-def _tensor(values: Tensor | np.ndarray) -> Tensor:
-    return torch.from_numpy(values.copy()) if isinstance(values, np.ndarray) else values
+def _tensor(values: "Tensor | np.ndarray") -> Tensor:
+    return values if isinstance(values, Tensor) else torch.from_numpy(values.copy())
 
 
 def _labels(idxs: Tensor) -> Tensor:

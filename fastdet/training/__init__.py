@@ -1,8 +1,9 @@
-"""Recipes, the training loop and checkpoints."""
+"""The training loop, its settings, and what a loop of your own needs."""
 
-from fastdet.training.checkpoint import save_model
+from fastdet.models.checkpoint import save_model
+from fastdet.training.collate import Collate
 from fastdet.training.reporter import Reporter
 from fastdet.training.run import train
 from fastdet.training.settings import Settings
 
-__all__ = ["Reporter", "Settings", "save_model", "train"]
+__all__ = ["Collate", "Reporter", "Settings", "save_model", "train"]

@@ -5,17 +5,18 @@ import signal
 from collections.abc import Generator
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from fastdet.data import Augmentation, Dataset, Fog
+from fastdet.data import Augmentation, AugmentationName, Dataset, Fog
+from fastdet.data.augment import Transform
 from fastdet.errors import FastdetError
 from fastdet.models import DetectorConfig, Targets
-from fastdet.models.predict import resize
 from fastdet.training import distributed
+from fastdet.training.collate import Sample, padded, resized
 from fastdet.training.seeds import Draw, seed_for
 from fastdet.training.settings import Settings
 
@@ -47,12 +48,18 @@ class Batch(NamedTuple):
 class Batches(torch.utils.data.Dataset[list[Batch] | Exception]):
     """Item `step` is this process's share of that step, in `settings.accumulate` parts."""
 
-    def __init__(self, dataset: Dataset, config: DetectorConfig, settings: Settings) -> None:
+    def __init__(
+        self, dataset: Dataset, config: DetectorConfig, settings: Settings, transform: Transform | None = None
+    ) -> None:
         dataset = replace(dataset, pixel_range=config.pixel_range)
         self.dataset = dataset.with_effect(Fog(probability=settings.fog)) if settings.fog else dataset
         self.settings = settings
         self.config = config
-        self.augment = Augmentation(settings.augmentation)
+        if (settings.augmentation == "custom") != (transform is not None):
+            raise FastdetError(
+                "a custom augmentation is a transform, passed to train() at the start and on each resume"
+            )
+        self.augment = Augmentation(transform or cast(AugmentationName, settings.augmentation))
         self.max_boxes = max(len(record.labels) for record in dataset.records)  # one shape for the whole run
         self.part_size = settings.images_per_pass(distributed.processes())
         self.offset = distributed.rank() * settings.accumulate * self.part_size
@@ -95,26 +102,13 @@ class Batches(torch.utils.data.Dataset[list[Batch] | Exception]):
                 worker.kill()
 
     def _batch(self, views: list[View]) -> Batch:
-        samples = [self._sample(view) for view in views]
-        sizes = torch.tensor([image.shape[1:] for image, _, _ in samples])
-        pixels = torch.zeros(len(views), *self.config.padded_size(*sizes.amax(0).tolist()), 3, dtype=torch.uint8)
-        counts = torch.tensor([len(labels) for _, _, labels in samples])
-        shape = len(views), self.max_boxes
-        targets = Targets(torch.zeros(*shape, 4), torch.zeros(shape, dtype=torch.int64), counts)
-        for row, (image, boxes, labels) in enumerate(samples):
-            pixels[row, : image.shape[1], : image.shape[2]] = image.permute(1, 2, 0)
-            targets.boxes[row, : len(labels)] = boxes
-            targets.labels[row, : len(labels)] = labels
-        return Batch(pixels, sizes, targets, views)
+        return Batch(*padded(self.config, [self._sample(view) for view in views], self.max_boxes), views)
 
-    def _sample(self, view: View) -> tuple[Tensor, Tensor, Tensor]:
-        torch.default_generator.manual_seed(seed_for(self.settings.seed, Draw.AUGMENTATION, *view))
-        image, target = self.dataset[view.image]
+    def _sample(self, view: View) -> Sample:
+        torch.default_generator.manual_seed(seed := seed_for(self.settings.seed, Draw.AUGMENTATION, *view))
+        image, target = self.dataset.sample(view.image, seed)
         single = ~target["iscrowd"]  # a crowd's box is no object's
-        image, target = self.augment(image, {name: column[single] for name, column in target.items()})
-        height, width = self.config.input_size(image.shape[1], image.shape[2])
-        scale = torch.tensor([width / image.shape[2], height / image.shape[1]] * 2)
-        return resize(image, (height, width)), target["boxes"] * scale, target["labels"]
+        return resized(self.config, *self.augment(image, {name: column[single] for name, column in target.items()}))
 
 
 @lru_cache(maxsize=2)

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from fastdet.data import Dataset
 from fastdet.errors import FastdetError
+from fastdet.models.checkpoint import save_model
 from fastdet.training import distributed
 from fastdet.training.batches import Batch, Batches
-from fastdet.training.checkpoint import save_model
 from fastdet.training.folder import RunFolder
 from fastdet.training.images import Seen
 from fastdet.training.reporter import Reporter

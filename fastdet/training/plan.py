@@ -4,26 +4,26 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from annotated_types import Interval
 
 from fastdet import models
 from fastdet.data import Dataset
 from fastdet.errors import FastdetError
-from fastdet.models import Detector, DetectorConfig
-from fastdet.training import distributed, recipes
-from fastdet.training.checkpoint import saved_options
-from fastdet.training.fields import convert_all, field_types
+from fastdet.evaluation.coco import COCO_CAP, detection_cap
+from fastdet.fields import convert_all, field_types
+from fastdet.models import Detector, DetectorConfig, Survey
+from fastdet.models.checkpoint import saved_options
+from fastdet.models.registry import entry_of
+from fastdet.training import distributed
 from fastdet.training.seeds import Draw, seed_for
 from fastdet.training.settings import FREE_ON_RESUME, Settings
+from fastdet.training.survey import survey_of
 
-# Options that say how to train or suppress. Weights do not depend on them, so fine-tuning does not inherit them.
-_PROCEDURE = frozenset(
-    {"frozen_stages", "frozen_bn", "box_loss", "ciou_weight", "nms", "border_anchors"}
-    | {"rpn_samples", "roi_samples", "train_proposals", "test_proposals", "level_proposals", "pixel_range"}
-)
-_NOTHING_FROZEN = {"frozen_stages": 0, "frozen_bn": False}
+_EPOCHS_PER_VIEW = 3  # in a quick run, which makes a view worth caching
+_Epochs = Annotated[float, Interval(gt=0, le=1e9)]
 
 
 @dataclass(frozen=True)
@@ -62,53 +62,68 @@ class Plan:
 
 
 def make_plan(
-    name: str,
+    model: str | Detector,
     recipe: str,
     dataset: Dataset,
     overrides: Mapping[str, Any],
     weights: Detector | None,
     device: torch.device,
 ) -> Plan:
+    """For a name, the recipe sets the model's options too. A detector that is already built keeps its own."""
     if recipe not in ("quick", "paper"):
         raise FastdetError(f"the recipe must be quick or paper, not {recipe!r}")
+    name = model.name if isinstance(model, Detector) else model
+    recipes = entry_of(name).recipes
     changes, options = split_overrides(name, overrides)
-    config = models.configure(name, num_classes=len(dataset.class_names))
-    if weights:
-        inherited = {key: value for key, value in vars(weights.config).items() if key not in _PROCEDURE}
-        config = config.updated({**inherited, "num_classes": config.num_classes})
-    pretrained = weights is not None or changes.get("pretrained", True)
-    if recipe == "paper":
-        settings = recipes.paper_settings(name, len(dataset))
+    survey = survey_of(dataset) if recipe == "quick" else None
+    if isinstance(model, Detector):
+        if odd := [key for key, value in options.items() if value != getattr(model.config, key)]:
+            raise FastdetError(f"{odd[0]} is an option of the model: give it to create() or with_options()")
+        config = model.config
     else:
-        config = config.updated(recipes.quick_options(config))
-        config = config.updated(recipes.fit_detections(config, dataset))
-        if not weights or weights.class_names != dataset.class_names:  # heads that are kept keep their priors
-            config = _fitted(name, config, dataset, options)
-        settings = recipes.quick_settings(config.updated(options), dataset)
-    if not pretrained:
-        config = config.updated({key: value for key, value in _NOTHING_FROZEN.items() if key in vars(config)})
-    settings = _overridden(replace(settings, workers=_default_workers(device)), changes, len(dataset), recipe)
-    if recipe == "quick" and "views" not in changes:
-        settings = replace(settings, views=recipes.quick_views(settings, len(dataset)))
-    return Plan(name, recipe, config.updated(options), settings)
+        config = _configured(name, dataset, survey, options, weights)
+        if weights is None and not changes.get("pretrained", True):
+            config = config.updated(recipes.from_scratch)
+        config = config.updated(options)
+    chosen = recipes.quick_settings(config, survey) if survey else recipes.paper_settings(config, len(dataset))
+    settings = _overridden(Settings(**{"workers": _default_workers(device), **chosen}), changes, len(dataset), recipe)
+    if survey and "views" not in changes:
+        views = max(2, settings.steps * settings.batch_size // (len(dataset) * _EPOCHS_PER_VIEW))
+        settings = replace(settings, views=views)
+    return Plan(name, recipe, config, settings)
 
 
 def split_overrides(name: str, overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The typed overrides of settings (and `epochs`), and those of the model's options."""
     option_types = field_types(type(models.configure(name)))
-    values = convert_all(overrides, {**field_types(Settings), "epochs": float, **option_types})
+    values = convert_all(overrides, {**field_types(Settings), "epochs": _Epochs, **option_types})
     if "num_classes" in values:
         raise FastdetError("num_classes comes from the data set; choose its classes with --classes")
     options = {key: value for key, value in values.items() if key in option_types}
     return {key: value for key, value in values.items() if key not in options}, options
 
 
-def _fitted(name: str, config: DetectorConfig, dataset: Dataset, options: Mapping[str, Any]) -> DetectorConfig:
-    size = recipes.fit_image_size(config, dataset)
-    if size and "short_side" in options:
-        size["long_side"] = options["short_side"] * 5 // 3
-    config = config.updated({**size, **options})
-    return config.updated(recipes.fit_priors(name, config, dataset))
+def _configured(
+    name: str, dataset: Dataset, survey: Survey | None, options: dict[str, Any], weights: Detector | None
+) -> DetectorConfig:
+    """The published model, or that of `weights`, for the set's classes; with a `survey`, fitted to it."""
+    recipes = entry_of(name).recipes
+    inherited = (
+        {key: value for key, value in vars(weights.config).items() if key not in recipes.procedure} if weights else {}
+    )
+    config = models.configure(name, **{**inherited, "num_classes": len(dataset.class_names)})
+    if survey is None:
+        return config
+    config = config.updated(recipes.quick_options)
+    if (cap := detection_cap(max(len(record.labels) for record in dataset.records))) > COCO_CAP:
+        config = config.updated({key: max(cap * share, vars(config)[key]) for key, share in recipes.box_limits.items()})
+    if weights and weights.class_names == dataset.class_names:  # heads that are kept keep their priors
+        return config
+    config = config.updated({**recipes.fit_image_size(survey, options), **options})
+    with torch.device("meta"):
+        model = models.create(name, **vars(config))
+    resized = torch.tensor([model.input_size(*size) for size in survey.image_sizes.tolist()])
+    return config.updated(model.fit_priors((survey.box_sizes * resized / survey.image_sizes).flip(1), survey.labels))
 
 
 def _overridden(settings: Settings, changes: Mapping[str, Any], images: int, recipe: str) -> Settings:
@@ -132,8 +147,6 @@ def _with_steps(changes: Mapping[str, Any], batch_size: int, images: int) -> dic
     if "epochs" in changes:
         if "steps" in changes:
             raise FastdetError("give either steps or epochs")
-        if not 0 < changes["epochs"] <= 1e9:
-            raise FastdetError(f"epochs must be above 0 and at most 1e9, not {changes['epochs']}")
         changes["steps"] = math.ceil(changes.pop("epochs") * images / batch_size)
     return changes
 

@@ -1,6 +1,6 @@
 """Starts or resumes a run."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 
-from fastdet.data import Dataset, check_dataset
+from fastdet.data import Dataset, as_dataset, check_dataset
+from fastdet.data.adapting import names_of
+from fastdet.data.augment import Transform
 from fastdet.devices import changed
 from fastdet.errors import FastdetError
 from fastdet.files import write_json
 from fastdet.models import Detector
+from fastdet.models.checkpoint import load_model, load_state, require_loadable, saved_step
 from fastdet.training import distributed
 from fastdet.training.batches import Batches
-from fastdet.training.checkpoint import load_model, load_state, saved_step
 from fastdet.training.folder import RUN_FORMAT, RunFolder
 from fastdet.training.images import Seen, as_listed, fingerprint, list_of
 from fastdet.training.interruption import deferred_interrupts
@@ -26,13 +28,15 @@ from fastdet.training.trainer import Trainer, choose_precision
 
 
 def train(
-    model: str,
-    train_set: Dataset,
-    val_set: Dataset,
+    model: str | Detector,
+    train_set: Dataset | torch.utils.data.Dataset[Any],
+    val_set: Dataset | torch.utils.data.Dataset[Any],
     out: str | Path,
     *,
     recipe: str | None = None,
     overrides: Mapping[str, Any] | None = None,
+    class_names: Sequence[str] | None = None,
+    augmentation: Transform | None = None,
     weights: Detector | None = None,
     resume: bool = False,
     device: str | None = None,
@@ -40,19 +44,42 @@ def train(
     origin: Mapping[str, Any] | None = None,
     inherited: Iterable[str] = (),
 ) -> Detector:
-    """Trains the model of that name into the folder `out`, and returns it as the last step left it, in eval mode.
+    """Trains a model into a run's folder, and returns it as the last step left it, in eval mode.
 
     Args:
-        recipe: By default `quick`, or on `resume` the run's own.
-        overrides: Values for any of `Settings`, for `epochs`, or for the model's options.
-        weights: A detector to fine-tune. For other classes, only its class predictions start afresh.
+        model: A registered name, whose options the recipe fits to the data. Or a `Detector`, which trains in place,
+            from its own weights and with its own options.
+        train_set: Any map-style data set of `(image, {"boxes": [N, 4], "labels": [N]})`; see `fastdet.data.as_dataset`.
+        val_set: The same, with the same classes.
+        out: The run's folder.
+        recipe: `quick` or `paper`. By default `quick`, or on `resume` the run's own.
+        overrides: Values for any of `Settings`, for `epochs`, or for a named model's options.
+        class_names: One for each label, from 0. By default the training set's, or else those of `model` or `weights`.
+        augmentation: In place of the recipe's: a `torchvision.transforms.v2` transform, or any such callable.
+        weights: A detector to fine-tune as the named model. For other classes, only its class predictions start afresh.
         resume: Continues the run in `out`, or starts it if there is none yet.
+        device: By default the GPU, if there is one.
+        reporter: Is told of progress.
         origin: JSON facts for the run's record, such as where the data came from.
         inherited: The digests of the images that `weights` were trained on, which count as this run's too.
     """
-    folder, overrides = RunFolder(out), overrides or {}
-    if weights and weights.name != model:
-        raise FastdetError(f"the weights are those of {weights.name}, so they cannot start {model}")
+    folder, overrides = RunFolder(out), dict(overrides or {})
+    if callable(overrides.get("augmentation")):
+        augmentation = overrides["augmentation"]
+    if augmentation is not None:
+        overrides["augmentation"] = "custom"
+    given, name = (model, model.name) if isinstance(model, Detector) else (None, _checked_name(model))
+    if weights and (given or weights.name != name):
+        raise FastdetError(
+            f"the weights are those of {weights.name}, so they can start only a model given by that name"
+        )
+    if class_names is None and not names_of(train_set) and (known := given or weights):
+        class_names = known.class_names
+    train_set = as_dataset(train_set, class_names)
+    val_set = as_dataset(val_set, None if names_of(val_set) else train_set.class_names)
+    if given:
+        _adopt_classes(given, train_set.class_names)
+        require_loadable(given)
     if all(record.target(record.size)["iscrowd"].all() for record in train_set.records):
         raise FastdetError("the training set has no objects to learn from")
     if val_set.class_names != train_set.class_names:
@@ -66,15 +93,18 @@ def train(
             reporter.note(f"{folder.path} holds no checkpoint yet, so the run starts at its first step.")
         facts = {"data": fingerprint(train_set, val_set), "fine_tuned": weights is not None}
         if record:
-            plan = _recorded_plan(folder, record, model, recipe, facts).resumed(overrides, len(train_set))
+            plan = _recorded_plan(folder, record, name, recipe, facts).resumed(overrides, len(train_set))
+            if given and given.config != plan.config:
+                raise FastdetError(f"the run's model has other options than this one: see {folder.record}")
         else:
             plan = make_plan(model, recipe or "quick", train_set, overrides, weights, own_device)
         facts["machine"] = _machine(plan, own_device)
         if record and record.get("machine") != facts["machine"]:
             reporter.note(f"The run began on {record.get('machine')}, so here its weights will round differently.")
-        batches, val_images = Batches(train_set, plan.config, plan.settings), _validation_images(val_set, plan)
+        batches = Batches(train_set, plan.config, plan.settings, augmentation)
+        val_images = _validation_images(val_set, plan)
         distributed.on_first(lambda: _check_data(train_set, val_set, reporter))  # last of the checks, as it is slowest
-        trainer, step = _start(plan, folder, train_set.class_names, weights, own_device)
+        trainer, step = _start(plan, folder, train_set.class_names, weights, given, own_device)
         seen = distributed.on_first(lambda: _list_images(folder, not record, train_set, val_set, inherited))
         if shared := len(seen.trained & seen.validated):
             reporter.note(f"{shared:,} of the validation images are trained on as well, which flatters their scores.")
@@ -94,6 +124,22 @@ def train(
             except torch.OutOfMemoryError:
                 raise FastdetError("the device ran out of memory; start again with a larger --accumulate") from None
     return trainer.model.eval()
+
+
+def _checked_name(model: object) -> str:
+    if not isinstance(model, str):
+        raise FastdetError(f"model must be a name or a fastdet.models.Detector, got a {type(model).__name__}")
+    return model
+
+
+def _adopt_classes(model: Detector, names: list[str]) -> None:
+    """A model whose classes are only numbered takes the data's names."""
+    if model.class_names not in (names, [str(label) for label in range(len(names))]):
+        raise FastdetError(
+            f"the model has the classes {model.class_names}, and the data {names}: pass "
+            "model.with_options(class_names=...) to train it on those"
+        )
+    model.class_names = names
 
 
 def _open(folder: RunFolder, resume: bool, held: ExitStack) -> dict[str, Any] | None:
@@ -149,13 +195,20 @@ def _recorded_plan(
 
 
 def _start(
-    plan: Plan, folder: RunFolder, class_names: list[str], weights: Detector | None, device: torch.device
+    plan: Plan,
+    folder: RunFolder,
+    class_names: list[str],
+    weights: Detector | None,
+    given: Detector | None,
+    device: torch.device,
 ) -> tuple[Trainer, int]:
     """The trainer as it was at the last checkpoint, or else new, and the number of steps that it has done."""
     if len(set(distributed.gather(folder.last.exists()))) > 1:
         raise FastdetError(f"to resume on several machines, each needs the run's folder {folder.path}")
     step = saved_step(folder.last) if folder.last.exists() else 0
-    model = load_model(folder.last) if step else plan.build(class_names, weights)
+    model = given or (load_model(folder.last) if step else plan.build(class_names, weights))
+    if given and step:
+        given.load_state_dict(load_model(folder.last).state_dict())
     trainer = Trainer(model.to(device), plan.settings)
     if 0 < step < plan.settings.steps:
         load_state(folder.last, trainer.state())

@@ -2,71 +2,54 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from annotated_types import Interval
 
 from fastdet.data import AugmentationName
 from fastdet.errors import FastdetError
+from fastdet.fields import Fraction, check_fields
 
 # These change how fast a run goes but not its weights, so a resumed run may differ in them.
 FREE_ON_RESUME = frozenset({"workers", "save_seconds", "cache_gb"})
 
-_RANGES: dict[str, tuple[float, float]] = {
-    "steps": (1, 1e9),
-    "batch_size": (1, 65536),
-    "accumulate": (1, 65536),
-    "lr": (0, 1e30),
-    "backbone_lr_factor": (0, 1e3),
-    "momentum": (0, 0.9999),
-    "weight_decay": (0, 1e3),
-    "clip_norm": (0, 1e30),
-    "warmup_steps": (0, 1e9),
-    "warmup_lr_factor": (0, 1e3),
-    "views": (0, 1e9),
-    "fog": (0, 1),
-    "seed": (0, 2**63 - 1),
-    "validations": (0, 1e9),
-    "val_images": (0, 1e9),
-    "workers": (0, 256),
-    "save_seconds": (0, math.inf),
-    "cache_gb": (0, math.inf),
-}
+_Steps = Annotated[int, Interval(ge=0, le=10**9)]
+_Images = Annotated[int, Interval(ge=1, le=65536)]
+_Factor = Annotated[float, Interval(ge=0, le=1000)]
+_Amount = Annotated[float, Interval(ge=0, le=1e30)]
 
 
 @dataclass(frozen=True)
 class Settings:
     """One run's settings. `fastdet train --set NAME=VALUE` overrides any of them."""
 
-    steps: int
-    batch_size: int  # images per optimiser step, over all processes and accumulated parts
-    lr: float
-    accumulate: int = 1
+    steps: Annotated[int, Interval(ge=1, le=10**9)]
+    batch_size: _Images  # images per optimiser step, over all processes and accumulated parts
+    lr: Annotated[float, Interval(gt=0, le=1e30)]
+    accumulate: _Images = 1
     optimizer: Literal["sgd", "adamw"] = "sgd"
-    backbone_lr_factor: float = 1.0
-    momentum: float = 0.9
-    weight_decay: float = 5e-4
-    clip_norm: float = 0.0  # 0: no clipping
+    backbone_lr_factor: _Factor = 1.0
+    momentum: Annotated[float, Interval(ge=0, le=0.9999)] = 0.9
+    weight_decay: _Factor = 5e-4
+    clip_norm: _Amount = 0.0  # 0: no clipping
     schedule: Literal["steps", "cosine"] = "steps"
-    warmup_steps: int = 0
-    warmup_lr_factor: float = 1.0  # the warm-up ends at this multiple of lr
+    warmup_steps: _Steps = 0
+    warmup_lr_factor: _Factor = 1.0  # the warm-up ends at this multiple of lr
     drop_steps: tuple[int, ...] = ()  # where the "steps" schedule divides by 10
     pretrained: bool = True
-    augmentation: AugmentationName = "flip"
-    views: int = 0  # augmented versions of each image, repeated in turn; 0: a new one every epoch
-    fog: float = 0.0  # share of the training images that get synthetic fog
+    augmentation: Literal[AugmentationName, "custom"] = "flip"  # "custom": a transform that was passed to `train`
+    views: _Steps = 0  # augmented versions of each image, repeated in turn; 0: a new one every epoch
+    fog: Fraction = 0.0  # share of the training images that get synthetic fog
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    seed: int = 0
-    validations: int = 10  # evenly spaced, the last at the end
-    val_images: int = 0  # validate on at most so many; 0: all
-    workers: int = 1
-    save_seconds: float = 300.0
-    cache_gb: float = 3.0
+    seed: Annotated[int, Interval(ge=0, le=2**63 - 1)] = 0
+    validations: _Steps = 10  # evenly spaced, the last at the end
+    val_images: _Steps = 0  # validate on at most so many; 0: all
+    workers: Annotated[int, Interval(ge=0, le=256)] = 1
+    save_seconds: _Amount = 300.0
+    cache_gb: _Amount = 3.0
 
     def __post_init__(self) -> None:
-        for name, (low, high) in _RANGES.items():
-            if not low <= getattr(self, name) <= high:
-                raise FastdetError(f"{name} must be between {low:g} and {high:g}, not {getattr(self, name)}")
-        if self.lr == 0:
-            raise FastdetError("lr must be above 0")
+        check_fields(self)
 
     def lr_at(self, step: int) -> float:
         """The learning rate of the step that follows `step` finished ones."""

@@ -40,11 +40,10 @@ class Trainer:
         self.strikes = torch.zeros((), device=model.device)  # recent diverged steps
         norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d) and layer.training]
         self.statistics = [buffer for norm in norms for buffer in norm.buffers()]
-        self._own_loss = _Loss(model, settings)
-        self._loss: Any = self._own_loss
+        cached = settings.views > 0 and model.backbone.frozen_stages > 0 and model.device.type == "cpu"
+        self._inputs = FrozenCache(model, settings.cache_gb) if cached else Batch.images
         self._rehearse = distributed.processes() > 1
-        if distributed.processes() > 1:
-            self._loss = DistributedDataParallel(self._loss)
+        self._shared: Any = DistributedDataParallel(model) if distributed.processes() > 1 else model
 
     def step(self, step: int, parts: list[Batch]) -> dict[str, Tensor]:
         """Trains on one batch and returns its losses. If anything is not finite, the model stays as it was."""
@@ -71,8 +70,7 @@ class Trainer:
         """The loss that the weights have as they are. Nothing changes."""
         before = [buffer.clone() for buffer in self.statistics]
         torch.manual_seed(seed_for(self.settings.seed, Draw.SAMPLING, step))
-        with torch.autocast(self.model.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            total = torch.stack(list(self._own_loss(part).values())).sum()
+        total = torch.stack(list(self._losses(self.model, part).values())).sum()
         for buffer, old in zip(self.statistics, before, strict=True):
             buffer.copy_(old)
         return float(distributed.average(total))
@@ -91,24 +89,14 @@ class Trainer:
 
     def _backward(self, step: int, part: Batch, last: bool) -> dict[str, Tensor]:
         torch.manual_seed(seed_for(self.settings.seed, Draw.SAMPLING, step))
-        with nullcontext() if last or distributed.processes() == 1 else self._loss.no_sync():
-            with torch.autocast(self.model.device.type, self.dtype, enabled=self.dtype != torch.float32):
-                losses = self._loss(part)
+        with nullcontext() if last or distributed.processes() == 1 else self._shared.no_sync():
+            losses = self._losses(self._shared, part)
             (sum(losses.values()) * self.optimizer.loss_scale / self.settings.accumulate).backward()
         return losses
 
-
-class _Loss(nn.Module):
-    """Makes the loss a `forward`, which is all that DistributedDataParallel can wrap."""
-
-    def __init__(self, model: Detector, settings: Settings) -> None:
-        super().__init__()
-        self.model = model
-        cached = settings.views > 0 and model.config.frozen_stages > 0 and model.device.type == "cpu"
-        self.inputs = FrozenCache(model, settings.cache_gb) if cached else Batch.images
-
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
-        return self.model.loss(self.inputs(batch), batch.targets, batch.image_sizes, normalizer=_shared_divisor)
+    def _losses(self, model: nn.Module, part: Batch) -> dict[str, Tensor]:
+        with torch.autocast(self.model.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            return model(self._inputs(part), part.image_sizes, part.targets, normalizer=_shared_divisor)
 
 
 def _shared_divisor(count: Tensor) -> Tensor:

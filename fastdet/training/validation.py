@@ -1,6 +1,6 @@
 """Running a detector over a data set, and scoring it during a run."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -8,35 +8,11 @@ from torch import Tensor
 
 from fastdet.data import Dataset
 from fastdet.evaluation import evaluate
+from fastdet.inference.batching import predict_each
 from fastdet.models import Detector
 from fastdet.training import distributed
 
 Found = dict[str, Tensor]
-
-_IMAGES_HELD, _PIXELS_HELD = 8, 8_000_000
-
-
-def predict_each(
-    predict: Callable[[list[Tensor]], list[Found]],
-    images: Iterable[Tensor],
-    prepare: Callable[[list[Tensor]], list[Tensor]] | None = None,
-) -> Iterator[tuple[Tensor, Found]]:
-    """Each image, as `prepare` leaves it, with its detections. Only a few, or one large one, are in memory."""
-    for chunk in _chunks(images):
-        chunk = prepare(chunk) if prepare else chunk
-        for image, found in zip(chunk, predict(chunk), strict=True):
-            yield image, {name: column.cpu() for name, column in found.items()}
-
-
-def _chunks(images: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    chunk: list[Tensor] = []
-    for image in images:
-        chunk.append(image)
-        if len(chunk) == _IMAGES_HELD or sum(held[0].numel() for held in chunk) >= _PIXELS_HELD:
-            yield chunk
-            chunk = []
-    if chunk:
-        yield chunk
 
 
 def no_detections(images: int) -> list[Found]:

@@ -14,9 +14,7 @@ class Result(NamedTuple):
 
 @pytest.fixture(scope="module")
 def toy_model():
-    with pytest.MonkeyPatch.context() as patch:
-        toy.register(patch.setattr)
-        yield
+    toy.register()
 
 
 @pytest.fixture

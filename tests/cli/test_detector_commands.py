@@ -13,9 +13,9 @@ from fastdet.cli.train_report import TrainingReport
 from fastdet.data import list_images, read_image
 from fastdet.drawing import draw_detections
 from fastdet.errors import FastdetError
+from fastdet.inference.batching import predict_each
 from fastdet.interop.coco import COCO_CLASSES
 from fastdet.loading import category_ids
-from fastdet.training.validation import predict_each
 from tests.training import toy
 
 pytestmark = pytest.mark.usefixtures("toy_model")

@@ -10,8 +10,8 @@ import safetensors.torch
 from PIL import Image
 
 from fastdet.data import DataOptions, open_training_sets
+from fastdet.models.checkpoint import read_header, saved_step
 from fastdet.training import validation
-from fastdet.training.checkpoint import read_header, saved_step
 from tests.data.samples import HEIGHT, WIDTH, voc_folder, write
 from tests.training import toy
 

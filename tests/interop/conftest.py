@@ -3,7 +3,7 @@ import torch
 
 from baselines.shipped import TorchvisionSsd
 from fastdet.data import read_image
-from fastdet.models.predict import resize
+from fastdet.inference.batching import resize
 from harness.inputs import generated_image
 
 

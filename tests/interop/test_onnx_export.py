@@ -5,8 +5,8 @@ import torch
 
 from fastdet import models
 from fastdet.errors import FastdetError
+from fastdet.inference.batching import make_batch
 from fastdet.interop import export_onnx
-from fastdet.models.predict import make_batch
 from harness.checks import Tolerance, check_same_detections, unpad
 from harness.weights import vary_norms
 from harness.workload import choose_images

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fastdet.models.cuda_graph import GraphCache
+from fastdet.inference.cuda_graph import GraphCache
 
 
 @pytest.fixture(params=["stand-in", "cuda"])

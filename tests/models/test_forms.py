@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from fastdet.models import forms, optimized
-from fastdet.models.forms import LAYOUTS, Form, in_form
+from fastdet.inference import forms, optimized
+from fastdet.inference.forms import LAYOUTS, Form, in_form
 from fastdet.ops import triton
 from tests.models import small
 from tests.models.gpu_form import gpu_form

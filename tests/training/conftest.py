@@ -6,8 +6,8 @@ from tests.training import toy
 
 
 @pytest.fixture(autouse=True)
-def _toy_model(monkeypatch):
-    toy.register(monkeypatch.setattr)
+def _toy_model():
+    toy.register()
 
 
 @pytest.fixture(scope="session")

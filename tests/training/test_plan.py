@@ -5,7 +5,8 @@ import torch
 
 from fastdet import models
 from fastdet.errors import FastdetError
-from fastdet.training import recipes
+from fastdet.models.registry import entry_of
+from fastdet.training import Settings
 from fastdet.training.plan import make_plan
 from tests.training import toy
 
@@ -29,7 +30,7 @@ def with_smaller_boxes(dataset, factor):
     ],
 )
 def test_the_paper_recipe_is_the_papers_schedule(name, steps, batch_size, rates):
-    settings = recipes.paper_settings(name, images=3200)
+    settings = Settings(**entry_of(name).recipes.paper_settings(models.configure(name), images=3200))
     assert (settings.steps, settings.batch_size) == (steps, batch_size)
     assert {step: settings.lr_at(step) for step in rates} == pytest.approx(rates)
 
@@ -54,16 +55,18 @@ def test_the_quick_recipe_fits_priors_to_small_boxes_unless_they_are_given():
 
 
 def test_a_quick_cascade_shrinks_images_only_as_far_as_the_boxes_allow():
-    dataset, config = toy.sets(16)[0], models.configure("hr-cascade-rcnn-w18")
+    dataset = toy.sets(16)[0]
     large = replace(dataset, records=[replace(record, stated_size=(1024, 1280)) for record in dataset.records])
-    sides = [recipes.fit_image_size(config, d)["short_side"] for d in (dataset, large, with_smaller_boxes(large, 4))]
+    sides = [
+        plan("cascade-rcnn-r50", dataset=d).config.short_side for d in (dataset, large, with_smaller_boxes(large, 4))
+    ]
     assert sides[0] == 256 < sides[1] < sides[2] == 512
 
 
 def test_a_quick_run_grows_with_the_set_but_is_bounded():
-    dataset, config = toy.sets(16)[0], models.configure("ssd300", num_classes=3)
+    dataset = toy.sets(16)[0]
     sets = (replace(dataset, records=dataset.records * copies) for copies in (1, 100, 1000))
-    tiny, middling, large = (recipes.quick_settings(config, grown).steps for grown in sets)
+    tiny, middling, large = (plan(toy.NAME, dataset=grown).settings.steps for grown in sets)
     assert tiny < middling == large <= 1000
 
 

@@ -9,8 +9,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import fastdet
 from fastdet import training
 from fastdet.errors import FastdetError
+from fastdet.models.checkpoint import saved_step
 from fastdet.training import folder, loop
-from fastdet.training.checkpoint import saved_step
 from tests.training import toy
 
 

@@ -3,8 +3,8 @@ from typing import Literal
 import pytest
 
 from fastdet.errors import FastdetError
+from fastdet.fields import convert_all, parse_assignments
 from fastdet.training import Settings
-from fastdet.training.fields import convert_all, parse_assignments
 
 
 def test_the_cosine_schedule_warms_up_and_then_falls_towards_zero():
@@ -46,10 +46,10 @@ def test_text_and_json_become_typed_values(given, kind, value):
     ("given", "kind", "wanted"),
     [
         ("2.5", int, "a whole number"),
-        ("inf", float, "a finite number"),
+        ("inf", float, "a number that is finite"),
         ("maybe", bool, "true or false"),
-        ("wide", Literal["sum", "concat"], "one of sum, concat"),
-        ("1,2", tuple[float, float, float], "3 values"),
+        ("wide", Literal["sum", "concat"], "one of 'sum', 'concat'"),
+        ("1,2", tuple[float, float, float], "a list of 3 values"),
     ],
 )
 def test_a_value_of_the_wrong_type_says_what_is_wanted(given, kind, wanted):

@@ -6,10 +6,10 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from fastdet import training
+from fastdet import models, training
 from fastdet.data import open_dataset
-from fastdet.models import Detector, catalog
-from fastdet.models.ssd import SSD, SSDConfig
+from fastdet.models import Detector
+from fastdet.models.ssd import SSD, SSDConfig, SSDRecipes
 from fastdet.nn.backbones import Backbone
 from fastdet.nn.constant import Constant
 from fastdet.nn.heads import MultiboxHead
@@ -51,16 +51,15 @@ class Toy(SSD):
     def pyramid(self, maps):
         return maps
 
-    def _fit(self, pixels):
+    def fit_pixels(self, pixels):
         return pixels
 
     def _priors_for(self, size):
         return self.priors.value
 
 
-def register(assign=setattr):
-    assign(catalog, "_MODELS", {**catalog._MODELS, NAME: (Toy, ToyConfig())})
-    assign(catalog, "NAMES", tuple(catalog._MODELS))
+def register():
+    models.register(NAME, Toy, ToyConfig(), SSDRecipes())
 
 
 def sets(train=6, val=3):

@@ -1,25 +1,21 @@
 """The forms that an optimized detector can take, and the trials by which a GPU picks one."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import Any, Literal, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastdet.devices import changed, preferred_layout, uses_tensor_cores
-from fastdet.models.cuda_graph import GraphCache
+from fastdet.inference.cuda_graph import GraphCache
+from fastdet.inference.protocol import Network
 from fastdet.nn import DilatedConvChain
 from fastdet.nn.folding import fold
 from fastdet.ops import ChainImplementation, triton
-
-if TYPE_CHECKING:
-    from fastdet.models.detector import Detector
 
 LAYOUTS = {"NCHW": torch.contiguous_format, "channels_last": torch.channels_last}
 _EXAMPLE_IMAGE = (480, 640)
@@ -48,14 +44,14 @@ class Trial:
         return f"{self.form}: {self.problem or f'{self.milliseconds:.3f} ms'}"
 
 
-def default_form(model: Detector, dtype: torch.dtype) -> Form:
+def default_form(model: Network, dtype: torch.dtype) -> Form:
     layout = model.layout or preferred_layout(model.device, dtype)
     return Form(next(name for name, value in LAYOUTS.items() if value == layout))
 
 
-def in_form(model: Detector, dtype: torch.dtype, form: Form) -> Detector:
+def in_form(model: Network, dtype: torch.dtype, form: Form) -> Network:
     """A folded copy of `model`."""
-    copied = copy.deepcopy(model).eval().requires_grad_(False)
+    copied: Any = cast(nn.Module, copy.deepcopy(model)).eval().requires_grad_(False)
     copied.layout = LAYOUTS[form.layout]
     for chain in _chains(copied):
         chain.implementation = form.chain or chain.implementation
@@ -63,7 +59,7 @@ def in_form(model: Detector, dtype: torch.dtype, form: Form) -> Detector:
     return copied
 
 
-def try_forms(model: Detector, dtype: torch.dtype) -> list[Trial]:
+def try_forms(model: Network, dtype: torch.dtype) -> list[Trial]:
     """Times each layout with each epilogue, and then the fastest of those with the chain's other kernel."""
     size = model.padded_size(*model.input_size(*_EXAMPLE_IMAGE))
     batch = torch.rand(1, 3, *size, device="cpu", generator=torch.Generator().manual_seed(0)).to(model.device)
@@ -83,7 +79,7 @@ def fastest(trials: list[Trial]) -> Form | None:
     return min(timed, key=timed.__getitem__, default=None)
 
 
-def _try(model: Detector, dtype: torch.dtype, form: Form, batch: Tensor, wanted: list[Tensor]) -> Trial:
+def _try(model: Network, dtype: torch.dtype, form: Form, batch: Tensor, wanted: list[Tensor]) -> Trial:
     try:
         candidate = in_form(model, dtype, form)
         pairs = zip(_levels(candidate, batch), wanted, strict=True)
@@ -95,19 +91,19 @@ def _try(model: Detector, dtype: torch.dtype, form: Form, batch: Tensor, wanted:
         return Trial(form, problem=str(failure).partition("\n")[0])
 
 
-def _tolerance(model: Detector, dtype: torch.dtype) -> float:
+def _tolerance(model: Network, dtype: torch.dtype) -> float:
     """Of a map's relative error. Hundreds of layers that round to half precision or TF32 stay well within it."""
     if torch.bfloat16 in (dtype, model.dtype):
         return 0.15
     return 0.02 if torch.float16 in (dtype, model.dtype) or uses_tensor_cores(model.device, dtype) else 1e-3
 
 
-def _levels(model: Detector, batch: Tensor) -> list[Tensor]:
+def _levels(model: Network, batch: Tensor) -> list[Tensor]:
     """What the heads read. Past them, rounding may pick other boxes, which would prove nothing."""
-    return [level.float() for level in model.pyramid(model.backbone([model.normalize(batch)]))]
+    return [level.float() for level in model.levels(batch)]
 
 
-def _milliseconds(model: Detector, batch: Tensor) -> float:
+def _milliseconds(model: Network, batch: Tensor) -> float:
     graphs = GraphCache(model, model.device)
     with torch.cuda.device(model.device):
         events = [torch.cuda.Event(enable_timing=True) for _ in range(_TIMED_CALLS + 1)]
@@ -118,12 +114,12 @@ def _milliseconds(model: Detector, batch: Tensor) -> float:
     return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events))
 
 
-def _chain_choices(model: Detector, dtype: torch.dtype) -> list[ChainImplementation | None]:
+def _chain_choices(model: Network, dtype: torch.dtype) -> list[ChainImplementation | None]:
     """The kernels that the model's chains may use, unless it has none or its owner has chosen."""
     if {chain.implementation for chain in _chains(model)} != {"auto"}:
         return [None]
     return ["native"] if triton.obstacle(model.device, dtype) else ["native", "triton"]
 
 
-def _chains(model: Detector) -> Iterator[DilatedConvChain]:
+def _chains(model: Network) -> Iterator[DilatedConvChain]:
     return (layer for layer in model.modules() if isinstance(layer, DilatedConvChain))

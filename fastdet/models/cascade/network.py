@@ -1,13 +1,16 @@
 """Cascade R-CNN (Cai and Vasconcelos, 2018), and its form with HRNet, CIoU and Soft-NMS (Zhang et al., 2023)."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import torch.nn.functional as F
+from annotated_types import Interval
 from torch import Tensor
 
 from fastdet.errors import FastdetError
-from fastdet.models.config import Bounds, Count, DetectorConfig, Fraction, Positive, Suppression, require_rising
+from fastdet.fields import Count, Fraction, Positive, Positives
+from fastdet.models.config import DetectorConfig, Suppression, require_rising
 from fastdet.models.detector import Detector
 from fastdet.nn.backbones import HRNet, ResNet
 from fastdet.nn.boxes import Candidates, Targets
@@ -16,27 +19,31 @@ from fastdet.nn.losses import Normalizer
 from fastdet.nn.necks import FPN, HRFPN
 from fastdet.nn.priors import Shapes, Sizes, anchor_shapes, fit_sizes
 from fastdet.nn.rpn import RegionProposalNetwork
+from fastdet.nn.timm_features import TimmFeatures, statistics_of
 
 STRIDES = (4, 8, 16, 32, 64)
+_FUSED = {"hrnet_w18": HRNet, "hrnet_w32": HRNet, "hrnet_w40": HRNet, "resnet50": ResNet}  # run on fastdet's own layers
 
 
 @dataclass(frozen=True, kw_only=True)
 class CascadeConfig(DetectorConfig):
     num_classes: Count = 80
-    backbone: Literal["hrnet_w18", "hrnet_w32", "hrnet_w40", "resnet50"] = "hrnet_w40"  # ResNet brings an FPN
-    frozen_stages: Annotated[int, Bounds(0, 4)] = 0
+    backbone: str = "hrnet_w40"  # or any timm model. All but the papers' three HRNets get an FPN
+    frozen_stages: Annotated[int, Interval(ge=0, le=4)] = 0
     frozen_bn: bool = True  # keeps the backbone's running statistics; its scales and shifts still train
     short_side: Count = 800
     long_side: Count = 1333
     neck_channels: Count = 256
     head_channels: Count = 1024
-    anchor_sizes: tuple[Positive, ...] = (32, 64, 128, 256, 512)
-    anchor_ratios: tuple[Positive, ...] = (0.5, 1, 2)  # height over width
+    anchor_sizes: Positives = (32, 64, 128, 256, 512)
+    anchor_ratios: Positives = (0.5, 1, 2)  # height over width
     border_anchors: bool = False  # whether anchors that cross the image's edge train
     rpn_samples: Count = 256
     train_proposals: Count = 2000
     test_proposals: Count = 1000
-    level_proposals: Annotated[int, Bounds(0, 1_000_000)] = 0  # in detection, from each level; 0: test_proposals
+    level_proposals: Annotated[int, Interval(ge=0, le=1_000_000)] = (
+        0  # in detection, from each level; 0: test_proposals
+    )
     proposal_iou: Fraction = 0.7  # of the proposals' NMS in detection
     roi_samples: Count = 512
     box_loss: Literal["ciou", "smooth_l1"] = "ciou"
@@ -51,6 +58,16 @@ class CascadeConfig(DetectorConfig):
         require_rising("anchor_sizes", self.anchor_sizes, len(STRIDES))
         if self.short_side > self.long_side:
             raise FastdetError(f"short_side ({self.short_side}) must not exceed long_side ({self.long_side})")
+
+    def updated(self, options: Mapping[str, Any]) -> "CascadeConfig":
+        """Another backbone brings the `mean` and `std` of its weights, unless they are given."""
+        config = super().updated(options)
+        if config.backbone == self.backbone or config.backbone in _FUSED:
+            return config
+        return DetectorConfig.updated(config, {**statistics_of(config.backbone), **options})
+
+    def largest_size(self) -> tuple[int, int]:
+        return self.padded_size(self.short_side, self.long_side)
 
     def input_size(self, height: int, width: int) -> tuple[int, int]:
         scale = min(self.short_side / min(height, width), self.long_side / max(height, width))
@@ -69,9 +86,9 @@ class CascadeRCNN(Detector):
 
     def __init__(self, name: str, config: CascadeConfig, pretrained_backbone: bool = False) -> None:
         super().__init__(name, config)
-        backbone, neck = (ResNet, FPN) if config.backbone == "resnet50" else (HRNet, HRFPN)
-        self.backbone = backbone(config.backbone, pretrained_backbone)
+        self.backbone = _FUSED.get(config.backbone, TimmFeatures)(config.backbone, pretrained_backbone)
         self.backbone.freeze(config.frozen_stages, config.frozen_bn)
+        neck = HRFPN if isinstance(self.backbone, HRNet) else FPN
         self.neck = neck(self.backbone.channels, config.neck_channels)
         self.rpn = RegionProposalNetwork(config.neck_channels, self._shapes(config.anchor_sizes), STRIDES)
         self.head = CascadeHead(config.neck_channels, config.head_channels, config.num_classes, STRIDES[:4])
@@ -85,20 +102,20 @@ class CascadeRCNN(Detector):
     def _shapes(self, sizes: Sizes) -> Shapes:
         return anchor_shapes(sizes, self.config.anchor_ratios)
 
-    def _fit(self, pixels: Tensor) -> Tensor:
+    def fit_pixels(self, pixels: Tensor) -> Tensor:
         height, width = self.padded_size(pixels.shape[2], pixels.shape[3])
         if pixels.shape[2:] == (height, width):
             return pixels
         return F.pad(pixels, (0, width - pixels.shape[3], 0, height - pixels.shape[2]))
 
-    def _candidates(self, levels: list[Tensor], size: tuple[int, int], image_sizes: Tensor) -> Candidates:
+    def candidates(self, levels: list[Tensor], size: tuple[int, int], image_sizes: Tensor) -> Candidates:
         config = self.config
         proposals, valid = self.rpn.propose(
             levels, image_sizes, config.test_proposals, config.level_proposals, config.proposal_iou
         )
         return self.head(levels, proposals, valid, image_sizes)
 
-    def _losses(
+    def losses(
         self, levels: list[Tensor], size: tuple[int, int], image_sizes: Tensor, targets: Targets, normalizer: Normalizer
     ) -> dict[str, Tensor]:
         config = self.config

@@ -28,10 +28,10 @@ def check_batch(batch: Tensor, image_sizes: Tensor | None, device: torch.device)
         _check_tensor("image_sizes", image_sizes, (batch.shape[0], 2), device)
 
 
-def checked_targets(targets: Targets, images: int, num_classes: int, device: torch.device) -> Targets:
+def checked_targets(targets: object, images: int, num_classes: int, device: torch.device) -> Targets:
     """`targets` with fp32 boxes and int64 labels. Values are asserted where they lie: on a GPU, asynchronously."""
     if not isinstance(targets, Targets):
-        raise FastdetError(f"targets must be a Targets, got {describe(targets)}. Targets.pad() makes one from dicts")
+        raise FastdetError(f"targets must be a Targets or a list of dicts, got {describe(targets)}")
     if not isinstance(targets.boxes, Tensor) or targets.boxes.ndim != 3:
         raise FastdetError(f"targets.boxes must be a tensor [B, G, 4], got {describe(targets.boxes)}")
     rows = targets.boxes.shape[1]
@@ -42,7 +42,8 @@ def checked_targets(targets: Targets, images: int, num_classes: int, device: tor
         raise FastdetError(f"targets.labels must hold integers, got {describe(targets.labels)}")
     labels, counts = targets.labels.long(), targets.counts.long()
     known = ((labels >= 0) & (labels < num_classes)) | ~is_filled(counts, rows)
-    torch._assert_async(known.all(), f"targets.labels must be from 0 to {num_classes - 1}: background has no label")
+    message = f"targets.labels must be from 0 to {num_classes - 1}: the background has no label"
+    torch._assert_async(known.all(), f"{message}, unlike in torchvision, which counts from 1")
     torch._assert_async(((counts >= 0) & (counts <= rows)).all(), "targets.counts exceeds the rows of targets.boxes")
     return Targets(targets.boxes.float(), labels, counts)
 

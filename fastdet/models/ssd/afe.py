@@ -6,8 +6,8 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from fastdet.models.config import Positive
-from fastdet.models.ssd import SSD, SSDConfig
+from fastdet.fields import Positives
+from fastdet.models.ssd.ssd import SSD, SSDConfig
 from fastdet.nn.dilated_chain import DilatedConvChain
 from fastdet.nn.enhancement import AdjacentFusion, ParallelDilatedConvs
 
@@ -16,7 +16,7 @@ _ENHANCED = 3
 
 @dataclass(frozen=True, kw_only=True)
 class AFESSDConfig(SSDConfig):
-    prior_sizes: tuple[Positive, ...] = (45, 90, 135, 162, 213, 264, 315)
+    prior_sizes: Positives = (45, 90, 135, 162, 213, 264, 315)
     fusion: bool = True
     mfem: Literal["dense", "parallel", "none"] = "dense"
 

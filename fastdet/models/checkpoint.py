@@ -1,20 +1,23 @@
 """Checkpoints: safetensors files that hold all that is needed to rebuild a detector."""
 
+import functools
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from importlib.metadata import packages_distributions
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
-from fastdet import models
 from fastdet.errors import FastdetError
+from fastdet.fields import check_fields, field_types
 from fastdet.files import write_atomically
-from fastdet.models import Detector
+from fastdet.models import registry
+from fastdet.models.detector import Detector
 
 FORMAT = 1
 
@@ -22,14 +25,79 @@ _HEADER_KEY = "fastdet"
 _STATE_PREFIX = "training/"
 
 
+@dataclass(frozen=True)
+class _Header:
+    """What every checkpoint says. A run adds more."""
+
+    format: Literal[1]
+    model: str
+    config: dict[str, Any]
+    class_names: list[str]
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+
 def save_model(model: Detector, path: str | Path, state: Mapping[str, Tensor] | None = None, **facts: Any) -> None:
-    """Writes `model` atomically, with a run's `state` and any JSON `facts`, such as `step` and `category_ids`."""
+    """Writes a checkpoint atomically. A model that `fastdet.load` could not rebuild is refused.
+
+    Args:
+        model: Of a registered name, with the layers that its options give it.
+        path: The file, which is replaced if it exists.
+        state: A run's tensors, such as the optimiser's, by name.
+        **facts: JSON values for the header, such as `step` and `category_ids`.
+    """
+    require_loadable(model)
     tensors = {**model.state_dict(), **{_STATE_PREFIX + name: tensor for name, tensor in (state or {}).items()}}
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     if name := _first_not_finite(tensors):
         raise FastdetError(f"{name} is no longer finite, so {path} was not written; train with a lower --lr")
-    header = {"format": FORMAT, "model": model.name, "config": asdict(model.config), "class_names": model.class_names}
+    header = asdict(_Header(1, model.name, asdict(model.config), model.class_names))
+    if not (module := type(model).__module__).startswith("fastdet."):
+        header |= {"module": module, "package": _package_of(module)}
     write_atomically(Path(path), safetensors.torch.save(tensors, {_HEADER_KEY: json.dumps({**facts, **header})}))
+
+
+def require_loadable(model: Detector) -> None:
+    """Raises unless the model's name and options build the same layers again."""
+    if not isinstance(model, Detector):
+        raise FastdetError(f"only a Detector can be saved, got a {type(model).__name__}. If that wraps one, pass it")
+    remedy = "Build such layers in a subclass, and pass it to fastdet.models.register: see docs/models/your-own.md"
+    if model.name not in registry.MODELS:
+        raise FastdetError(f"{model.name!r} could not be loaded again, as no model has that name. {remedy}")
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        rebuilt = registry.create(model.name, **vars(model.config))
+    if odd := _structure(model) ^ _structure(rebuilt):
+        part = min(name for name, _ in odd) or "class"
+        raise FastdetError(
+            f"this {model.name} could not be loaded again: its {part} is not what it is built with. {remedy}"
+        )
+
+
+def _structure(model: Detector) -> set[tuple[str, object]]:
+    def kind(layer: nn.Module) -> object:
+        is_norm = isinstance(layer, nn.SyncBatchNorm | nn.BatchNorm2d)  # the one stands in for the other
+        geometry = [getattr(layer, name, None) for name in ("stride", "padding", "dilation")]
+        return "batch norm" if is_norm else f"{type(layer).__qualname__} {geometry}"
+
+    layers = {(name, kind(layer)) for name, layer in model.named_modules()}
+    return layers | {(name, tensor.shape) for name, tensor in model.state_dict().items()}
+
+
+@functools.cache
+def _package_of(module: str) -> str | None:
+    return next(iter(packages_distributions().get(module.partition(".")[0], [])), None)
+
+
+def _unregistered(header: Mapping[str, Any]) -> str:
+    """Nothing that a file names is ever imported, so the user is told what to import."""
+    module, package, start = header.get("module"), header.get("package"), f"unknown model {header['model']!r}"
+    if not module:
+        return f"{start}. Upgrade fastdet, or register a model of that name"
+    if module == "__main__":
+        return f"{start}. The script that saved it defined it: register it again before loading"
+    install = f"install the package {package!r} and " if package else ""
+    return f"{start}. If you trust the file, {install}import {module!r} before loading it"
 
 
 def read_header(path: Path) -> dict[str, Any] | None:
@@ -51,8 +119,10 @@ def read_header(path: Path) -> dict[str, Any] | None:
 def load_model(path: Path) -> Detector:
     """The detector in a checkpoint of ours, on the CPU and in eval mode."""
     header = _own_header(path)
+    if header["model"] not in registry.MODELS:
+        raise FastdetError(f"{path} holds a model that fastdet cannot build: {_unregistered(header)}")
     try:
-        model = models.create(header["model"], class_names=header["class_names"], **saved_options(header["config"]))
+        model = registry.create(header["model"], class_names=header["class_names"], **saved_options(header["config"]))
     except (FastdetError, TypeError) as error:
         raise FastdetError(f"{path} holds a model that this version of fastdet cannot build: {error}") from None
     _fill(model.state_dict(), path, prefix="")
@@ -89,10 +159,10 @@ def _check_header(path: Path, header: Any) -> None:
         raise FastdetError(
             f"{path} has checkpoint format {version}, newer than the {FORMAT} known here: upgrade fastdet"
         )
-    kinds = {"model": str, "config": dict, "class_names": list}
-    whole = version == FORMAT and all(isinstance(header.get(name), kind) for name, kind in kinds.items())
-    if not whole or not all(isinstance(name, str) for name in header["class_names"]):
-        raise FastdetError(f"{path} is damaged: its header lacks a valid format, model, config or class_names")
+    try:
+        _Header(**{name: header.get(name) if isinstance(header, dict) else None for name in field_types(_Header)})
+    except FastdetError as error:
+        raise FastdetError(f"{path} is damaged: in its header, {error}") from None
 
 
 @torch.no_grad()

@@ -1,24 +1,20 @@
 """From images of any sizes to padded batches, and from padded detections back to each image."""
 
-from __future__ import annotations
-
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastdet.errors import FastdetError
-from fastdet.models.checks import check_images
+from fastdet.inference.checks import check_images
+from fastdet.inference.protocol import Network
 from fastdet.nn.boxes import Detections
 
-if TYPE_CHECKING:
-    from fastdet.models.detector import Detector
-
 _BATCH_PIXELS = 8 * 300 * 300
+_IMAGES_HELD, _PIXELS_HELD = 8, 8_000_000
 
 
 def resize(image: Tensor, size: tuple[int, int]) -> Tensor:
@@ -30,7 +26,7 @@ def resize(image: Tensor, size: tuple[int, int]) -> Tensor:
     return F.interpolate(image[None].float(), size, mode="bilinear", antialias=True)[0].round().byte()
 
 
-def make_batch(model: Detector, images: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def make_batch(model: Network, images: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """Resizes and pads uint8 images. Returns the batch and its `image_sizes`, on the model's device."""
     sizes = [model.input_size(*image.shape[1:]) for image in images]
     padded = model.padded_size(max(height for height, _ in sizes), max(width for _, width in sizes))
@@ -41,7 +37,7 @@ def make_batch(model: Detector, images: Sequence[Tensor]) -> tuple[Tensor, Tenso
 
 
 def predict_images(
-    model: Detector, detect: Callable[[Tensor, Tensor], Detections], images: Sequence[Tensor], batch_size: int | None
+    model: Network, detect: Callable[[Tensor, Tensor], Detections], images: Sequence[Tensor], batch_size: int | None
 ) -> list[dict[str, Tensor]]:
     images = images if isinstance(images, Tensor) else list(images)
     check_images(images)
@@ -56,7 +52,7 @@ def predict_images(
     return [results[index] for index in range(len(images))]
 
 
-def _batches(model: Detector, images: Sequence[Tensor], batch_size: int | None) -> Iterator[list[int]]:
+def _batches(model: Network, images: Sequence[Tensor], batch_size: int | None) -> Iterator[list[int]]:
     """Groups images of one padded size, since extra padding would make a result depend on the other images."""
     groups = defaultdict(list)
     for index, image in enumerate(images):
@@ -66,7 +62,7 @@ def _batches(model: Detector, images: Sequence[Tensor], batch_size: int | None) 
         yield from (indices[start : start + step] for start in range(0, len(indices), step))
 
 
-def _to_image(model: Detector, boxes: Tensor, image: Tensor) -> Tensor:
+def _to_image(model: Network, boxes: Tensor, image: Tensor) -> Tensor:
     height, width = image.shape[1:]
     input_height, input_width = model.input_size(height, width)
     # Dividing first maps the input's edge to exactly 1, so that no box ends a rounding error outside the image.
@@ -85,3 +81,26 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+def predict_each(
+    predict: Callable[[list[Tensor]], list[dict[str, Tensor]]],
+    images: Iterable[Tensor],
+    prepare: Callable[[list[Tensor]], list[Tensor]] | None = None,
+) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+    """Each image, as `prepare` leaves it, with its detections. Only a few, or one large one, are in memory."""
+    for chunk in _chunks(images):
+        chunk = prepare(chunk) if prepare else chunk
+        for image, found in zip(chunk, predict(chunk), strict=True):
+            yield image, {name: column.cpu() for name, column in found.items()}
+
+
+def _chunks(images: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    chunk: list[Tensor] = []
+    for image in images:
+        chunk.append(image)
+        if len(chunk) == _IMAGES_HELD or sum(held[0].numel() for held in chunk) >= _PIXELS_HELD:
+            yield chunk
+            chunk = []
+    if chunk:
+        yield chunk

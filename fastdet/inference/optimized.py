@@ -1,23 +1,19 @@
 """A detector prepared for inference: folded, in the form that suits its device, and on a GPU one CUDA graph."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from fastdet.errors import FastdetError
-from fastdet.models.checks import check_batch
-from fastdet.models.cuda_graph import GraphCache
-from fastdet.models.forms import default_form, fastest, in_form, try_forms
-from fastdet.models.predict import predict_images
+from fastdet.inference.batching import predict_images
+from fastdet.inference.checks import check_batch
+from fastdet.inference.cuda_graph import GraphCache
+from fastdet.inference.forms import default_form, fastest, in_form, try_forms
+from fastdet.inference.protocol import Network
 from fastdet.nn.boxes import Candidates, Detections
-
-if TYPE_CHECKING:
-    from fastdet.models.detector import Detector
 
 
 class OptimizedDetector:
@@ -29,7 +25,7 @@ class OptimizedDetector:
     `form` is what it runs, and `trials` what a GPU timed to choose that. Printing it shows both.
     """
 
-    def __init__(self, model: Detector, dtype: torch.dtype | None = None, tune: bool = True) -> None:
+    def __init__(self, model: Network, dtype: torch.dtype | None = None, tune: bool = True) -> None:
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise FastdetError(f"dtype must be a floating-point torch dtype, got {dtype!r}")
         self.name, self.config, self.class_names = model.name, model.config, list(model.class_names)

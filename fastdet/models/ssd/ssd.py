@@ -5,10 +5,12 @@ from typing import Annotated, Any, Literal
 
 import torch
 import torch.nn.functional as F
+from annotated_types import Interval
 from torch import Tensor, nn
 
 from fastdet.errors import FastdetError
-from fastdet.models.config import Bounds, Count, DetectorConfig, Positive, require_rising
+from fastdet.fields import Count, Positives
+from fastdet.models.config import DetectorConfig, require_rising
 from fastdet.models.detector import Detector
 from fastdet.nn.backbones import VGG16
 from fastdet.nn.boxes import BoxCoder, Candidates, Targets
@@ -28,9 +30,9 @@ _EXTRAS = {300: [(3, 2, 1)] * 2 + [(3, 1, 0)] * 2, 512: [(3, 2, 1)] * 4 + [(4, 1
 @dataclass(frozen=True, kw_only=True)
 class SSDConfig(DetectorConfig):
     size: Literal[300, 512] = 300
-    frozen_stages: Annotated[int, Bounds(0, 6)] = 0  # 4 reaches conv4_3, 6 conv7
-    prior_sizes: tuple[Positive, ...] = (30, 60, 111, 162, 213, 264, 315)  # one per map, and one to close the range
-    prior_ratios: tuple[Positive, ...] = (2, 3)
+    frozen_stages: Annotated[int, Interval(ge=0, le=6)] = 0  # 4 reaches conv4_3, 6 conv7
+    prior_sizes: Positives = (30, 60, 111, 162, 213, 264, 315)  # one per map, and one to close the range
+    prior_ratios: Positives = (2, 3)
     priors_per_cell: tuple[Count, ...] = (4, 6, 6, 6, 4, 4)  # two squares, and two boxes for each ratio used
     clip_priors: bool = False  # limits their sides to `size`
     top_k: Count = 400
@@ -92,7 +94,7 @@ class SSD(Detector):
         limit = self.config.size if self.config.clip_priors else torch.inf
         return [[(min(width, limit), min(height, limit)) for width, height in level] for level in shapes]
 
-    def _fit(self, pixels: Tensor) -> Tensor:
+    def fit_pixels(self, pixels: Tensor) -> Tensor:
         size = self.config.size, self.config.size
         return pixels if pixels.shape[2:] == size else F.interpolate(pixels, size, mode="bilinear", antialias=True)
 
@@ -103,11 +105,11 @@ class SSD(Detector):
             return priors
         return torch.stack([priors[:, 0::2] * (size[1] / side), priors[:, 1::2] * (size[0] / side)], -1).flatten(1)
 
-    def _candidates(self, levels: list[Tensor], size: tuple[int, int], image_sizes: Tensor) -> Candidates:
+    def candidates(self, levels: list[Tensor], size: tuple[int, int], image_sizes: Tensor) -> Candidates:
         deltas, logits = self.head(levels)
         return Candidates(self._priors_for(size), deltas, logits, image_sizes)
 
-    def _losses(
+    def losses(
         self, levels: list[Tensor], size: tuple[int, int], image_sizes: Tensor, targets: Targets, normalizer: Normalizer
     ) -> dict[str, Tensor]:
         deltas, logits = self.head(levels)

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from annotated_types import Interval
 from torch import Tensor, nn
 
-from fastdet.models.config import Bounds, Count
-from fastdet.models.ssd import SSD, SSDConfig
+from fastdet.fields import Count
+from fastdet.models.ssd.ssd import SSD, SSDConfig
 from fastdet.nn.attention import Attention, attention
 from fastdet.nn.enhancement import ContextBlock, DeconvFusion, EnhancedFeatureBlock
 
@@ -15,7 +16,7 @@ from fastdet.nn.enhancement import ContextBlock, DeconvFusion, EnhancedFeatureBl
 class RMFESSDConfig(SSDConfig):
     priors_per_cell: tuple[Count, ...] = (6, 6, 6, 6, 4, 4)
     efb: bool = True
-    efb_split: Annotated[float, Bounds(0.125, 1)] = 0.75  # the share of the channels that is convolved
+    efb_split: Annotated[float, Interval(ge=0.125, le=1)] = 0.75  # the share of the channels that is convolved
     fusion: Literal["sum", "concat", "none"] = "sum"  # "none" leaves the CFBs out too
     cfb: Literal["stacked", "5x5", "none"] = "stacked"  # its widest branch: two 3×3, or one 5×5
     attention: Attention = "dab"

@@ -1,0 +1,53 @@
+"""From images with their objects to one padded batch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdet.data.samples import as_columns, as_pixels
+from fastdet.inference.batching import resize
+from fastdet.models import DetectorConfig, Targets
+
+Sample = tuple[Tensor, Mapping[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Collate:
+    """A `DataLoader`'s `collate_fn` for the model with this `config`.
+
+    It takes the items of any data set that `fastdet.data.as_dataset` does. It returns the arguments of the model's
+    call: `batch [B, 3, H, W]` in 0 to 1, `image_sizes [B, 2]` and `Targets`, without crowds.
+    """
+
+    config: DetectorConfig
+
+    def __call__(self, items: Sequence[tuple[Any, Any]]) -> tuple[Tensor, Tensor, Targets]:
+        samples: list[Sample] = []
+        for image, target in items:
+            columns = as_columns(target, self.config.num_classes, "an item of the batch")
+            single = {name: torch.from_numpy(columns[name][~columns["iscrowd"]]) for name in ("boxes", "labels")}
+            samples.append(resized(self.config, as_pixels(image, "an item of the batch"), single))
+        pixels, sizes, targets = padded(self.config, samples)
+        return pixels.permute(0, 3, 1, 2) / 255, sizes, targets
+
+
+def resized(config: DetectorConfig, image: Tensor, target: Mapping[str, Tensor]) -> Sample:
+    height, width = config.input_size(image.shape[1], image.shape[2])
+    scale = torch.tensor([width / image.shape[2], height / image.shape[1]] * 2)
+    return resize(image, (height, width)), {"boxes": target["boxes"] * scale, "labels": target["labels"]}
+
+
+def padded(config: DetectorConfig, samples: Sequence[Sample], rows: int = 1) -> tuple[Tensor, Tensor, Targets]:
+    """uint8 `[B, H, W, 3]`, each image's size, and targets with at least `rows` rows."""
+    sizes = torch.tensor([image.shape[1:] for image, _ in samples])
+    pixels = torch.zeros(len(samples), *config.padded_size(*sizes.amax(0).tolist()), 3, dtype=torch.uint8)
+    counts = [len(target["labels"]) for _, target in samples]
+    shape = len(samples), max(rows, *counts)
+    targets = Targets(torch.zeros(*shape, 4), torch.zeros(shape, dtype=torch.int64), torch.tensor(counts))
+    for row, ((image, target), count) in enumerate(zip(samples, counts, strict=True)):
+        pixels[row, : image.shape[1], : image.shape[2]] = image.permute(1, 2, 0)
+        targets.boxes[row, :count], targets.labels[row, :count] = target["boxes"], target["labels"]
+    return pixels, sizes, targets
