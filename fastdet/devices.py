@@ -34,10 +34,12 @@ def uses_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether convolutions in `dtype` run on tensor cores, with torch's settings as they are."""
     if device.type != "cuda":
         return False
-    card = torch.cuda.get_device_properties(device)
-    if card.major >= 8:
+    major = torch.cuda.get_device_capability(device)[0]
+    if major >= 8:
         return allows_tf32() if dtype == torch.float32 else dtype != torch.float64
-    return card.major == 7 and dtype == torch.float16 and not any(part in card.name for part in _NO_TENSOR_CORES)
+    if major < 7 or dtype != torch.float16:
+        return False
+    return not any(part in torch.cuda.get_device_name(device) for part in _NO_TENSOR_CORES)
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:

@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +13,8 @@ GPU = torch.device("cuda")
 @pytest.fixture
 def pretend(monkeypatch):
     def card(name, major):
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(name=name, major=major))
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: name)
 
     return card
 

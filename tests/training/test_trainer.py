@@ -106,6 +106,7 @@ def test_an_fp16_overflow_halves_the_loss_scale_and_is_not_divergence():
 @pytest.mark.parametrize(("capability", "precision"), [((6, 1), "fp32"), ((7, 5), "fp16"), ((9, 0), "bf16")])
 def test_mixed_precision_is_chosen_only_where_it_gains(monkeypatch, capability, precision):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "NVIDIA GeForce RTX 2080")
     assert choose_precision("auto", torch.device("cuda")) == precision
     assert choose_precision("auto", torch.device("cpu")) == "fp32"
 
