@@ -54,9 +54,11 @@ def contestants(args: argparse.Namespace) -> Iterator[tuple[models.Detector, str
             yield untrained(name), None
 
 
-def image_stream(paths: Sequence[Path] | None) -> Iterator[Tensor]:
+def image_stream(model: models.Detector, paths: Sequence[Path] | None) -> Iterator[Tensor]:
     torch.manual_seed(0)
-    return (generated_image() for _ in itertools.count()) if paths is None else map(read_image, paths)
+    if paths is None:
+        return (generated_image() for _ in itertools.count())
+    return (read_image(path, model.config.pixel_range) for path in paths)
 
 
 def table(rows: Sequence[dict[str, Any]]) -> str:
@@ -88,7 +90,7 @@ def main() -> int:
     for model, weights in contestants(args):
         start = time.perf_counter()
         options.note(f"{model.name}: checking and timing")
-        images = choose_images(model.to(device), image_stream(paths), seconds / 4, calibrate=weights is None)
+        images = choose_images(model.to(device), image_stream(model, paths), seconds / 4, calibrate=weights is None)
         batches = list(batches_of(model, images, args.batch))
         try:
             figures = Race(model, dtype, batches[0]).run(batches, seconds)

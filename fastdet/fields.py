@@ -20,7 +20,6 @@ Positives = Annotated[tuple[Positive, ...], MinLen(1)]
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}
 
 
-@functools.cache
 def field_types(dataclass: type) -> dict[str, Any]:
     hints = get_type_hints(dataclass, include_extras=True)
     return {field.name: hints[field.name] for field in fields(dataclass)}
@@ -28,7 +27,7 @@ def field_types(dataclass: type) -> dict[str, Any]:
 
 def check_fields(instance: Any) -> None:
     """For a dataclass's `__post_init__`. Its fields become what JSON would give back, but for tuples."""
-    for name, kind in field_types(type(instance)).items():  # type: ignore[arg-type]
+    for name, kind in field_types(type(instance)).items():
         object.__setattr__(instance, name, _checked(name, getattr(instance, name), kind))
 
 

@@ -42,19 +42,23 @@ def train_dehazer(
     from fastdet.data import Fog, list_images
     from fastdet.dehaze import train_aod_net
     from fastdet.devices import pick_device
+    from fastdet.training.interruption import deferred_interrupts
 
     if out.exists():
         raise FastdetError(f"{out} exists already; --out names the new file for the weights")
     paths, fog, losses = list_images(images), Fog(beta, depth=depth), []
     fog.count_depth_maps(paths)
     out.parent.mkdir(parents=True, exist_ok=True)
-    with ProgressBar() as bar:
+    with ProgressBar() as bar, deferred_interrupts() as stop:
         bar.start("Step", steps)
 
         def record(loss: float) -> None:
             losses.append(loss)
             bar.update(len(losses))
 
-        network = train_aod_net(paths, steps, fog=fog, seed=seed, device=pick_device(device), on_step=record)
-    network.save(out)
+        network = train_aod_net(paths, steps, fog=fog, seed=seed, device=pick_device(device), on_step=record, stop=stop)
+        network.save(out)
     typer.echo(f"Wrote {out}. Mean squared error: {losses[0]:.4f} at first, {fmean(losses[-50:]):.4f} at the end")
+    if len(losses) < steps:
+        typer.echo(f"Stopped after step {len(losses):,} of {steps:,}.")
+        raise KeyboardInterrupt

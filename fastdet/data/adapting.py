@@ -41,10 +41,10 @@ def names_of(dataset: Any) -> list[str] | None:
     if not isinstance(dataset, Subset | ConcatDataset) or hasattr(dataset, "class_names"):
         return list(dataset.class_names) if hasattr(dataset, "class_names") else None
     parts = [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets
-    first, *others = [names for part in parts if (names := names_of(part))] or [None]
-    if different := [names for names in others if names != first]:
-        raise FastdetError(f"the joined data sets must have the same classes, got {first} and {different[0]}")
-    return first
+    named = [names for part in parts if (names := names_of(part))]
+    if different := [names for names in named if names != named[0]]:
+        raise FastdetError(f"the joined data sets must have the same classes, got {named[0]} and {different[0]}")
+    return named[0] if named else None
 
 
 def _own(dataset: Any) -> Dataset | None:

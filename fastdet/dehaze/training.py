@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
+from threading import Event
 
 import torch
 import torch.nn.functional as F
@@ -29,8 +30,12 @@ def train_aod_net(
     seed: int = 0,
     device: torch.device | str = "cpu",
     on_step: Callable[[float], None] | None = None,
+    stop: Event | None = None,
 ) -> AODNet:
-    """Minimises the squared error on random crops, each with fresh fog. `on_step` is told each step's loss."""
+    """Minimises the squared error on random crops, each with fresh fog. `on_step` is told each step's loss.
+
+    Once `stop` is set, it returns after the step.
+    """
     if steps < 1 or not images:
         raise FastdetError("training a dehazer needs at least one image and one step")
     fog, read = fog or Fog(), lru_cache(_CACHED_IMAGES)(_read_small)
@@ -51,6 +56,8 @@ def train_aod_net(
             schedule.step()
             if on_step:
                 on_step(loss.item())
+            if stop and stop.is_set():
+                break
     return network.eval()
 
 

@@ -46,7 +46,8 @@ class Miniature(nn.Module):
         before = nn.utils.parameters_to_vector(self.parameters())
         with torch.autocast(batch.device.type, dtype, enabled=dtype.itemsize == 2):
             features = self._features(batch.contiguous(memory_format=preferred_layout(batch.device, dtype)))
-            losses = multibox_loss(*self.head([features]), self.priors.value, targets, self.coder)
+            deltas, logits = self.head([features])
+            losses = multibox_loss(deltas, logits, self.priors.value, targets, self.coder)
             logits = self.box_head(ops.roi_align(features, list(targets.boxes), 3, 0.5))[1]
             loss = losses["class"] + losses["box"] - logits.log_softmax(1)[:, 1].mean()
         loss.backward()

@@ -159,8 +159,9 @@ def _check_header(path: Path, header: Any) -> None:
         raise FastdetError(
             f"{path} has checkpoint format {version}, newer than the {FORMAT} known here: upgrade fastdet"
         )
+    found: dict[str, Any] = dict.fromkeys(field_types(_Header)) | (header if isinstance(header, dict) else {})
     try:
-        _Header(**{name: header.get(name) if isinstance(header, dict) else None for name in field_types(_Header)})
+        _Header(**{name: found[name] for name in field_types(_Header)})
     except FastdetError as error:
         raise FastdetError(f"{path} is damaged: in its header, {error}") from None
 

@@ -72,7 +72,7 @@ class TimmFeatures(Backbone):
                 raise ValueError(f"its strides are {info.reduction()}")
             level = max(index for index, reduction in enumerate(info.reduction()) if reduction == stride)
             shape = 1, info.channels()[level], _PROBE[0] // stride, _PROBE[1] // stride
-            order = (0, 1, 2, 3) if outputs[level].shape == shape else (0, 3, 1, 2)
+            order: tuple[int, ...] = (0, 1, 2, 3) if outputs[level].shape == shape else (0, 3, 1, 2)
             if outputs[level].permute(order).shape != shape:
                 raise ValueError(f"at stride {stride} it makes {list(outputs[level].shape)} of {_PROBE} pixels")
             reached = _leaves_of(outputs[level])

@@ -22,6 +22,8 @@ class GuardedOptimizer:
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         device = next(model.parameters()).device
         self.loss_scale = torch.tensor(_FIRST_LOSS_SCALE if scale_loss else 1.0, device=device)
+        self._scaler = torch.amp.GradScaler(device.type)
+        self._scaler.scale(self.loss_scale)  # puts its state on the device
         groups = self._groups()
         self._inner: Any
         if settings.optimizer == "sgd":
@@ -37,12 +39,12 @@ class GuardedOptimizer:
         norm = nn.utils.get_total_norm(gradients) / self.loss_scale
         applied = healthy & norm.isfinite()
         excess = (norm / self.settings.clip_norm).clamp(min=1) if self.settings.clip_norm else 1.0
-        # The fused kernels read these two attributes, which is how GradScaler talks to them as well.
-        self._inner.grad_scale = self.loss_scale * excess
-        self._inner.found_inf = (~applied).float()
         for group in self._inner.param_groups:
             group["lr"] = self.settings.lr_at(step) * group["lr_factor"]
-        self._inner.step()
+        # The scaler has the fused kernels divide by its scale, and skip a step that has a gradient which is not finite.
+        gradients[-1].masked_fill_(~applied, torch.nan)
+        self._scaler.update(self.loss_scale * excess)
+        self._scaler.step(self._inner)
         self._inner.zero_grad()
         if self.scale_loss:
             growth = 2.0 if (step + 1) % _LOSS_SCALE_DOUBLES_EVERY == 0 else 1.0

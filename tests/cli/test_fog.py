@@ -1,5 +1,7 @@
 """`fog`, `dehaze` and `train-dehazer`."""
 
+import signal
+
 import pytest
 import torch
 
@@ -24,6 +26,13 @@ def test_dehaze_with_the_default_and_with_trained_weights(cli, tmp_path):
     for name, method, options in (("a.png", "dcp", []), ("a-2.png", weights, ["--method", weights])):
         assert cli("dehaze", image, "--out", tmp_path / "out", "--device", "cpu", *options).code == 0
         assert torch.equal(read_image(tmp_path / "out" / name), load_dehazer(method)([read_image(image)])[0])
+
+
+def test_ctrl_c_keeps_the_dehazers_weights(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("fastdet.cli.progress.ProgressBar.update", lambda *_: signal.raise_signal(signal.SIGINT))
+    result = cli("train-dehazer", picture(tmp_path / "a.png"), "--out", tmp_path / "aod.safetensors", "--device", "cpu")
+    assert result.code == 130 and "after step 1 of 1,000" in result.out
+    assert load_dehazer(tmp_path / "aod.safetensors")([read_image(tmp_path / "a.png")])[0].dtype == torch.uint8
 
 
 def test_a_broken_image_fails_the_command_but_not_the_others(cli, tmp_path):
