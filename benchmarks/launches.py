@@ -30,7 +30,7 @@ def count(name: str) -> list[dict[str, Any]]:
 
     def step(trained: models.Detector) -> None:
         trained.backbone.freeze(model.backbone.frozen_stages, model.backbone.frozen_bn)
-        sum(trained.train()(batch, targets=targets).values()).backward()
+        torch.stack(list(trained.train().loss(batch, targets).values())).sum().backward()
 
     def row(work: str, ours: Callable[[], object], theirs: Callable[[], object]) -> dict[str, Any]:
         figures: dict[str, Any] = {"model": name, "work": work}

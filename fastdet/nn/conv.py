@@ -52,7 +52,8 @@ class Conv(nn.Conv2d):
             if not residuals and pool is None:
                 return self._convolve_on_cpu(input, weight, bias, relu)
             return finish(self._convolve_on_cpu(input, weight, bias, False), relu=relu, residuals=residuals, pool=pool)
-        if self._fused_by_cudnn and relu and norm is None and pool is None and len(residuals) < 2:
+        one_sum = len(residuals) < 2 and all(x.shape[2:] == input.shape[2:] for x in residuals)
+        if self._fused_by_cudnn and relu and one_sum and norm is None and pool is None:
             return self._convolve_in_cudnn(input, residuals)
         return finish(self._conv_forward(input, self.weight, None), self.bias, norm, relu, residuals, pool)
 
@@ -75,7 +76,7 @@ class Conv(nn.Conv2d):
         return output.relu_() if relu else output
 
     def _convolve_in_cudnn(self, input: Tensor, residuals: Sequence[Tensor]) -> Tensor:
-        """With a ReLU. In fastdet's models, a residual that a ReLU follows has the output's size."""
+        """With a ReLU, and at most one residual, which is not upsampled."""
         form: Any = self.bias, self.stride, self.padding, self.dilation, self.groups
         if residuals:
             return torch.cudnn_convolution_add_relu(input, self.weight, residuals[0], 1, *form)

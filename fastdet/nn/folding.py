@@ -29,7 +29,8 @@ def fold(model: nn.Module, dtype: torch.dtype, layout: torch.memory_format, fuse
         if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
             layer.weight.data = layer.weight.contiguous(memory_format=layout)
         if isinstance(layer, Conv):
-            layer._fused_by_cudnn = fused_by_cudnn
+            pads_plainly = layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
+            layer._fused_by_cudnn = fused_by_cudnn and pads_plainly and torch.backends.cudnn.enabled
             if layer.suits_winograd:
                 layer._packed = ops.pack_conv3x3(layer.weight)
         elif isinstance(layer, BoxHead) and layout == torch.contiguous_format:

@@ -47,7 +47,7 @@ class Vocabulary:
         uses = Counter(item.label for item in objects if isinstance(item.label, str))
         spellings = {self._key(name): name for name in sorted(uses, key=lambda name: (uses[name], name))}
         fitting = (names for names in standards if spellings.keys() <= set(map(self._key, names)))
-        self.names = list(next(fitting, None) or sorted(spellings.values()))
+        self.names = list(next(fitting, ())) or sorted(spellings.values())
         self._labels = {self._key(name): label for label, name in enumerate(self.names)}
 
     @staticmethod

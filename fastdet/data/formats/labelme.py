@@ -18,7 +18,8 @@ is_own = re.compile(rb'"shapes"\s*:\s*\[').search
 def _parse(file: Path) -> Annotation:
     content = read_json(file)
     with reading(file):
-        shapes, objects = content["shapes"], defaultdict(list)
+        shapes = content["shapes"]
+        objects: dict[Any, list[Any]] = defaultdict(list)
         outlines = each(f"{file}, shape", shapes, _outline)
         for position, (shape, (name, points)) in enumerate(zip(shapes, outlines, strict=True)):
             if points and name != "_background_":  # shapes of one class and group are parts of one object

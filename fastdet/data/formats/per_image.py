@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastdet.data.dataset import Dataset
 from fastdet.data.finding import Finder, listed_id
@@ -47,7 +47,8 @@ class PerImageFormat:
         years = [folder for folder in finder.subfolders(path) if _YEAR.fullmatch(folder.name)]
         found = {root: homes_by_split(homes(finder, root, self.suffix, self.is_own)) for root in years or [path]}
         reader = _Reader(self, finder, [home for chosen, _ in found.values() for home in chosen.values()])
-        lists, folders = defaultdict(list), defaultdict(list)
+        lists: dict[str, list[Any]] = defaultdict(list)
+        folders: dict[str, list[Any]] = defaultdict(list)
         for root, (chosen, _) in found.items():
             for file in _split_lists(root.parent if holds_annotations(root.name) else root, finder) if chosen else ():
                 for name in [file.stem, f"{root.name}/{file.stem}"] if years else [file.stem]:
