@@ -121,7 +121,7 @@ void statistics(Bench& bench, Shape small, Shape full, bool channels_last) {
 }
 
 constexpr Shape kBatch{8, 38 * 38, 768}, kImage{1, 38 * 38, 768}, kQuarterImage{1, 19 * 19, 768};
-constexpr Shape kForward{1, 10 * 19, 384}, kBackward{1, 20 * 19, 384}, kStatistics{4, 38 * 38, 384};
+constexpr Shape kForward{1, 20 * 38, 384}, kBackward{1, 20 * 19, 384}, kStatistics{4, 38 * 38, 384};
 
 }  // namespace
 

@@ -2,6 +2,7 @@
 // batch statistics one more pass over the input. The activation is recomputed.
 #include <algorithm>
 
+#include "dilated_chain/pass_cuda.h"
 #include "dilated_chain/product_cuda.h"
 
 namespace fastdet::dilated_chain {
@@ -9,102 +10,85 @@ namespace {
 
 template <class M>
 struct Partials {
-  int spans, shares;
-  Pack<M, 2>* norms;  // [spans, heads, channels]: what NormSums holds
-  M* weights;         // [shares, heads, outputs, channels]
-  M* correction;      // [3, channels]
+  int spans, shares, width;  // the last is the channels, in whole quads
+  Pack<M, 2>* norms;         // [spans, heads, channels]: what NormSums holds
+  M* weights;                // [shares, heads, outputs, width]
+  M* correction;             // [3, channels]
 };
 
 // The input's gradient has blocks of four warps, two down a tile and two across. A thread holds three quads of
 // channels, every other one, in every 16th pixel of its warp.
-constexpr int kInputThreads = 128, kStepOutputs = 16;
+constexpr int kInputThreads = 128, kThreadRows = 16;
 template <class M>
-constexpr int kOwnPixels = kTall<M> / 2;
+constexpr int kOwnPixels = sizeof(M) == 4 ? 4 : 1;
+template <class M>
+constexpr int kTilePixels = 2 * kOwnPixels<M> * kThreadRows;
 
-// One step of the input's gradient: 16 outputs of one head.
+// One step of the input's gradient: 48 outputs of one head.
 template <class M>
 struct InputOperands {
-  Quad<M> grad[kStepOutputs / 4][kTilePixels<M> + 2];  // the spare quads spread a row's stores over the banks
-  Quad<M> weights[kStepOutputs][kQuads];
-  Quad<M> norm[4][kQuads];
+  Quad<M> grad[kQuads][kTilePixels<M> + 2];  // the spare quads spread a row's stores over the banks
+  Quad<M> weights[kColumns][kQuads];
+  Quad<M> norm[3][kQuads];
 
-  __device__ __forceinline__ void multiply(Slot slot, Patch<M, kOwnPixels<M>> (&sums)[3]) const {
-    Quad<M> a[2][kOwnPixels<M>], b[2][3];
-    const auto read = [&](int d) {
-      if (d % 4 == 0)
-        for_each<kOwnPixels<M>, 1>([&](int r, int) { a[d / 4 % 2][r] = grad[d / 4][slot.row + r * kThreadRows]; });
-      for_each<3, 1>([&](int q, int) { b[d % 2][q] = weights[d][slot.quad + 2 * q]; });
-    };
-    read(0);
+  // Every thread reads the gradient. Three warps read the weights, and the fourth the norm.
+  __device__ __forceinline__ void fill(const Backward& p, const Span& span, int first, int head, int output) {
+    constexpr int kLines = kTilePixels<M> / kWarpSize, kWeightLines = 6, kWeightReaders = 3 * kWarpSize;
+    const Stage& stage = p.stage;
+    const unsigned thread = threadIdx.x;
+    const int pixel = thread / 4, quad = thread % 4, left = stage.outputs - output;
+    const M* source = static_cast<const M*>(p.grad_output) + (output + 4 * quad) +
+                      (int64_t{head} * stage.input.pixels() + span.first + pixel) * stage.outputs;
+    const int lines = (span.count - pixel + kWarpSize - 1) >> 5;
+    Patch<M, kLines> g[3];
+    for_each<3, 1>([&](int q, int) {
+      g[q].fetch(source + 16 * q, output_rows(stage, kWarpSize), lines, left - 4 * quad - 16 * q);
+    });
+
+    const int row = thread / kQuads * kWeightLines, column = thread % kQuads, channel = first + 4 * column;
+    const int channels = stage.input.channels - channel;
+    Patch<M, kWeightLines> w{};
+    if (thread < kWeightReaders) {
+      const Rows rows = weight_rows(stage, head);
+      w.fetch(weights_of<M>(stage, head) + ((output + row) * rows.stride + channel), rows, left - row, channels);
+    } else if (thread < kWeightReaders + kQuads) {
+      w.fetch(norm_of<M>(stage, head) + channel, norm_rows(stage, head), 3, channels);
+    }
+
+    __syncthreads();
+    for_each<3, kLines>([&](int q, int line) { grad[quad + 4 * q][pixel + line * kWarpSize] = g[q].at[line]; });
+    if (thread < kWeightReaders) {
+      for_each<kWeightLines, 1>([&](int line, int) { weights[row + line][column] = w.at[line]; });
+    } else if (thread < kWeightReaders + kQuads) {
+      for_each<3, 1>([&](int line, int) { norm[line][column] = w.at[line]; });
+    }
+    __syncthreads();
+  }
+
+  // Four reads of shared memory feed 48 multiply-adds. `depth` is rounded up to a dozen.
+  __device__ __forceinline__ void multiply(Slot slot, int depth, Patch<M, kOwnPixels<M>> (&sums)[3]) const {
+    constexpr int kDozen = 12;
+#pragma unroll 1
+    for (int first = 0; first < depth; first += kDozen) {
+      const auto* left = &grad[static_cast<unsigned>(first) / 4];
+      const auto* right = &weights[first];
+      Quad<M> a[2][kOwnPixels<M>], b[2][3];
+      const auto read = [&](int d) {
+        if (d % 4 == 0)
+          for_each<kOwnPixels<M>, 1>([&](int r, int) { a[d / 4 % 2][r] = left[d / 4][slot.row + r * kThreadRows]; });
+        for_each<3, 1>([&](int q, int) { b[d % 2][q] = right[d][slot.quad + 2 * q]; });
+      };
+      read(0);
 #pragma unroll
-    for (int d = 0; d < kStepOutputs; ++d) {
-      if (d + 1 < kStepOutputs) read(d + 1);
-      for_each<kOwnPixels<M>, kQuads>([&](int r, int c) {
-        M& sum = sums[c / 4].at[r][c % 4];
-        sum = fma(a[d / 4 % 2][r][d % 4], b[d % 2][c / 4][c % 4], sum);
-      });
+      for (int d = 0; d < kDozen; ++d) {
+        if (d + 1 < kDozen) read(d + 1);
+        for_each<kOwnPixels<M>, kQuads>([&](int r, int c) {
+          M& sum = sums[c / 4].at[r][c % 4];
+          sum = fma(a[d / 4 % 2][r][d % 4], b[d % 2][c / 4][c % 4], sum);
+        });
+      }
     }
   }
-};
-
-// Brings those operands through registers, one step ahead of their use. Every thread reads the gradient. Three warps
-// read the weights, and the fourth the norm.
-template <class M>
-class InputReader {
-  static constexpr int kLines = kTilePixels<M> / kWarpSize, kWeightReaders = 8 * kQuads;
-
- public:
-  __device__ __forceinline__ InputReader(const Backward& p, const Span& span, int channel)
-      : p_(p), span_(span), channel_(channel + threadIdx.x % kQuads * 4) {
-    start();
-  }
-
-  __device__ __forceinline__ void fetch() {
-    const Stage& stage = p_.stage;
-    if (left_ <= 0) {
-      if (++head_ >= stage.heads) return;
-      start();
-    }
-    const int column = threadIdx.x % 4 * 4, lines = (span_.count - pixel() + kWarpSize - 1) >> 5;
-    grad_.fetch(next_grad_, output_rows(stage, kWarpSize), lines, left_ - column);
-    other_.fetch(next_other_, of_other_, reads_weights() ? left_ - row() : 2, stage.input.channels - channel_);
-    next_grad_ += kStepOutputs, left_ -= kStepOutputs;
-    if (reads_weights()) next_other_ += kStepOutputs * of_other_.stride;
-  }
-
-  __device__ __forceinline__ void keep(InputOperands<M>& operands) const {
-    for_each<kLines, 1>(
-        [&](int line, int) { operands.grad[threadIdx.x % 4][pixel() + line * kWarpSize] = grad_.at[line]; });
-    Quad<M>* target = (reads_weights() ? operands.weights[row()] : operands.norm[row()]) + threadIdx.x % kQuads;
-    target[0] = other_.at[0], target[kQuads] = other_.at[1];
-  }
-
- private:
-  static __device__ __forceinline__ int pixel() { return threadIdx.x / 4; }
-  static __device__ __forceinline__ bool reads_weights() { return threadIdx.x < kWeightReaders; }
-  // The first of two rows. Of the norm's four, the last one is not needed; spare threads read the first two again.
-  static __device__ __forceinline__ int row() {
-    return threadIdx.x / kQuads * 2 % (reads_weights() ? kStepOutputs : 4);
-  }
-
-  __device__ __forceinline__ void start() {
-    const Stage& stage = p_.stage;
-    const int64_t first = int64_t{head_} * stage.input.pixels() + span_.first + pixel();
-    next_grad_ = static_cast<const M*>(p_.grad_output) + first * stage.outputs + threadIdx.x % 4 * 4;
-    of_other_ = reads_weights() ? weight_rows(stage, head_) : norm_rows(stage, head_);
-    next_other_ = reads_weights() ? weights_of<M>(stage, head_) : norm_of<M>(stage, head_);
-    next_other_ += row() * of_other_.stride + channel_;
-    left_ = stage.outputs;
-  }
-
-  const Backward& p_;
-  const Span span_;
-  const int channel_;
-  int head_ = 0, left_;
-  const M *next_grad_, *next_other_;
-  Rows of_other_;
-  Patch<M, kLines> grad_;
-  Patch<M, 2> other_;
 };
 
 // Takes a head's gradient back through its ReLU and norm. `sums` gets each channel's NormSums.
@@ -114,7 +98,9 @@ __device__ __forceinline__ void pass_back(const Affine<M>& norm, const Patch<T, 
   Patch<M, Lines> distance, normed;
   for_each<Lines, 4>([&](int r, int i) { distance.at[r][i] = x(r, i) - norm.mean[i]; });
   for_each<Lines, 4>([&](int r, int i) { normed.at[r][i] = fma(distance(r, i), norm.scale[i], norm.shift[i]); });
-  for_each<Lines, 4>([&](int r, int i) { passed.at[r][i] = normed(r, i) <= 0 ? 0 : passed(r, i); });
+  bool closed[Lines][4];
+  for_each<Lines, 4>([&](int r, int i) { closed[r][i] = normed(r, i) <= 0; });
+  for_each<Lines, 4>([&](int r, int i) { passed.at[r][i] = closed[r][i] ? 0 : passed(r, i); });
   for_each<Lines, 4>([&](int r, int i) {
     sums[2 * i] += passed(r, i);
     sums[2 * i + 1] = fma(passed(r, i), distance(r, i), sums[2 * i + 1]);
@@ -123,51 +109,49 @@ __device__ __forceinline__ void pass_back(const Affine<M>& norm, const Patch<T, 
 }
 
 // A block owns a tile of the input, and keeps it and its gradient in registers over all heads. With a head's own
-// product that is three values a position, which limits a thread to 4 × 12 of them.
+// product that is three values a position, which limits a thread to 4 × 12 of them. That small tile loads three times
+// the sectors per multiply-add of product_cuda.h's, and reaches 33% of a simulated GTX 1080's peak. Steps of 16
+// outputs, fetched during the product before them, reached 30%.
 template <class T, bool ChannelsLast, class M = Math<T>>
 __global__ void __launch_bounds__(kInputThreads, 2)
     input_gradient_kernel(const Backward p, const Partials<M> partials) {
   constexpr int kOwn = kOwnPixels<M>;
-  auto& shared = shared_memory<InputOperands<M>[2]>();
+  auto& shared = shared_memory<InputOperands<M>>();
   const Stage& stage = p.stage;
   const Map& map = stage.input;
   const unsigned blocks = ceil_div(map.channels, kColumns), index = blockIdx.x / blocks;
   const int first = (blockIdx.x - index * blocks) * kColumns;
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-  const Span span = map.span(index, kTilePixels<T>);
-  InputReader<M> reader(p, span, first);
-  reader.fetch();
+  const Span span = map.span(index, kTilePixels<M>);
 
   const Slot slot{warp / 2 * kOwn * kThreadRows + lane / 2, warp % 2 * 6 + lane % 2};
-  const int channel = first + 4 * slot.quad, lines = lines_in(span.count - slot.row);
+  const int channel = first + 4 * slot.quad, lines = (span.count - slot.row + kThreadRows - 1) >> 4;
   const auto strides = pixels_of<ChannelsLast>(map, kThreadRows);
-  const auto at = [&](void* data, int q) {
-    return static_cast<T*>(data) + span.offset + offset_in<ChannelsLast>(map, slot.row, channel + 8 * q);
-  };
+  const int64_t corner = span.offset + offset_in<ChannelsLast>(map, slot.row, channel);
+  const int64_t apart = offset_in<ChannelsLast>(map, 0, 8);
+  const auto at = [&](void* data, int q) { return static_cast<T*>(data) + corner + q * apart; };
+  shared.fill(p, span, first, 0, 0);  // ahead of the tile, which is not needed until its product is done
   Patch<T, kOwn> x[3], stored[3] = {};
   Patch<M, kOwn> grad_x[3];
   for_each<3, 1>([&](int q, int) {
     x[q].fetch(at(map.data, q), strides, lines, map.channels - channel - 8 * q);
     if (p.add) stored[q].fetch(at(p.grad_input, q), strides, lines, map.channels - channel - 8 * q);
   });
-  reader.keep(shared[0]);
   for_each<3 * kOwn, 4>([&](int n, int i) { grad_x[n / kOwn].at[n % kOwn][i] = stored[n / kOwn](n % kOwn, i); });
 
   // Each row of warps has sums of its own. After the halvings, a lane holds three of them.
   M* norms =
       reinterpret_cast<M*>(partials.norms + int64_t{2 * index + warp / 2} * stage.heads * map.channels + channel);
-  for (int head = 0, buffer = 1; head < stage.heads; ++head, norms += 2 * map.channels) {
+  for (int head = 0; head < stage.heads; ++head, norms += 2 * map.channels) {
     Patch<M, kOwn> grad_active[3] = {};
-    for (int left = stage.outputs; left > 0; left -= kStepOutputs) {
-      buffer ^= 1;
-      __syncthreads();
-      reader.fetch();
-      shared[buffer].multiply(slot, grad_active);
-      reader.keep(shared[buffer ^ 1]);
+    for (int output = 0;;) {
+      shared.multiply(slot, min(kColumns, stage.outputs - output), grad_active);
+      if ((output += kColumns) >= stage.outputs) break;
+      shared.fill(p, span, first, head, output);
     }
     M sums[3][8] = {};
     for_each<3, 1>([&](int q, int) {
-      const auto row = [&](Row row) { return shared[buffer].norm[row][slot.quad + 2 * q]; };
+      const auto row = [&](Row row) { return shared.norm[row][slot.quad + 2 * q]; };
       pass_back(Affine<M>{row(kMean), row(kScale), row(kShift)}, x[q], grad_active[q], grad_x[q], sums[q]);
     });
     for_each<3, 1>([&](int q, int) { halve<8>(sums[q], 8); });
@@ -177,6 +161,7 @@ __global__ void __launch_bounds__(kInputThreads, 2)
     for_each<3, 1>([&](int q, int) {
       if (lane < 16 && channel + 8 * q + lane / 4 < map.channels) norms[16 * q + lane / 2] = sums[q][0];
     });
+    if (head + 1 < stage.heads) shared.fill(p, span, first, head + 1, 0);
   }
   for_each<3, 1>([&](int q, int) {
     for_each<kOwn, 4>([&](int r, int i) { stored[q].at[r][i] = static_cast<T>(grad_x[q](r, i)); });
@@ -184,67 +169,72 @@ __global__ void __launch_bounds__(kInputThreads, 2)
   });
 }
 
-template <class M>
-struct WeightShared {
-  typename Product<M>::Shared product;
-  SharedNorm<M, kProductRows> norm;
-};
-
-// A block owns 64 channels by 48 outputs of one head, over one share of the pixels. Blocks that read the same pixels
-// are neighbours.
+// A block owns a tile of channels and three jobs (product_cuda.h), over one share of the pixels.
 template <class T, bool ChannelsLast, class M = Math<T>>
-__global__ void __launch_bounds__(kProductThreads, kProductBlocks)
+__global__ void __launch_bounds__(kProductThreads, kProductBlocks<T>)
     weight_gradient_kernel(const Backward p, const Partials<M> partials) {
-  constexpr bool kSquare = ChannelsLast || sizeof(M) == 8;  // a patch of one pixel needs more registers
-  constexpr int kPixels = kSquare ? 4 : 1, kOwnQuads = 4 / kPixels, kGradReaders = 8 * kQuads;
-  auto& shared = shared_memory<WeightShared<M>>();
+  // A reader has a quad of channels of a few pixels, or in NCHW a few quads of one pixel.
+  constexpr int kRows = kProductRows<M>, kEach = kRows / kWarpSize;
+  constexpr int kPixels = ChannelsLast ? kEach : 1, kOwnQuads = kEach / kPixels;
+  auto& shared = shared_memory<JobOperands<M, kRows>[kJobs]>();
   const Stage& stage = p.stage;
   const Map& map = stage.input;
-  const unsigned groups = ceil_div(stage.outputs, kColumns), job = blockIdx.x / groups, thread = threadIdx.x;
-  const int head = job % stage.heads, first_channel = job / stage.heads * kProductRows;
-  const int first_output = blockIdx.x % groups * kColumns, share = blockIdx.y;
-  const int channels = map.channels - first_channel, outputs = stage.outputs - first_output;
-  for (int index = thread; index < shared.norm.kValues; index += kProductThreads) {
-    const M* norm = norm_of<M>(stage, head) + first_channel;
-    shared.norm.keep(index, shared.norm.fetch(norm, stage.state.normed, channels, index));
+  const Job job(stage);
+  const int first = blockIdx.x * kRows, channels = map.channels - first, share = blockIdx.z;
+  for (int index = job.thread; index < shared->norm.kValues; index += kJobThreads) {
+    const M* norm = norm_of<M>(stage, job.head) + first;
+    shared[job.index].norm.keep(index, shared->norm.fetch(norm, stage.state.normed, channels, index));
   }
 
   const int spans = map.spans(kProductDepth), each = spans / partials.shares, longer = spans % partials.shares;
+  const int steps = each + (share < longer);
   const Span start = map.span(share * each + min(share, longer), kProductDepth);
-  const int pixel = kSquare ? thread / 16 * 4 : thread % kWarpSize;
-  const int quad = kSquare ? thread % 16 : thread / kWarpSize * 4;
-  const int grad_pixel = thread / kQuads * 4, grad_quad = thread % kQuads;
+  const unsigned thread = threadIdx.x;
+  const int pixel = ChannelsLast ? thread / (kRows / 4) * kPixels : thread % kProductDepth;
+  const int quad = ChannelsLast ? thread % (kRows / 4) : thread / kProductDepth * kOwnQuads;
+  const int grad_pixel = job.thread / 4, grad_quad = thread % 4;
   const T* input =
-      static_cast<const T*>(map.data) + start.offset + offset_in<ChannelsLast>(map, pixel, first_channel + 4 * quad);
-  const M* grad = static_cast<const M*>(p.grad_output) + first_output + 4 * grad_quad +
-                  (int64_t{head} * map.pixels() + start.first + grad_pixel) * stage.outputs;
+      static_cast<const T*>(map.data) + start.offset + offset_in<ChannelsLast>(map, pixel, first + 4 * quad);
+  const M* grad = static_cast<const M*>(p.grad_output) + job.first + 4 * grad_quad +
+                  (int64_t{job.head} * map.pixels() + start.first + grad_pixel) * stage.outputs;
+  const bool works = job.outputs > 0 && job.thread / kWarpSize * (kRows / 2) < channels;
 
-  Patch<T, kPixels, 4 * kOwnQuads> x;
-  Patch<M, 4> g;
-  int left = map.plane - start.first % map.plane;  // in this run
-  const auto fetch = [&] {
-    x.fetch(input, pixels_of<ChannelsLast>(map, 1), left - pixel, channels - 4 * quad);
-    if (thread < kGradReaders) g.fetch(grad, output_rows(stage), left - grad_pixel, outputs - 4 * grad_quad);
-    const int taken = ChannelsLast ? kProductDepth : min(left, kProductDepth);
-    input += offset_in<ChannelsLast>(map, taken, 0), grad += taken * stage.outputs, left -= taken;
-    if (!ChannelsLast && left == 0) input += offset_in<ChannelsLast>(map, 0, map.channels - 1), left = map.plane;
-  };
-  const auto keep = [&](typename Product<M>::Operands& operands) {
-    for_each<kOwnQuads, 1>([&](int q, int) {
-      const Patch<M, kPixels> active = shared.norm[quad + q].activate(x, 4 * q);
-      for_each<kPixels, 1>([&](int r, int) { operands.left[pixel + r][quad + q] = active.at[r]; });
+  Product<M> product;
+  for (int step = 0, left = map.plane - start.first % map.plane;; ++step) {  // `left` in this run
+    Patch<T, kPixels, 4 * kOwnQuads> x;
+    Patch<M, 1> g[3];
+    if (step < steps) {
+      if (thread < kInputReaders) x.fetch(input, pixels_of<ChannelsLast>(map, 1), left - pixel, channels - 4 * quad);
+      for_each<3, 1>([&](int q, int) {
+        g[q].fetch(grad + 16 * q, output_rows(stage), left - grad_pixel, job.outputs - 4 * grad_quad - 16 * q);
+      });
+      const int taken = ChannelsLast ? kProductDepth : min(left, kProductDepth);
+      input += offset_in<ChannelsLast>(map, taken, 0), grad += taken * stage.outputs, left -= taken;
+      if (!ChannelsLast && left == 0) input += offset_in<ChannelsLast>(map, 0, map.channels - 1), left = map.plane;
+    }
+    if (step > 0 && works) product.add(shared[job.index]);
+    if (step == steps) break;
+
+    __syncthreads();
+    for_each<3, 1>([&](int q, int) { shared[job.index].right[grad_pixel][grad_quad + 4 * q] = g[q].at[0]; });
+    if (thread < kInputReaders) {
+      for_each<kJobs, kOwnQuads>([&](int j, int q) {
+        const Patch<M, kPixels> active = shared[j].norm[quad + q].activate(x, 4 * q);
+        for_each<kPixels, 1>([&](int r, int) { shared[j].left[pixel + r][quad + q] = active.at[r]; });
+      });
+    }
+    __syncthreads();
+  }
+
+  const int64_t row = (int64_t{share} * stage.heads + job.head) * stage.outputs + job.first;
+  M* target = partials.weights + row * partials.width + first;
+  for_each<Product<M>::kOwn, 3>([&](int n, int q) {
+    const int channel = product.row(4 * n), output = product.column(q);
+    for_each<4, 1>([&](int i, int) {
+      const auto sum = [&](int r) { return product.sums[4 * n + r][q][i]; };
+      if (channel < channels && output + i < job.outputs)
+        store_pack(target + ((output + i) * partials.width + channel), Quad<M>{{sum(0), sum(1), sum(2), sum(3)}});
     });
-    if (thread < kGradReaders) for_each<4, 1>([&](int r, int) { operands.right[grad_pixel + r][grad_quad] = g.at[r]; });
-  };
-  __syncthreads();
-  Product<M> product(shared.product);
-  product.add(each + (share < longer), fetch, keep);
-
-  const int64_t row = (int64_t{share} * stage.heads + head) * stage.outputs + first_output;
-  M* target = partials.weights + row * map.channels + first_channel;
-  product.template finish<true>([&](int channel, int output, const Quad<M>& sums) {
-    const Planes strides{0, map.channels};
-    Patch<M, 1>{{sums}}.put(target + (output * map.channels + channel), strides, channels - channel, outputs - output);
   });
 }
 
@@ -269,65 +259,71 @@ __device__ __forceinline__ void finish_channels(const Backward& p, const Partial
   });
 }
 
-// The first `norm_blocks` blocks finish the norms. The others give each weight a thread.
+// The first `norm_blocks` blocks finish the norms. The others give each quad of weights a thread.
 template <class M>
 __global__ void __launch_bounds__(SpanSums::kThreads)
     finish_kernel(const Backward p, const Partials<M> partials, unsigned norm_blocks) {
   if (blockIdx.x < norm_blocks) return finish_channels(p, partials);
   const Stage& stage = p.stage;
-  const unsigned channels = stage.input.channels, count = stage.heads * stage.outputs * channels;
-  const unsigned index = (blockIdx.x - norm_blocks) * SpanSums::kThreads + threadIdx.x;
+  const unsigned count = stage.heads * stage.outputs * partials.width;
+  const unsigned index = ((blockIdx.x - norm_blocks) * SpanSums::kThreads + threadIdx.x) * 4;
   if (index >= count) return;
   const M* part = partials.weights + index;
-  M sum = 0;
+  Patch<M, 1> total{};
 #pragma unroll 8
-  for (int share = 0; share < partials.shares; ++share, part += count) sum += *part;
-  const unsigned row = index / channels, head = row / stage.outputs;
-  const int64_t weight = stage.head[head].weight + (row - head * stage.outputs) * stage.head[head].weight_stride;
-  static_cast<M*>(p.grad_parameters)[weight + (index - row * channels)] = sum;
+  for (int share = 0; share < partials.shares; ++share, part += count) {
+    const Quad<M> values = load_pack<4>(part);
+    for_each<4, 1>([&](int i, int) { total.at[0][i] += values[i]; });
+  }
+  const int row = index / partials.width, channel = index - row * partials.width, head = row / stage.outputs;
+  const Rows rows = weight_rows(stage, head);
+  M* target = static_cast<M*>(p.grad_parameters) + stage.head[head].weight;
+  total.put(target + ((row - head * stage.outputs) * rows.stride + channel), rows, 1, stage.input.channels - channel);
 }
 
 // One block per tile: two values in and one out.
 template <class T, bool ChannelsLast, class M = Math<T>>
-__global__ void __launch_bounds__(kTileThreads)
+__global__ void __launch_bounds__(kPassThreads)
     correct_kernel(const Map map, void* grad_input, const M* __restrict__ correction) {
-  auto& norm = shared_memory<SharedNorm<M, kColumns>>();
-  const Place<ChannelsLast> place(map, kTilePixels<T>);
-  const M entry = norm.fetch(correction + place.first, map.channels, map.channels - place.first, threadIdx.x);
-  T* target = static_cast<T*>(grad_input) + place.offset;
-  const auto strides = pixels_of<ChannelsLast>(map, kThreadRows);
-  const int lines = lines_in(place.pixels);
-  Patch<T, kTall<T>> x, grad;
-  x.fetch(static_cast<const T*>(map.data) + place.offset, strides, lines, place.channels);
-  grad.fetch(target, strides, lines, place.channels);
-  norm.keep(threadIdx.x, entry);
-  __syncthreads();
-  const Affine<M> term = norm[place.slot.quad];
-  for_each<kTall<T>, 4>([&](int r, int i) { grad.at[r][i] = static_cast<T>(grad(r, i) + term(x(r, i), i)); });
-  grad.put(target, strides, lines, place.channels);
+  using Tile = Pass<T, ChannelsLast>;
+  const Tile tile(map);
+  const auto strides = pixels_of<ChannelsLast>(map, Tile::kApart);
+  T* target = static_cast<T*>(grad_input) + tile.offset;
+  Patch<T, Tile::kLines> x, grad;
+  x.fetch(static_cast<const T*>(map.data) + tile.offset, strides, tile.lines, tile.channels);
+  grad.fetch(target, strides, tile.lines, tile.channels);
+  Affine<M> term;
+  term.fetch(correction + tile.first + 4 * tile.slot.quad, Rows{map.channels, map.channels % 4 == 0}, tile.channels);
+  for_each<Tile::kLines, 4>([&](int r, int i) { grad.at[r][i] = static_cast<T>(grad(r, i) + term(x(r, i), i)); });
+  grad.put(target, strides, tile.lines, tile.channels);
 }
 
 template <class T, bool ChannelsLast>
 void backward(const Backward& p, Context& context) {
   using M = Math<T>;
   const Map& map = p.stage.input;
-  const int heads = p.stage.heads, spans = 2 * map.spans(kTilePixels<T>);
-  const int64_t columns = int64_t{heads} * map.channels, weights = columns * p.stage.outputs;
-  const int owners = ceil_div(map.channels, kProductRows) * heads * ceil_div(p.stage.outputs, kColumns);
-  // Five waves of blocks even out the multiprocessors' loads. A share of under 8 steps would not repay its sum.
-  const int waves = 5 * kProductBlocks * context.multiprocessors;
-  const int shares = std::max(1, std::min(waves / owners, map.spans(kProductDepth) / 8));
-  const Partials<M> partials{spans, shares, context.scratch<Pack<M, 2>>(columns * spans),
-                             context.scratch<M>(shares * weights), context.scratch<M>(3 * map.channels)};
-  const unsigned tiles = tiles_of(map, kTilePixels<T>), norm_blocks = blocks_for(map.channels, SpanSums::kChannels);
-  launch(context, input_gradient_kernel<T, ChannelsLast>, tiles, kInputThreads, sizeof(InputOperands<M>[2]), p,
-         partials);
-  launch(context, weight_gradient_kernel<T, ChannelsLast>, dim3(owners, shares), kProductThreads,
-         sizeof(WeightShared<M>), p, partials);
-  launch(context, finish_kernel<M>, norm_blocks + blocks_for(weights, SpanSums::kThreads), SpanSums::kThreads,
+  const int heads = p.stage.heads, spans = 2 * map.spans(kTilePixels<M>);
+  const int width = round_up(map.channels, 4);
+  const int64_t columns = int64_t{heads} * map.channels, weights = int64_t{heads} * p.stage.outputs * width;
+  const int blocks = ceil_div(map.channels, kProductRows<M>), jobs = ceil_div(jobs_of(p.stage), kJobs);
+  // Three waves of blocks even out the multiprocessors' loads. A share has at least 8 steps, to repay its sum.
+  const int waves = 3 * kProductBlocks<T> * context.multiprocessors;
+  const int shares = std::max(1, std::min(waves / (blocks * jobs), map.spans(kProductDepth) / 8));
+  const Partials<M> partials{spans,
+                             shares,
+                             width,
+                             context.scratch<Pack<M, 2>>(columns * spans),
+                             context.scratch<M>(shares * weights),
+                             context.scratch<M>(3 * map.channels)};
+  const unsigned tiles = blocks_for(int64_t{spans / 2} * ceil_div(map.channels, kColumns), 1);
+  const unsigned norm_blocks = blocks_for(map.channels, SpanSums::kChannels);
+  launch(context, input_gradient_kernel<T, ChannelsLast>, tiles, kInputThreads, sizeof(InputOperands<M>), p, partials);
+  launch(context, weight_gradient_kernel<T, ChannelsLast>, dim3(blocks, jobs, shares), kProductThreads,
+         sizeof(JobOperands<M, kProductRows<M>>[kJobs]), p, partials);
+  launch(context, finish_kernel<M>, norm_blocks + blocks_for(weights, 4 * SpanSums::kThreads), SpanSums::kThreads,
          heads * sizeof(SpanSums), p, partials, norm_blocks);
   if (!p.stage.uses_batch()) return;
-  launch(context, correct_kernel<T, ChannelsLast>, tiles, kTileThreads, sizeof(SharedNorm<M, kColumns>), map,
+  launch(context, correct_kernel<T, ChannelsLast>, Pass<T, ChannelsLast>::blocks(map), kPassThreads, 0, map,
          p.grad_input, partials.correction);
 }
 

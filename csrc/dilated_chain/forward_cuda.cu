@@ -1,84 +1,136 @@
-// A stage's forward pass. A block owns 64 pixels by 48 outputs of one head, and applies the head's BN-ReLU on the way
-// from registers to shared memory. The blocks of one tile are neighbours, so the input leaves device memory once and L2
-// serves the other heads. The next operands are on their way while these are multiplied.
+// A stage's forward pass: a block owns a tile of pixels and three jobs (product_cuda.h). Where that makes too few
+// blocks to fill the card, as one image does, they split the channels, and a second kernel adds their shares in order.
+#include <algorithm>
+
 #include "dilated_chain/product_cuda.h"
 
 namespace fastdet::dilated_chain {
 namespace {
 
-// Where a step keeps channel `i` of a quad. A quad's channels lie 8 lines apart, so that a warp which transposes
-// quads stores to every bank once.
-__device__ __forceinline__ int line_of(int quad, int i) { return 8 * i + quad; }
+constexpr int kSumThreads = 256;
+
+// The first share goes to the output, and the others here.
+template <class M>
+struct Shares {
+  int count, channels;  // the latter of each
+  int64_t size, stride;
+  M* later;
+};
+
+// Where a step keeps channel `i` of a quad. A warp that transposes quads so stores to every bank once.
+__device__ __forceinline__ int line_of(int quad, int i) { return 2 * quad + i % 2 + i / 2 * 8; }
 
 template <class T, bool ChannelsLast, class M = Math<T>>
-__global__ void __launch_bounds__(kProductThreads, kProductBlocks) forward_kernel(const Forward p) {
-  constexpr int kPixels = ChannelsLast ? 4 : 2, kOwnQuads = 4 / kPixels, kApart = ChannelsLast ? 1 : kWarpSize;
+__global__ void __launch_bounds__(kProductThreads, kProductBlocks<T>)
+    forward_kernel(const Forward p, const Shares<M> shares) {
+  // A reader has a quad of channels of a few pixels, which it stores side by side. In NCHW they are a warp apart.
+  constexpr int kPixels = kProductRows<M> / kWarpSize, kApart = ChannelsLast ? 1 : kWarpSize;
+  auto& shared = shared_memory<JobOperands<M, kProductDepth>[kJobs]>();
   const Stage& stage = p.stage;
   const Map& map = stage.input;
-  const unsigned groups = ceil_div(stage.outputs, kColumns), job = blockIdx.x / groups, thread = threadIdx.x;
-  const int head = job % stage.heads, first_output = blockIdx.x % groups * kColumns;
-  const int outputs = stage.outputs - first_output;
-  const Span span = map.span(job / stage.heads, kProductRows);
+  const Job job(stage);
+  const Span span = map.span(blockIdx.x, kProductRows<M>);
+  const int first = blockIdx.z * shares.channels, channels = min(shares.channels, map.channels - first);
 
-  const int pixel = ChannelsLast ? thread / 8 * 4 : thread % kWarpSize;
-  const int quad = ChannelsLast ? thread % 8 : thread / kWarpSize * 2;
-  const int output = thread / 8 * 3, weight_quad = thread % 8, lines = ceil_div(span.count - pixel, kApart);
-  const Rows of_weights = weight_rows(stage, head), of_norm = norm_rows(stage, head);
-  const T* input = static_cast<const T*>(map.data) + span.offset + offset_in<ChannelsLast>(map, pixel, 4 * quad);
-  const M* weights = weights_of<M>(stage, head) + (first_output + output) * of_weights.stride + 4 * weight_quad;
-  const M* norm = norm_of<M>(stage, head) + 4 * quad;
+  const unsigned thread = threadIdx.x;
+  const int group = ChannelsLast ? thread / 4 : thread % kWarpSize,
+            quad = ChannelsLast ? thread % 4 : thread / kWarpSize;
+  const int pixel = ChannelsLast ? kPixels * group : group, lines = ceil_div(span.count - pixel, kApart);
+  const int output = job.thread / 4 * 3, weight_quad = thread % 4;
+  const Rows rows = weight_rows(stage, job.head);
+  const T* input =
+      static_cast<const T*>(map.data) + span.offset + offset_in<ChannelsLast>(map, pixel, first + 4 * quad);
+  const M* weights = weights_of<M>(stage, job.head) + ((job.first + output) * rows.stride + first + 4 * weight_quad);
+  const int norm_row = min(job.thread / kProductDepth, static_cast<int>(kShift)),
+            norm_channel = job.thread % kProductDepth;
+  const M* norm = norm_of<M>(stage, job.head) + (norm_row * stage.state.normed + first + norm_channel);
+  auto& own = shared[job.index];
 
-  Patch<T, kPixels, 4 * kOwnQuads> x;
-  Patch<M, 3> w;
-  Affine<M> affine[kOwnQuads];
-  int left = map.channels;
-  const auto fetch = [&] {
-    x.fetch(input, pixels_of<ChannelsLast>(map, kApart), lines, left - 4 * quad);
-    w.fetch(weights, of_weights, outputs - output, left - 4 * weight_quad);
-    for_each<kOwnQuads, 1>([&](int q, int) { affine[q].fetch(norm + 4 * q, of_norm, left - 4 * (quad + q)); });
-    input += offset_in<ChannelsLast>(map, 0, kProductDepth);
-    weights += kProductDepth, norm += kProductDepth, left -= kProductDepth;
-  };
-  const auto keep = [&](typename Product<M>::Operands& operands) {
-    for_each<3, 4>([&](int line, int i) {
-      reinterpret_cast<M*>(operands.right[line_of(weight_quad, i)])[output + line] = w.at[line][i];
-    });
-    for_each<kOwnQuads, 1>([&](int q, int) {
-      const Patch<M, kPixels> active = affine[q].activate(x, 4 * q);
-      for_each<4, 1>([&](int i, int) {
-        M* line = reinterpret_cast<M*>(operands.left[line_of(quad + q, i)]) + pixel;
-        if constexpr (ChannelsLast) {
-          store_pack(line, Quad<M>{{active(0, i), active(1, i), active(2, i), active(3, i)}});
-        } else {
-          line[0] = active(0, i), line[kApart] = active(1, i);
-        }
+  // The input is on its way during the product. The weights, which L2 has, only during the BN-ReLUs: that saves
+  // registers.
+  Product<M> product;
+  Patch<T, kPixels> x{};
+  for (int left = channels;; left -= kProductDepth) {
+    const M entry = norm_channel < left ? *norm : 0;
+    if (left > 0 && thread < kInputReaders)
+      x.fetch(input, pixels_of<ChannelsLast>(map, kApart), lines, left - 4 * quad);
+    if (left < channels && job.outputs > 0) product.add(own);
+    if (left <= 0) break;
+
+    own.norm.keep(job.thread, entry);
+    Patch<M, 3> w;
+    w.fetch(weights, rows, job.outputs - output, left - 4 * weight_quad);
+    input += offset_in<ChannelsLast>(map, 0, kProductDepth), weights += kProductDepth, norm += kProductDepth;
+    __syncthreads();
+    if (thread < kInputReaders) {
+      for_each<kJobs, 1>([&](int j, int) {
+        const Patch<M, kPixels> active = shared[j].norm[quad].activate(x);
+        for_each<4, 1>([&](int i, int) {
+          Pack<M, kPixels> column;
+          for_each<kPixels, 1>([&](int r, int) { column[r] = active(r, i); });
+          store_pack(reinterpret_cast<M*>(shared[j].left[line_of(quad, i)]) + kPixels * group, column);
+        });
       });
-    });
-  };
-  Product<M> product(shared_memory<typename Product<M>::Shared>());
-  product.add(ceil_div(map.channels, kProductDepth), fetch, keep);
-
-  M* target = static_cast<M*>(p.output) + (int64_t{head} * map.pixels() + span.first) * stage.outputs + first_output;
-  product.template finish<false>([&](int row, int column, Quad<M> sums) {
-    M* at = target + (row * stage.outputs + column);
-    if (p.add) {
-      Patch<M, 1> before;
-      before.fetch(at, output_rows(stage), span.count - row, outputs - column);
-      for_each<4, 1>([&](int i, int) { sums[i] += before(0, i); });
     }
-    Patch<M, 1>{{sums}}.put(at, output_rows(stage), span.count - row, outputs - column);
+    for_each<3, 4>([&](int line, int i) {
+      reinterpret_cast<M*>(own.right[line_of(weight_quad, i)])[output + line] = w.at[line][i];
+    });
+    __syncthreads();
+  }
+
+  M* target = blockIdx.z == 0 ? static_cast<M*>(p.output) : shares.later + (blockIdx.z - 1) * shares.stride;
+  target += (int64_t{job.head} * map.pixels() + span.first) * stage.outputs + job.first;
+  for_each<2, 3>([&](int n, int q) {
+    const int row = ChannelsLast ? product.row(n * kPixels) : product.row(n * kPixels) / kPixels;
+    const int rows = ceil_div(span.count - row, kApart), count = job.outputs - product.column(q);
+    M* at = target + (row * stage.outputs + product.column(q));
+    Patch<M, kPixels> total{};
+    if (p.add && blockIdx.z == 0) total.fetch(at, output_rows(stage, kApart), rows, count);
+    for_each<kPixels, 4>([&](int r, int i) { total.at[r][i] += product.sums[n * kPixels + r][q][i]; });
+    total.put(at, output_rows(stage, kApart), rows, count);
   });
+}
+
+template <class M>
+__global__ void __launch_bounds__(kSumThreads) sum_kernel(M* output, const Shares<M> shares, bool aligned) {
+  const int64_t index = (int64_t{blockIdx.x} * kSumThreads + threadIdx.x) * 4;
+  if (index >= shares.size) return;
+  const int count = min(shares.size - index, int64_t{4});
+  Patch<M, 1> total;
+  total.fetch(output + index, Rows{0, aligned}, 1, count);
+  const M* part = shares.later + index;
+#pragma unroll 4
+  for (int share = 1; share < shares.count; ++share, part += shares.stride) {
+    const Quad<M> values = load_pack<4>(part);
+    for_each<4, 1>([&](int i, int) { total.at[0][i] += values[i]; });
+  }
+  total.put(output + index, Rows{0, aligned}, 1, count);
+}
+
+template <class T, bool ChannelsLast>
+void forward(const Forward& p, Context& context) {
+  using M = Math<T>;
+  const Stage& stage = p.stage;
+  const int spans = stage.input.spans(kProductRows<M>), jobs = ceil_div(jobs_of(stage), kJobs);
+  const int steps = ceil_div(stage.input.channels, kProductDepth);
+  // One wave of blocks, of at least 4 steps each. With 16 steps, the sum takes 11% of the simulated cycles.
+  const int fitting = kProductBlocks<T> * context.multiprocessors / (int64_t{spans} * jobs);
+  const int each = ceil_div(steps, std::max(1, std::min(fitting, steps / 4)));
+  const int64_t size = int64_t{stage.heads} * stage.input.pixels() * stage.outputs;
+  Shares<M> shares{ceil_div(steps, each), each * kProductDepth, size, round_up(size, 4), nullptr};
+  if (shares.count > 1) shares.later = context.scratch<M>((shares.count - 1) * shares.stride);
+  launch(context, forward_kernel<T, ChannelsLast>, dim3(spans, jobs, shares.count), kProductThreads,
+         sizeof(JobOperands<M, kProductDepth>[kJobs]), p, shares);
+  if (shares.count == 1) return;
+  launch(context, sum_kernel<M>, blocks_for(size, 4 * kSumThreads), kSumThreads, 0, static_cast<M*>(p.output), shares,
+         is_aligned(p.output));
 }
 
 }  // namespace
 
 void run(const Forward& p, Context& context) {
-  const Stage& stage = p.stage;
-  const int64_t blocks = int64_t{stage.input.spans(kProductRows)} * stage.heads * ceil_div(stage.outputs, kColumns);
-  dispatch_map(stage.input, [&](auto zero, auto channels_last) {
-    using T = decltype(zero);
-    launch(context, forward_kernel<T, decltype(channels_last)::value>, blocks_for(blocks, 1), kProductThreads,
-           sizeof(typename Product<Math<T>>::Shared), p);
+  dispatch_map(p.stage.input, [&](auto zero, auto channels_last) {
+    forward<decltype(zero), decltype(channels_last)::value>(p, context);
   });
 }
 

@@ -127,7 +127,7 @@ __device__ __forceinline__ void store_as(const Map& map, int64_t index, M value)
 }
 
 template <class M, bool Default>
-__global__ void __launch_bounds__(kThreads) grow_kernel(const Grow p) {
+__global__ void __launch_bounds__(kThreads, Default ? 0 : 1) grow_kernel(const Grow p) {
   constexpr int kOwn = kGroup<Default>;
   auto& shared = shared_memory<GrowShared<M>>();
   const Taps& taps = p.taps;

@@ -1,101 +1,88 @@
-// The matrix product of the forward pass and of the weights' gradient: 64 rows by 48 columns a block, 32 deep a step.
-// Both have few tiles and much depth, so the four warps split each step's depth and add their sums at the end. That
-// gives each thread 8 × 12 sums, with 5 reads of shared memory for 96 multiply-adds, in a tile small enough for one
-// image to fill a card.
+// The matrix product of the forward pass and of the weights' gradient. Its left operand is a tile of the input, 128
+// rows by 16 deep a step. A block reads that once for three jobs, each 48 outputs of one head, and applies their
+// BN-ReLUs on the way from registers to shared memory. A job has two warps, and a thread 8 × 12 sums.
+//
+// On a simulated GTX 1080, each 32-byte sector that a multiprocessor loads costs it about a cycle of arithmetic, so the
+// tile's size decides: the forward pass reaches 55% of peak with this one, and 42% with 64 pixels of one head. Here 68%
+// of the cycles issue an instruction, of which 81% are the product's multiply-adds.
 #pragma once
 
 #include "dilated_chain/tile_cuda.h"
 
 namespace fastdet::dilated_chain {
 
-inline constexpr int kProductRows = 64, kProductDepth = 32, kProductThreads = 128;
-inline constexpr int kProductBlocks = 2;  // on a multiprocessor
+inline constexpr int kJobs = 3, kJobThreads = 2 * kWarpSize, kProductThreads = kJobs * kJobThreads;
+inline constexpr int kProductDepth = 16;
+inline constexpr int kInputReaders = 128;  // the first threads of a block
+
+// Quads of rows a thread. Doubles get half as many, and no padding, to fit the same registers and shared memory.
+template <class M>
+inline constexpr int kRowQuads = 8 / sizeof(M);
+template <class M>
+inline constexpr int kProductRows = 64 * kRowQuads<M>;
+// On a multiprocessor. Only floats fit the 168 registers that two blocks leave a thread. Half precision comes here
+// mainly on Turing, whose shared memory holds one block anyway.
+template <class T>
+inline constexpr int kProductBlocks = std::is_same_v<T, float> ? 2 : 1;
+
+inline int jobs_of(const Stage& stage) { return stage.heads * ceil_div(stage.outputs, kColumns); }
+
+// A lane's place among 8 rows by 4 quads. Lanes 1 apart share a row and lanes 2 apart a quad, which lets a 16-byte
+// read of shared memory serve a half-warp at once.
+__device__ __forceinline__ Slot lane_slot() {
+  const int lane = threadIdx.x % kWarpSize;
+  return {(lane >> 1 & 1) | (lane >> 2 & 6), (lane & 1) | (lane >> 1 & 2)};
+}
+
+// A thread's job in a grid whose y counts blocks of jobs. A spare one has no outputs.
+struct Job {
+  int index, thread;         // in the block, and among the job's threads
+  int head, first, outputs;  // the last from `first` on
+
+  __device__ __forceinline__ explicit Job(const Stage& stage) {
+    const unsigned groups = ceil_div(stage.outputs, kColumns), before = blockIdx.y * kJobs;
+    index = threadIdx.x / kJobThreads, thread = threadIdx.x % kJobThreads;
+    const unsigned own = min(before + index, stage.heads * groups - 1);
+    head = own / groups, first = (own - head * groups) * kColumns;
+    outputs = own == before + index ? stage.outputs - first : 0;
+  }
+};
+
+// One job's step. The spare quads put neighbouring lines in different banks.
+template <class M, int NormChannels>
+struct JobOperands {
+  static constexpr int kSpare = kRowQuads<M> - 1;
+
+  Quad<M> left[kProductDepth][kProductRows<M> / 4 + kSpare], right[kProductDepth][kQuads + kSpare];
+  SharedNorm<M, NormChannels> norm;
+};
 
 template <class M>
-class Product {
-  // Doubles split the rows two ways and the depth two ways, to fit the registers, and have room for one buffer.
-  static constexpr int kOwn = 8 / sizeof(M), kSlices = 2 * kOwn, kSliceDepth = kProductDepth / kSlices;
-  static constexpr int kBuffers = kOwn;
+struct Product {
+  static constexpr int kOwn = kRowQuads<M>;
 
- public:
-  // The spare quads put neighbouring lines in different banks.
-  struct Operands {
-    Quad<M> left[kProductDepth][kProductRows / 4 + 1], right[kProductDepth][kQuads + 1];
-  };
+  Quad<M> sums[4 * kOwn][3] = {};
+  const Slot slot{static_cast<int>(threadIdx.x / kWarpSize % 2 * 8 * kOwn) + lane_slot().row, lane_slot().quad};
 
-  union Shared {
-    Operands operands[kBuffers];
-    Quad<M> slices[kSlices][4][kProductRows + 1];
-  };
+  // Where the sums lie in the job's tile.
+  __device__ __forceinline__ int row(int r) const { return 4 * (slot.row + r / 4 * 8) + r % 4; }
+  __device__ __forceinline__ int column(int q) const { return 4 * (slot.quad + 4 * q); }
 
-  __device__ __forceinline__ explicit Product(Shared& shared)
-      : shared_(shared),
-        slice_(threadIdx.x / kWarpSize % kSlices),
-        slot_{static_cast<int>(threadIdx.x / kWarpSize / kSlices * 8) + lane_slot().row, lane_slot().quad} {}
-
-  // `fetch()` starts the next step's loads into registers, and `keep(operands)` stores them in shared memory. Between
-  // the two, the present step is multiplied from the other buffer.
-  template <class Fetch, class Keep>
-  __device__ __forceinline__ void add(int steps, Fetch fetch, Keep keep) {
-    fetch();
-    keep(shared_.operands[0]);
-    for (int buffer = 0; steps > 0; buffer ^= kBuffers - 1) {
-      __syncthreads();
-      if (--steps > 0) fetch();
-      multiply(shared_.operands[buffer]);
-      if (kBuffers == 1) __syncthreads();
-      keep(shared_.operands[buffer ^ (kBuffers - 1)]);  // needless after the last step, but a branch would cost more
-    }
-  }
-
-  // Calls `emit(row, column, quad)` for each quad of the result. Neighbouring lanes get neighbouring rows or quads.
-  template <bool AlongRows, class Emit>
-  __device__ __forceinline__ void finish(Emit emit) {
+  // Five reads of shared memory feed 96 multiply-adds. Each is made as soon as its registers are free.
+  template <class Operands>
+  __device__ __forceinline__ void add(const Operands& operands) {
+    Quad<M> a[kOwn], b[3];
+    for_each<kOwn, 1>([&](int r, int) { a[r] = operands.left[0][slot.row + 8 * r]; });
+    for_each<3, 1>([&](int q, int) { b[q] = operands.right[0][slot.quad + 4 * q]; });
 #pragma unroll
-    for (int q = 0; q < 3; ++q) {
-      __syncthreads();
-      for_each<kOwn, 4>(
-          [&](int r, int i) { shared_.slices[slice_][slot_.quad][4 * (slot_.row + 8 * r) + i] = sums_[4 * r + i][q]; });
-      __syncthreads();
-#pragma unroll
-      for (int first = 0; first < 4 * kProductRows; first += kProductThreads) {
-        const unsigned index = first + threadIdx.x;
-        const int row = AlongRows ? index % kProductRows : index / 4;
-        const int quad = AlongRows ? index / kProductRows : index % 4;
-        Quad<M> total{};
-        for_each<kSlices, 1>([&](int slice, int) {
-          const Quad<M> part = shared_.slices[slice][quad][row];
-          for_each<4, 1>([&](int i, int) { total[i] += part[i]; });
-        });
-        emit(row, 16 * q + 4 * quad, total);
-      }
-    }
-  }
-
- private:
-  __device__ __forceinline__ void multiply(const Operands& operands) {
-    const Quad<M>* left = &operands.left[slice_ * kSliceDepth][slot_.row];
-    const Quad<M>* right = &operands.right[slice_ * kSliceDepth][slot_.quad];
-    Quad<M> a[2][kOwn], b[2][3];
-    const auto read = [&](int d) {
-      for_each<kOwn, 1>([&](int r, int) { a[d % 2][r] = left[d * (kProductRows / 4 + 1) + 8 * r]; });
-      for_each<3, 1>([&](int q, int) { b[d % 2][q] = right[d * (kQuads + 1) + 4 * q]; });
-    };
-    read(0);
-#pragma unroll
-    for (int d = 0; d < kSliceDepth; ++d) {
-      if (d + 1 < kSliceDepth) read(d + 1);
-      for_each<kQuads, 4 * kOwn>([&](int c, int r) {
-        M& sum = sums_[r][c / 4][c % 4];
-        sum = fma(a[d % 2][r / 4][r % 4], b[d % 2][c / 4][c % 4], sum);
+    for (int d = 1; d <= kProductDepth; ++d) {
+      for_each<kOwn, 3>([&](int r, int q) {
+        for_each<4, 4>([&](int i, int j) { sums[4 * r + i][q][j] = fma(a[r][i], b[q][j], sums[4 * r + i][q][j]); });
+        if (d < kProductDepth && r == kOwn - 1) b[q] = operands.right[d][slot.quad + 4 * q];
+        if (d < kProductDepth && q == 2) a[r] = operands.left[d][slot.row + 8 * r];
       });
     }
   }
-
-  Shared& shared_;
-  const int slice_;
-  const Slot slot_;
-  Quad<M> sums_[4 * kOwn][3] = {};
 };
 
 }  // namespace fastdet::dilated_chain

@@ -1,55 +1,63 @@
 // The table of folded norms, from the running statistics or from the batch's.
 #include <algorithm>
 
-#include "dilated_chain/tile_cuda.h"
+#include "dilated_chain/pass_cuda.h"
 
 namespace fastdet::dilated_chain {
 namespace {
 
-// A span is up to this many tiles. More would cost digits when its pivot is an outlier.
-constexpr int kSpanTiles = 4;
+// A longer span would cost digits when its pivot is an outlier.
+constexpr int kMaxSpanPixels = 512;
 
 template <class M>
 __global__ void fold_running_kernel(const FoldRunning p) {
   const Norm norm = p.norm[blockIdx.y];
-  const int channel = blockIdx.x * kTileThreads + threadIdx.x;
+  const int channel = blockIdx.x * kPassThreads + threadIdx.x;
   if (channel < norm.channels) fold_running<M>(p, norm, channel);
 }
 
 template <class M>
 struct MeasureShared {
-  ColumnSums<M> columns;
+  Quad<M> sums[2][kPassThreads + kWarpSize];  // by row and quad, with a spare quad a row
   M pivots[kColumns];
 };
 
-// A block owns 48 channels of a span. `parts` [spans, channels] gets a SpanMoments and the span's length.
+// A block owns some channels of a span. `parts` [spans, channels] gets a SpanMoments and the span's length.
+// Bound by device memory: a simulated GTX 1080 reads at 95% of a copy's rate in channels_last, and 86% in NCHW. With
+// `parts` restricted, the input would go through Pascal's small read-only cache, which limits the loads in flight.
 template <class T, bool ChannelsLast, class M = Math<T>>
-__global__ void __launch_bounds__(kTileThreads)
-    measure_kernel(const Map map, int span_pixels, Quad<M>* __restrict__ parts) {
-  const Place<ChannelsLast> place(map, span_pixels);
-  const T* input = static_cast<const T*>(map.data) + place.offset;
-  const auto strides = pixels_of<ChannelsLast>(map, kThreadRows);
+__global__ void __launch_bounds__(kPassThreads) measure_kernel(const Map map, int span_pixels, Quad<M>* parts) {
+  using Tile = Pass<T, ChannelsLast>;
+  const Tile tile(map, span_pixels);
+  const T* input = static_cast<const T*>(map.data) + tile.offset;
+  const auto strides = pixels_of<ChannelsLast>(map, Tile::kApart);
   Patch<T, 1> pivot;
-  pivot.fetch(input - offset_in<ChannelsLast>(map, place.slot.row, 0), strides, 1, place.channels);
+  pivot.fetch(input - offset_in<ChannelsLast>(map, tile.slot.row, 0), strides, 1, tile.channels);
   Quad<M> sum{}, squares{};
-  for (int left = place.pixels; left > 0; left -= kTilePixels<T>) {
-    Patch<T, kTall<T>> x;
-    x.fetch(input, strides, lines_in(left), place.channels);
-    input += offset_in<ChannelsLast>(map, kTilePixels<T>, 0);
-    for_each<kTall<T>, 4>([&](int r, int i) {
-      if (r * kThreadRows >= left) return;
-      const M distance = x(r, i) - pivot(0, i);
+#pragma unroll 1
+  for (int lines = tile.lines; lines > 0; lines -= Tile::kLines) {
+    Patch<T, Tile::kLines> x;
+    x.fetch(input, strides, lines, tile.channels);
+    input += offset_in<ChannelsLast>(map, Tile::kPixels, 0);
+    for_each<Tile::kLines, 4>([&](int r, int i) {
+      const M distance = r < lines ? x(r, i) - pivot(0, i) : 0;
       sum[i] += distance;
       squares[i] = fma(distance, distance, squares[i]);
     });
   }
+
+  constexpr int kRow = Tile::kChannels / 4 + 1;
   auto& shared = shared_memory<MeasureShared<M>>();
-  if (place.slot.row == 0) for_each<4, 1>([&](int i, int) { shared.pivots[4 * place.slot.quad + i] = pivot(0, i); });
-  const Pack<M, 2> sums = shared.columns.add(place.slot, sum, squares);
-  const int column = threadIdx.x, channel = place.first + column;
-  if (column >= kColumns || channel >= map.channels) return;
-  parts[int64_t{place.index} * map.channels + channel] = {
-      {shared.pivots[column], sums[0], sums[1], static_cast<M>(place.span.count)}};
+  const int own = tile.slot.row * kRow + tile.slot.quad;
+  shared.sums[0][own] = sum, shared.sums[1][own] = squares;
+  if (tile.slot.row == 0) for_each<4, 1>([&](int i, int) { shared.pivots[4 * tile.slot.quad + i] = pivot(0, i); });
+  __syncthreads();
+  const int column = threadIdx.x, channel = tile.first + column;
+  if (column >= Tile::kChannels || channel >= map.channels) return;
+  Quad<M> part{{shared.pivots[column], 0, 0, static_cast<M>(tile.span.count)}};
+  for_each<Tile::kApart, 2>(
+      [&](int row, int i) { part[1 + i] += shared.sums[i][row * kRow + column / 4][column % 4]; });
+  parts[int64_t{tile.index} * map.channels + channel] = part;
 }
 
 template <class M>
@@ -76,7 +84,7 @@ void run(const FoldRunning& p, Context& context) {
   int widest = 0;
   for (int n = 0; n < p.norms; ++n) widest = std::max(widest, p.norm[n].channels);
   dispatch_math(p.state.math, [&](auto zero) {
-    launch(context, fold_running_kernel<decltype(zero)>, dim3(blocks_for(widest, kTileThreads), p.norms), kTileThreads,
+    launch(context, fold_running_kernel<decltype(zero)>, dim3(blocks_for(widest, kPassThreads), p.norms), kPassThreads,
            0, p);
   });
 }
@@ -86,11 +94,13 @@ void run(const FoldBatch& p, Context& context) {
   dispatch_map(map, [&](auto zero, auto channels_last) {
     using T = decltype(zero);
     using M = Math<T>;
-    // Longer spans leave less to fold, as long as each multiprocessor still gets a dozen blocks.
-    const int tiles = std::clamp<int>(tiles_of(map, kTilePixels<T>) / (12 * context.multiprocessors), 1, kSpanTiles);
-    const int span_pixels = tiles * kTilePixels<T>, spans = map.spans(span_pixels);
+    // Longer spans leave less to fold, as long as each multiprocessor still gets two dozen blocks.
+    using Tile = Pass<T, decltype(channels_last)::value>;
+    const int tiles = Tile::blocks(map) / (24 * context.multiprocessors);
+    const int span_pixels = std::clamp(tiles, 1, kMaxSpanPixels / Tile::kPixels) * Tile::kPixels;
+    const int spans = map.spans(span_pixels);
     auto* parts = context.scratch<Quad<M>>(int64_t{spans} * map.channels);
-    launch(context, measure_kernel<T, decltype(channels_last)::value>, tiles_of(map, span_pixels), kTileThreads,
+    launch(context, measure_kernel<T, decltype(channels_last)::value>, Tile::blocks(map, span_pixels), kPassThreads,
            sizeof(MeasureShared<M>), map, span_pixels, parts);
     launch(context, fold_batch_kernel<M>, blocks_for(map.channels, SpanSums::kChannels), SpanSums::kThreads,
            sizeof(SpanSums), p.stage, spans, parts);

@@ -1,4 +1,4 @@
-// What the CUDA kernels share: a thread's patch of a matrix, folded norms, and tiles of a map in either layout.
+// What the CUDA kernels share: a thread's patch of a matrix or of a map in either layout, folded norms, and sums.
 #pragma once
 
 #include "common/cuda.h"
@@ -192,68 +192,9 @@ __device__ __forceinline__ void halve(M* values, int distance) {
   for_each<Count / 2, 1>([&](int i, int) { values[i] = (upper ? values[i + Count / 2] : values[i]) + given[i]; });
 }
 
-// A lane's place among 8 rows by 4 quads. Lanes 1 apart share a row and lanes 2 apart a quad, which is the condition
-// for a 16-byte read of shared memory to serve a half-warp at once.
+// A thread's first row and first quad of columns in a tile.
 struct Slot {
   int row, quad;
-};
-
-__device__ __forceinline__ Slot lane_slot() {
-  const int lane = threadIdx.x % kWarpSize;
-  return {(lane >> 1 & 1) | (lane >> 2 & 6), (lane & 1) | (lane >> 1 & 2)};
-}
-
-// The kernels that visit each value of a map once have blocks of 16 rows by 12 quads of threads. A thread holds its
-// quad of channels in every 16th pixel of a tile. Doubles get half as many pixels, to fit the same registers.
-inline constexpr int kThreadRows = 16, kTileThreads = kThreadRows * kQuads;
-template <class T>
-inline constexpr int kTall = 32 / sizeof(Math<T>);
-template <class T>
-inline constexpr int kTilePixels = kTall<T> * kThreadRows;
-
-// A thread's place in a grid of `tiles_of` blocks, which takes channels first.
-template <bool ChannelsLast>
-struct Place {
-  int index, first;  // the span's, and the tile's first channel
-  Span span;
-  Slot slot;             // neighbouring lanes follow the memory
-  int pixels, channels;  // from the thread's corner on
-  int64_t offset;        // of that corner
-
-  __device__ __forceinline__ Place(const Map& map, int span_pixels) {
-    const unsigned blocks = ceil_div(map.channels, kColumns);
-    const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-    index = blockIdx.x / blocks, first = (blockIdx.x - index * blocks) * kColumns, span = map.span(index, span_pixels);
-    slot = ChannelsLast ? Slot{warp / 3 * 8 + lane_slot().row, warp % 3 * 4 + lane_slot().quad}
-                        : Slot{lane / 2, 2 * warp + lane % 2};
-    const int channel = first + 4 * slot.quad;
-    pixels = span.count - slot.row, channels = map.channels - channel;
-    offset = span.offset + offset_in<ChannelsLast>(map, slot.row, channel);
-  }
-};
-
-// How many of a thread's lines, which are 16 pixels apart, lie within `pixels`.
-__device__ __forceinline__ int lines_in(int pixels) { return (pixels + kThreadRows - 1) >> 4; }
-
-inline unsigned tiles_of(const Map& map, int span_pixels) {
-  return blocks_for(int64_t{map.spans(span_pixels)} * ceil_div(map.channels, kColumns), 1);
-}
-
-// Adds two quads a thread down the columns of a tile.
-template <class M>
-struct ColumnSums {
-  Quad<M> at[2][kThreadRows][kQuads];
-
-  // The first `kColumns` threads get the two sums of the column with their number. It holds one barrier.
-  __device__ __forceinline__ Pack<M, 2> add(Slot slot, const Quad<M>& first, const Quad<M>& second) {
-    at[0][slot.row][slot.quad] = first;
-    at[1][slot.row][slot.quad] = second;
-    __syncthreads();
-    Pack<M, 2> sums{};
-    if (threadIdx.x >= kColumns) return sums;
-    for_each<kThreadRows, 2>([&](int row, int i) { sums[i] += at[i][row][threadIdx.x / 4][threadIdx.x % 4]; });
-    return sums;
-  }
 };
 
 // Adds the spans' results in double. A block takes 8 channels, and 32 threads share each one's spans, so that few warps

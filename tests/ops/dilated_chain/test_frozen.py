@@ -40,15 +40,16 @@ def test_freezing_changes_no_bit(backend, layout, dtype):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("channels", "launches"), [(8, 4), (128, 5)], ids=["whole", "split-channels"])
 @torch.no_grad()
-def test_a_call_is_one_launch_a_layer_and_three_more(emulator, layout):
-    chain = frozen(random_chain(dilations=(1, 2, 3)).half())
-    input = random_map(2, 8, 3, 3, layout=layout, dtype=torch.float16)
+def test_a_call_is_a_few_launches_and_two_library_calls(emulator, layout, channels, launches):
+    chain = frozen(random_chain(channels, dilations=(1, 2, 3)).half())
+    input = random_map(2, channels, 3, 3, layout=layout, dtype=torch.float16)
     emulator.reset()
     with Work() as work:
         chain(input)
     assert work.names == ["_chain_layers", "convolution", "baddbmm_"]
-    assert emulator.launches == 4
+    assert emulator.launches == launches
 
 
 @torch.no_grad()

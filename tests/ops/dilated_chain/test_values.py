@@ -9,6 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
+from fastdet.ops.dilated_chain import steps
 from tests.ops.dilated_chain.chains import (
     LAYOUTS,
     TOLERANCE,
@@ -55,6 +56,9 @@ def test_every_dtype_matches_the_reference(backend, layout, dtype):
         (97, 3, 7, (2, 97, 1)),
         (5, 50, 6, (9, 1, 1)),
         (4, 2, 4, (35, 2, 3)),
+        (131, 1, 49, (1, 3, 43)),  # CUDA splits the input's channels, and has four jobs for blocks of three
+        (4, 116, 4, (1, 2, 3)),  # and the grown channels, which it adds to a bottleneck
+        (3, 1, 2, (2, 33, 34)),  # more spans than threads to add them
     ],
 )
 def test_sizes_past_each_tile(backend, layout, channels, growth, bottleneck, shape):
@@ -95,6 +99,17 @@ def test_batch_variance_survives_a_large_mean(backend, layout, first):
     variance, mean = torch.var_mean(input.double(), (0, 2, 3))
     torch.testing.assert_close(chain.layers[0].norm1.running_mean, mean.float(), rtol=2e-7, atol=0)
     torch.testing.assert_close(chain.layers[0].norm1.running_var, variance.float(), rtol=1e-4, atol=0)
+
+
+@layouts
+def test_batch_statistics_of_a_map_that_takes_long_spans(backend, layout):
+    input = random_map(1, 190, 79, 81, layout=layout, device=backend.device) + 100
+    plan = steps.Plan(1, 1, [1], [1, 1], [0.0, 0.0])
+    normed, count = plan.sizes(190)
+    table = torch.ops.fastdet._chain_fold(input, input.new_ones(count), input.new_ones(2 * normed), *plan)
+    variance, mean = torch.var_mean(input.double(), (0, 2, 3))
+    torch.testing.assert_close(table[steps.MEAN_ROW, :190], mean.float(), rtol=2e-7, atol=0)
+    torch.testing.assert_close(table[steps.VARIANCE_ROW, :190], variance.float(), rtol=1e-5, atol=0)
 
 
 def test_a_large_running_mean_costs_no_digits(backend):
@@ -176,9 +191,9 @@ def around(*edges):
 
 
 @given(
-    widths=st.tuples(around(32, 48, 64, 96), around(12), around(16, 48)),
+    widths=st.tuples(around(16, 48, 96, 128), around(12), around(16, 48)),
     dilations=st.lists(st.integers(1, 4), min_size=1, max_size=3),
-    shape=st.tuples(st.integers(1, 2), st.integers(1, 2), around(32, 64, 96, 128)),
+    shape=st.tuples(st.integers(1, 2), st.integers(1, 2), around(32, 96, 128)),
     dtype=st.sampled_from(list(TOLERANCE)),
     layout=st.sampled_from(list(LAYOUTS)),
     view=st.sampled_from(list(VIEWS)),
@@ -203,7 +218,7 @@ def test_reruns_are_bit_identical(backend):
 
 
 def test_the_order_of_blocks_and_threads_changes_no_bit(emulator):
-    chain, input = random_chain(50, training=True), random_map(2, 50, 11, 12, layout="channels_last")
+    chain, input = random_chain(130, training=True), random_map(2, 130, 11, 12, layout="channels_last")
     first = results(chain, input)
     emulator.reset(seed=7)
     assert_identical(results(chain, input), first)
