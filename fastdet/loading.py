@@ -16,10 +16,12 @@ from fastdet.training.migration import seen_by
 
 
 def load(source: str | Path, device: str | torch.device | None = "cpu") -> Detector:
-    """The detector that `source` holds, in eval mode. A `device` of None is the GPU, if there is one.
+    """Reads a detector, and returns it in eval mode.
 
-    A run's folder stands for its best checkpoint, or with the paper recipe for its last. A short name such as
-    `ssd300-coco` downloads its publisher's file.
+    Args:
+        source: A checkpoint of fastdet, torchvision or MMDetection. A run's folder stands for its best checkpoint, or
+            with the paper recipe for its last. A short name such as `ssd300-coco` downloads its publisher's file.
+        device: Where to put it. None is the GPU, if there is one.
     """
     target, path = pick_device(device), _locate(source)
     model = load_model(path) if path and read_header(path) else interop.load_foreign(path or source)

@@ -1,4 +1,8 @@
-"""Data sets, images, augmentation and fog."""
+"""Data sets, images, augmentation and fog.
+
+`FORMATS` names the annotation formats that `open_dataset` reads. For each there is also a function, such as `open_coco`
+or `open_voc`, which is `open_dataset` with that `format`. `Target` is the dict that `Record.target` returns.
+"""
 
 from fastdet.data.adapting import as_dataset
 from fastdet.data.augment import Augmentation, AugmentationName

@@ -37,13 +37,15 @@ _STEPS: dict[str, Callable[[], list[v2.Transform]]] = {
 
 
 class Augmentation:
-    """Maps `(image, target)` to a random variation: a uint8 image of any size, and the objects that remain in it.
+    """Maps an `image`, uint8 `[3, H, W]`, and its `target` to a random variation of both.
 
-    `ssd` is SSD's photometric distortion, zoom-out to 4×, minimum-IoU crop and flip. `light` is a mild version for
-    short runs, and `flip` only mirrors.
+    The result is a uint8 image of any size, and the objects that remain in it.
 
-    In place of a name it takes a `torchvision.transforms.v2` transform, or any callable that maps an image and a dict
-    of `boxes` and `labels` as those do. Only these two columns then come back.
+    Args:
+        name: `ssd` is SSD's photometric distortion, zoom-out to 4×, minimum-IoU crop and flip. `light` is a mild
+            version for short runs, `flip` only mirrors, and `none` does nothing. It may also be a
+            `torchvision.transforms.v2` transform, or any callable that maps an image and a dict of `boxes` and `labels`
+            as those do. Only these two columns then come back.
     """
 
     def __init__(self, name: AugmentationName | Transform = "ssd") -> None:

@@ -29,28 +29,50 @@ LEFT_OUT = -1
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Record:
-    """One image's annotations, without its pixels. Arrays are NumPy's, which cross to loader workers cheaply."""
+    """One image's annotations, without its pixels. Arrays are NumPy's, which cross to loader workers cheaply.
 
-    id: Id  # the annotation file's own, or else the image's name without its suffix
+    Attributes:
+        id: The annotation file's own, or else the image's name without its suffix.
+        image: The image's file. With `fetch`, it is only a name.
+        source: The annotation file.
+        stated_size: `(height, width)`, where the annotation gives one.
+        boxes: float64 `[N, 4]` as `(x1, y1, x2, y2)`, as annotated, so they may overhang the image.
+        labels: int64 `[N]`, from 0.
+        difficult: bool `[N]`.
+        iscrowd: bool `[N]`.
+        area: Float `[N]`: COCO's mask area where there is one, else the box's.
+        ignored: Float `[M, 4]`: regions in which nothing was annotated.
+        clip: A name shared by the frames of a video, and by other near copies of one picture.
+        fetch: For an image that is no file: gives its pixels and objects for a seed.
+        digest: Of such an image's pixels.
+    """
+
+    id: Id
     image: Path
-    source: Path  # the annotation file
-    stated_size: tuple[int, int] | None  # (height, width), where the annotation gives one
-    boxes: np.ndarray  # float64 [N, 4], as annotated, so they may overhang the image
+    source: Path
+    stated_size: tuple[int, int] | None
+    boxes: np.ndarray
     labels: np.ndarray
     difficult: np.ndarray
     iscrowd: np.ndarray
-    area: np.ndarray  # COCO's mask area where there is one, else the box's
-    ignored: np.ndarray = field(default_factory=lambda: np.empty((0, 4)))  # regions in which nothing was annotated
-    clip: str = ""  # shared by the frames of a video, and by other near copies of one picture
-    # For an image that is no file: gives its pixels and objects for a seed. `image` is then only a name.
+    area: np.ndarray
+    ignored: np.ndarray = field(default_factory=lambda: np.empty((0, 4)))
+    clip: str = ""
     fetch: Callable[[int], tuple[Tensor, dict[str, np.ndarray]]] | None = None
-    digest: str = ""  # of such an image's pixels
+    digest: str = ""
 
     @classmethod
     def in_memory(
         cls, number: int, pixels: Tensor, columns: Mapping[str, Any], fetch: Callable[[int], Any] | None = None
     ) -> "Record":
-        """Without a `fetch`, the record keeps the `pixels`."""
+        """The record of an image that is no file.
+
+        Args:
+            number: Its id.
+            pixels: uint8 `[3, H, W]`, on the CPU.
+            columns: Its `boxes`, `labels`, `difficult`, `iscrowd` and `area`.
+            fetch: Gives the pixels and columns again. Without it, the record keeps `pixels`.
+        """
         name, size = Path(f"item {number}"), (pixels.shape[1], pixels.shape[2])
         digest = hashlib.sha256(pixels.contiguous().numpy().data).hexdigest()
         return cls(number, name, name, size, **columns, fetch=fetch or partial(_held, pixels), digest=digest)
@@ -61,7 +83,7 @@ class Record:
         return self.stated_size or read_size(self.image)
 
     def require_size(self, size: tuple[int, int]) -> None:
-        """Raises if the boxes were drawn on an image of another size."""
+        """Raises if the boxes were drawn on an image of another `size`, which is `(height, width)`."""
         if self.stated_size in (None, size):
             return
         height, width = self.size
@@ -74,12 +96,17 @@ class Record:
         raise FastdetError(message)
 
     def keep(self, mask: np.ndarray) -> "Record":
-        """The record with only the masked objects."""
+        """The record with only the objects where `mask`, bool `[N]`, is true."""
         columns = ("boxes", "labels", "difficult", "iscrowd", "area")
         return self if mask.all() else replace(self, **{name: getattr(self, name)[mask] for name in columns})
 
     def target(self, size: tuple[int, int]) -> Target:
-        """The objects as tensors, clipped to an image of `(height, width)`."""
+        """The objects as tensors, clipped to an image whose `size` is `(height, width)`, without those outside it.
+
+        Returns:
+            float32 `boxes [N, 4]` as `(x1, y1, x2, y2)`, int64 `labels [N]`, and bool `difficult [N]` and
+            `iscrowd [N]`.
+        """
         clipped = self.boxes.clip(0, size[::-1] * 2).astype(np.float32)
         visible = (clipped[:, 2:] > clipped[:, :2]).all(1)
         columns = {"boxes": clipped, "labels": self.labels, "difficult": self.difficult, "iscrowd": self.iscrowd}
@@ -104,17 +131,31 @@ class Note(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
-    """A sequence of `(image, target)`, with uint8 `[3, H, W]` images. Methods return new data sets."""
+    """A sequence of `(image, target)`, with uint8 `[3, H, W]` images. Methods return new data sets.
+
+    `open_dataset`, `as_dataset` and `from_records` make one. A target is as `Record.target` returns it.
+
+    Attributes:
+        format: One of `FORMATS`, or `"records"`.
+        class_names: One for each label, from 0.
+        records: One for each image.
+        categories: The classes as the annotation files have them.
+        notes: What was left out, or read in a particular way.
+        undrawn: The images that a subset or a split left behind.
+        effect: Is applied to each image, given with its path.
+        bad_images: Those that were left out, each with what is wrong.
+        pixel_range: As for `read_image`.
+    """
 
     format: str
     class_names: list[str]
     records: list[Record] = field(repr=False)
     categories: list[Category] = field(repr=False)
     notes: list[Note] = field(default_factory=list, repr=False)
-    undrawn: list[Record] = field(default_factory=list, repr=False)  # images that a subset or a split left behind
-    effect: Callable[[Tensor, Path], Tensor] | None = None  # applied to each image, given with its path
-    bad_images: dict[Path, str] = field(default_factory=dict, repr=False)  # left out, each with what is wrong
-    pixel_range: PixelRange = "used"  # as for `read_image`
+    undrawn: list[Record] = field(default_factory=list, repr=False)
+    effect: Callable[[Tensor, Path], Tensor] | None = None
+    bad_images: dict[Path, str] = field(default_factory=dict, repr=False)
+    pixel_range: PixelRange = "used"
 
     @classmethod
     def from_records(cls, records: Iterable[Mapping[str, Any] | Record], class_names: Sequence[str]) -> "Dataset":
@@ -159,14 +200,20 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
         return [own.get(label, unused + label) for label in range(len(self.class_names))]
 
     def with_effect(self, effect: Callable[[Tensor, Path], Tensor] | None) -> "Dataset":
-        """The same set with an effect, such as `Fog`, on every image that it yields."""
+        """The same set with an `effect`, such as `Fog`, on every image that it yields. None removes it."""
         return replace(self, effect=effect)
 
     def with_notes(self, *notes: Note) -> "Dataset":
+        """The same set with more `notes`, which its summary reports."""
         return replace(self, notes=[*self.notes, *notes])
 
     def relabel(self, class_names: Sequence[str], new_labels: Mapping[int, int]) -> "Dataset":
-        """The set with other classes. Objects whose label is not a key of `new_labels` are left out, and noted."""
+        """The set with other classes.
+
+        Args:
+            class_names: One for each new label.
+            new_labels: Old label to new. Objects whose label is not a key are left out, and noted.
+        """
         table = np.array([new_labels.get(label, LEFT_OUT) for label in range(len(self.class_names))], np.int64)
         records, notes = [], list(self.notes)
         for record in self.records:
@@ -186,7 +233,12 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
         return self.take(_shuffled(range(len(self)), f"subset {seed}")[:count])
 
     def split(self, val_fraction: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
-        """Disjoint training and validation parts drawn by `seed`, each with at least one image. Clips stay whole."""
+        """Disjoint training and validation parts, each with at least one image. Clips stay whole.
+
+        Args:
+            val_fraction: The validation part's share of the images, between 0 and 1.
+            seed: Fixes the draw.
+        """
         if not 0 < val_fraction < 1:
             raise FastdetError(f"the validation fraction must lie between 0 and 1, not {val_fraction}")
         if len(self) < 2:
@@ -207,7 +259,7 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
         return whole.take(set(range(len(self))) - set(held_out)), whole.take(held_out)
 
     def take(self, indices: Iterable[int]) -> "Dataset":
-        """These images, in their original order."""
+        """The images at `indices`, each once and in their original order."""
         chosen = set(indices)
         rest = [record for index, record in enumerate(self.records) if index not in chosen]
         return replace(self, records=[self.records[i] for i in sorted(chosen)], undrawn=self.undrawn + rest)

@@ -16,9 +16,10 @@ AIRLIGHT_RANGE = (0.7, 1.0)
 
 
 def add_fog(image: Tensor, beta: float = 0.01, airlight: float = 0.85, depth: Tensor | None = None) -> Tensor:
-    """Fogs `[..., 3, H, W]` images, uint8 or floats in 0 to 1, on their own device.
+    """Fogs images, and returns them in the same dtype and on their own device.
 
     Args:
+        image: `[..., 3, H, W]`, uint8 or floats in 0 to 1.
         beta: Attenuation per metre. Visibility is about `3 / beta` metres.
         airlight: The fog's brightness, 0 to 1.
         depth: Metres, `[H, W]` or `[B, 1, H, W]`. By default 150 at the top of the image, falling to 30 at the bottom.
@@ -32,10 +33,11 @@ def add_fog(image: Tensor, beta: float = 0.01, airlight: float = 0.85, depth: Te
 
 
 class Fog:
-    """Random fog on an image, given with its path: the effect to pass to `Dataset.with_effect`.
+    """Random fog on an `image`, `[3, H, W]`, given with its `path`: the effect to pass to `Dataset.with_effect`.
 
     Args:
-        beta, airlight: As for `add_fog`. None draws each image's from `BETA_RANGE` and `AIRLIGHT_RANGE`.
+        beta: As for `add_fog`. None draws each image's from 0.005 to 0.02.
+        airlight: As for `add_fog`. None draws each image's from 0.7 to 1.
         probability: The share of images that are fogged.
         seed: Fixes each image's fog by its name, whatever the order. None draws from torch's global generator.
         depth: A folder of depth maps. An image without one gets the stand-in.
@@ -70,7 +72,7 @@ class Fog:
         return add_fog(image, beta, airlight, read_depth(file, *image.shape[-2:]) if file else None)
 
     def count_depth_maps(self, images: Iterable[Path]) -> int:
-        """How many of the images have a depth map. A folder that has none of theirs is a mistake, and raises."""
+        """How many of the `images` have a depth map. A folder that has none of theirs is a mistake, and raises."""
         if self._maps is None:
             return 0
         if not (count := sum(self._maps.find(image) is not None for image in images)):

@@ -42,6 +42,7 @@ def read_image(path: str | Path, pixel_range: PixelRange = "used") -> Tensor:
     """The image as upright RGB, uint8 `[3, H, W]`, whether it is stored as grey, RGBA, CMYK, palette or 16-bit.
 
     Args:
+        path: The image's file.
         pixel_range: What becomes 0 to 255 in an image of more than 8 bits. `used` is its own darkest to brightest
             value. `full` is 0 to 65,535, or 0 to 1 for floats. A model's own is `model.config.pixel_range`.
     """
@@ -66,7 +67,12 @@ def read_size(path: Path, *, verify: bool = False) -> tuple[int, int]:
 
 
 def write_image(image: Tensor, path: Path) -> None:
-    """Saves uint8 `[3, H, W]` in the format that the suffix names. Never replaces a file or leaves half of one."""
+    """Saves an image. It never replaces a file or leaves half of one.
+
+    Args:
+        image: uint8 `[3, H, W]`.
+        path: The new file, whose suffix names the format.
+    """
     encoded = io.BytesIO()
     picture = Image.fromarray(image.permute(1, 2, 0).cpu().numpy())
     picture.save(encoded, Image.registered_extensions()[path.suffix.lower()], quality=95)

@@ -24,7 +24,7 @@ class Survey(NamedTuple):
 
 
 def list_images(sources: Iterable[str | Path]) -> list[Path]:
-    """Each image once, from files, folders (with their subfolders), or `"demo"` for its test images."""
+    """Each image of `sources` once. They are files, folders (with their subfolders), or `"demo"` for its test set."""
     return survey(sources).images
 
 
@@ -68,7 +68,13 @@ class OutputNames:
 
 
 def output_paths(images: Sequence[Path], folder: Path, suffix: str | None = None) -> list[Path]:
-    """A new path in `folder` for each image, as `OutputNames` gives them."""
+    """A new path for each image: its own name, with a number added if that is taken. Nothing is written.
+
+    Args:
+        images: The inputs' files.
+        folder: Where the outputs go.
+        suffix: Such as `".png"`. Without it, formats other than JPEG become PNG.
+    """
     names = OutputNames(folder)
     return [names.next_for(image, suffix) for image in images]
 

@@ -26,7 +26,13 @@ _ORDER = ("train", "trainval", "val", "test")
 
 @dataclass(frozen=True)
 class DataOptions:
-    """The keyword arguments of `open_dataset`, as one value that a run can record."""
+    """The keyword arguments of `open_dataset`, as one value that a run can record.
+
+    `classes`, `rename`, `subset`, `val_fraction`, `seed`, `images`, `format` and `skip_bad_images` are described there.
+
+    Attributes:
+        version: 1 reads boxes and draws splits as fastdet 0.1.0 did, for the runs that it began.
+    """
 
     classes: Sequence[str] | None = None
     rename: Mapping[str, str] = field(default_factory=dict)
@@ -36,7 +42,7 @@ class DataOptions:
     images: str | None = None
     format: str | None = None
     skip_bad_images: bool = False
-    version: int = 2  # 1 reads boxes and draws splits as fastdet 0.1.0 did, for the runs that it began
+    version: int = 2
 
 
 def open_dataset(
@@ -87,7 +93,11 @@ def open_training_sets(
 ) -> tuple[Dataset, Dataset]:
     """Training and validation sets with the same classes. With no validation split, a seeded tenth is held out.
 
-    Unless `val_split` names it, the validation split loses the images that are in the training set too.
+    Args:
+        path: As for `open_dataset`.
+        train_split: By default `train`, else `trainval`, else the only split there is.
+        val_split: By default `val`, which then loses the images that are in the training set too.
+        options: The other arguments of `open_dataset`.
     """
     source = DataSource(path, options)
     train, fraction = source.draw(source.read(train_split or source.training_split)), source.options.val_fraction
@@ -112,13 +122,27 @@ def without_images_of(val: Dataset, train: Dataset) -> Dataset:
 
 
 def open_evaluation_set(path: str | Path, split: str | None = None, options: DataOptions | None = None) -> Dataset:
-    """The split to score on: by default the validation split, else the test split, else every image."""
+    """The set to score on.
+
+    Args:
+        path: As for `open_dataset`.
+        split: By default the validation split, else the test split, else every image.
+        options: The other arguments of `open_dataset`.
+    """
     source = DataSource(path, options)
     return source.open(split or source.evaluation_splits()[0])
 
 
 class DataSource:
-    """A recognised data set, from which splits can be opened."""
+    """A recognised data set, from which splits can be opened.
+
+    Args:
+        path: As for `open_dataset`.
+        options: The other arguments of `open_dataset`.
+
+    Attributes:
+        splits: The names of its splits.
+    """
 
     def __init__(self, path: str | Path, options: DataOptions | None = None) -> None:
         self.name, self.options = str(path), options or DataOptions()
@@ -163,7 +187,10 @@ class DataSource:
         return usual or [WHOLE]
 
     def find_split(self, name: str) -> str | None:
-        """The set's own name for a split: `val` finds `valid` or `val2017`, and `2007_test` finds `VOC2007/test`."""
+        """The set's own spelling of a split's `name`, or None if it has no such split.
+
+        `val` finds `valid` or `val2017`, and `2007_test` finds `VOC2007/test`.
+        """
         found = [split for split in self._layout.splits if _plain(split) == _plain(name)]
         if not found and not re.search(r"\d", name) and split_kind(name):
             found = [split for split in self.splits if split_kind(split) == split_kind(name)]
@@ -172,7 +199,7 @@ class DataSource:
         return name if name in found else next(iter(found), None)
 
     def open(self, split: str | None = None) -> Dataset:
-        """A split, with every option applied."""
+        """A `split`, named as for `open_dataset`, with every option applied."""
         kind = split_kind(split or "")
         if self.options.val_fraction is None or kind not in ("train", "val"):
             return self.usable(self.draw(self.read(split)))
@@ -180,7 +207,7 @@ class DataSource:
         return self.usable(train if kind == "train" else val)
 
     def read(self, split: str | None) -> Dataset:
-        """All of a split's images, with the chosen classes."""
+        """All images of a `split`, with the chosen classes."""
         with _collector_paused():
             dataset = _join([self._read(name) for name in self._resolve(split or WHOLE)])
         if not (self.options.skip_bad_images and dataset.records):
@@ -195,6 +222,7 @@ class DataSource:
         return select_classes(dataset, classes, rename)
 
     def usable(self, dataset: Dataset) -> Dataset:
+        """`dataset` without its bad images, if the options say to skip them."""
         return without_bad_images(dataset) if self.options.skip_bad_images else dataset
 
     def _read(self, name: str) -> Dataset:
@@ -209,6 +237,7 @@ class DataSource:
         return dataset
 
     def draw(self, dataset: Dataset) -> Dataset:
+        """The subset of `dataset` that the options ask for, or all of it."""
         return dataset if self.options.subset is None else dataset.subset(self.options.subset, self.options.seed)
 
     def _resolve(self, split: str) -> list[str]:

@@ -39,6 +39,18 @@ class Remark(NamedTuple):
 
 @dataclass(frozen=True)
 class Summary:
+    """What a data set holds, and what is wrong with it.
+
+    Attributes:
+        format: The one that it was read from.
+        images: How many it has.
+        empty_images: How many of them have no box.
+        boxes: How many it has.
+        classes: Each class's name and id, and its numbers of images, boxes, difficult boxes and crowds.
+        remarks: What was left out or read in a particular way: each reason, how often, and in which files.
+        problems: One message for each image that is missing, unreadable or of another size than its annotation says.
+    """
+
     format: str
     images: int
     empty_images: int
@@ -46,9 +58,9 @@ class Summary:
     classes: list[ClassCount]
     remarks: list[Remark]
     problems: list[str]
-    """One message for each image that is missing, unreadable or of another size than its annotation says."""
 
     def raise_on_problems(self) -> None:
+        """Raises an error that names the images that cannot be used, if there are any."""
         if not self.problems:
             return
         searches = [remark for remark in self.remarks if remark.reason.startswith(NOT_FOUND)]
@@ -83,13 +95,14 @@ def require_no_bad_images(dataset: Dataset) -> None:
 
 
 def check_dataset(dataset: Dataset) -> Summary:
-    """The set's summary, after decoding every image. Raises an error that names the images that cannot be used."""
+    """The summary of `dataset`, after decoding every image. Raises an error that names those that cannot be used."""
     summary = summarize(dataset)
     summary.raise_on_problems()
     return summary
 
 
 def summarize(dataset: Dataset, *, read_images: bool = True) -> Summary:
+    """Counts what `dataset` holds. With `read_images` it also decodes every image, to find the `problems`."""
     records = dataset.records
     counts = np.zeros((4, len(dataset.class_names)), np.int64)
     for record in records:

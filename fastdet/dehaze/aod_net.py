@@ -33,7 +33,15 @@ class AODNet(nn.Module):
         self.convs = nn.ModuleList(convs)
 
     def forward(self, images: Tensor, airlight: Tensor | None = None) -> Tensor:
-        """`airlight`, `[B, 3, 1, 1]`, is for crops, which are too small to estimate it from."""
+        """Dehazes a batch.
+
+        Args:
+            images: Float `[B, 3, H, W]` RGB in 0 to 1.
+            airlight: `[B, 3, 1, 1]`, for crops, which are too small to estimate it from.
+
+        Returns:
+            The same shape and dtype as `images`. In eval mode it is clamped to 0 to 1.
+        """
         airlight = estimate_airlight(images) if airlight is None else airlight
         images = images / airlight
         first = self.convs[0](images).relu()
@@ -45,12 +53,13 @@ class AODNet(nn.Module):
         return clear if self.training else clear.clamp(0, 1)
 
     def save(self, path: str | Path) -> None:
+        """Writes the weights to `path` atomically, as safetensors."""
         weights = {name: value.cpu().contiguous() for name, value in self.state_dict().items()}
         write_atomically(Path(path), safetensors.torch.save(weights, _METADATA))
 
     @classmethod
     def load(cls, path: str | Path) -> "AODNet":
-        """The network that `save` wrote, in eval mode."""
+        """The network that `save` wrote to `path`, on the CPU and in eval mode."""
         network = cls()
         try:
             with safetensors.safe_open(path, "pt") as file:

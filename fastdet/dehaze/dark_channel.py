@@ -29,6 +29,7 @@ class DarkChannelPrior(nn.Module):
         self.patch, self.strength, self.min_transmission = patch, strength, min_transmission
 
     def forward(self, images: Tensor) -> Tensor:
+        """Dehazes `images`, float `[B, 3, H, W]` RGB in 0 to 1, to the same shape, dtype and range."""
         airlight = estimate_airlight(images, self.patch)
         coarse = 1 - self.strength * dark_channel(images / airlight, self.patch)
         transmission = guided_filter(images.mean(1, keepdim=True), coarse).clamp(self.min_transmission, 1)

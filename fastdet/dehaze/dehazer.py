@@ -15,7 +15,12 @@ _BATCH_PIXELS = 4_000_000
 
 
 class Dehazer:
-    """Maps uint8 `[3, H, W]` images of any sizes to dehazed ones on `device`. Small ones of a size share a batch."""
+    """Maps a list of uint8 `[3, H, W]` `images` of any sizes to dehazed ones. Small ones of a size share a batch.
+
+    Args:
+        network: A module over float `[B, 3, H, W]` in 0 to 1. It is moved to `device` and put in eval mode.
+        device: Where it runs, and where the results are.
+    """
 
     def __init__(self, network: nn.Module, device: torch.device | str = "cpu") -> None:
         self.network, self.device = network.to(device).eval(), device
@@ -37,7 +42,7 @@ class Dehazer:
 
 
 def load_dehazer(method: str | Path = "dcp", device: torch.device | str = "cpu") -> Dehazer:
-    """`"dcp"` for the dark channel prior, or the path of AOD-Net's weights."""
+    """A dehazer on `device`. `method` is `"dcp"` for the dark channel prior, or the path of AOD-Net's weights."""
     if str(method).lower() == "dcp":
         return Dehazer(DarkChannelPrior(), device)
     if not Path(method).is_file():

@@ -32,9 +32,16 @@ def train_aod_net(
     on_step: Callable[[float], None] | None = None,
     stop: Event | None = None,
 ) -> AODNet:
-    """Minimises the squared error on random crops, each with fresh fog. `on_step` is told each step's loss.
+    """Minimises the squared error on random crops, each with fresh fog, and returns the network in eval mode.
 
-    Once `stop` is set, it returns after the step.
+    Args:
+        images: The files of clear photographs.
+        steps: Each takes 8 crops of 64×64 pixels.
+        fog: The fog to learn. By default `Fog()`.
+        seed: Fixes the first weights, the crops, and any fog with no seed of its own.
+        device: Where to train.
+        on_step: Is told each step's loss.
+        stop: Once this is set, training ends after the step.
     """
     if steps < 1 or not images:
         raise FastdetError("training a dehazer needs at least one image and one step")

@@ -31,7 +31,18 @@ class _CocoScores:
 
 @dataclass(frozen=True)
 class ClassScores(_CocoScores):
-    """One class's scores, as fractions. They are None if it has no object to find."""
+    """One class's scores, as fractions. They are None if it has no object to find.
+
+    `ap`, `ap50`, `ap75`, `ap_small`, `ap_medium` and `ap_large` are COCO's figures, as in `Evaluation`.
+
+    Attributes:
+        name: The class's, in the data set.
+        objects: How many there are to find, without difficult ones and crowds.
+        detections: How many the class has.
+        voc07_ap: VOC's 11-point average precision.
+        voc12_ap: VOC's all-point average precision.
+        curve: The precision and recall behind those two.
+    """
 
     name: str
     objects: int
@@ -43,16 +54,30 @@ class ClassScores(_CocoScores):
 
 @dataclass(frozen=True)
 class Evaluation(_CocoScores):
-    """Means over the classes that have objects, as fractions. `iou` is the threshold of the two VOC figures."""
+    """Means over the classes that have objects, as fractions. A figure that was not asked for is None.
+
+    Attributes:
+        ap: COCO's average precision, over IoU 0.5 to 0.95.
+        ap50: The same at IoU 0.5.
+        ap75: The same at IoU 0.75.
+        ap_small: `ap` of objects up to 32² pixels.
+        ap_medium: `ap` of objects from 32² to 96² pixels.
+        ap_large: `ap` of objects from 96² pixels.
+        voc07_map: VOC's 11-point average precision.
+        voc12_map: VOC's all-point average precision.
+        iou: The threshold of the two VOC figures.
+        images: How many were scored.
+        max_detections: How many detections of a class in an image COCO's figures count.
+        unknown_classes: Classes with objects that the model has no name for. They score 0.
+        classes: Each class's scores, by label.
+    """
 
     voc07_map: float
     voc12_map: float
     iou: float
     images: int
     max_detections: int
-    """How many detections of a class in an image COCO's figures count."""
     unknown_classes: list[str]
-    """Classes with objects that the model has no name for. They score 0."""
     classes: list[ClassScores] = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:

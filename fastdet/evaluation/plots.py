@@ -21,7 +21,10 @@ _RECALLS = np.linspace(0, 1, 501)
 
 
 def save_plots(evaluation: Evaluation, folder: str | Path) -> list[Path]:
-    """Writes `precision_recall.png` and `class_ap.png`, numbered if those exist, and returns their paths."""
+    """Draws an `evaluation` into `folder`, and returns the files' paths.
+
+    They are `precision_recall.png` and `class_ap.png`, numbered if those exist.
+    """
     Path(folder).mkdir(parents=True, exist_ok=True)
     paths = []
     for name, plot in (("precision_recall.png", precision_recall_figure), ("class_ap.png", class_ap_figure)):

@@ -29,8 +29,12 @@ def coco_results(
 ) -> list[dict[str, Any]]:
     """Rows for `json.dump`. Each also has a `file_name` and a `category_name`, so they can be scored on any set.
 
-    With `dataset`, the ids are its annotation files' own, and classes that it lacks are left out. Without, an image's
-    id is its name without the suffix, as a number if it is one, and a class's is from `category_ids` or is its label.
+    Args:
+        detections: A dict of `boxes [N, 4]`, `scores [N]` and `labels [N]` for each image, as `predict` returns them.
+        images: Their files. An image's id is its name without the suffix, as a number if it is one.
+        class_names: The model's, one for each label.
+        category_ids: One for each label. By default the label itself.
+        dataset: Gives both kinds of id instead, from its annotation files. Classes that it lacks are left out.
     """
     rows = ResultRows(images, class_names, category_ids, dataset)
     return [row for found, image in zip(detections, images, strict=True) for row in rows.of(found, image)]
@@ -76,10 +80,18 @@ class ResultRows:
 
 
 def read_results(file: str | Path, dataset: Dataset) -> list[dict[str, Tensor]]:
-    """One dict of `boxes`, `scores` and `labels` for each of the set's images, ready for `evaluate`.
+    """Reads COCO-style results, ready for `evaluate`.
 
     A row's `file_name` and `category_name` come before its ids. Names that the set lacks are skipped, since a model may
     have seen more images and know more classes, but an unknown id means that the file is for another set, and raises.
+
+    Args:
+        file: A JSON list with an `image_id`, `category_id`, `bbox` and `score` for each detection.
+        dataset: The set that they are for.
+
+    Returns:
+        A dict for each of its images: float64 `boxes [N, 4]` as `(x1, y1, x2, y2)` and `scores [N]`, and int64
+        `labels [N]`.
     """
     rows = read_json(Path(file))
     if not isinstance(rows, list):

@@ -10,7 +10,7 @@ from fastdet.evaluation.metrics import Evaluation
 
 
 def evaluation_table(evaluation: Evaluation) -> Table:
-    """A row for each class that has objects, and their means, as fractions."""
+    """An `evaluation` as a table for rich: a row for each class that has objects, and their means, as fractions."""
     scored = [row for row in evaluation.classes if row.objects]
     means = (evaluation.ap, evaluation.ap50, evaluation.ap75, evaluation.voc07_map, evaluation.voc12_map)
     footers = [f"{sum(row.objects for row in scored):,}", *map(_fraction, means)]

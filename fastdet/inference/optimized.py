@@ -19,10 +19,17 @@ from fastdet.nn.boxes import Candidates, Detections
 class OptimizedDetector:
     """What `Detector.optimize()` returns. It detects as the model did at that moment, in `dtype`, on its device.
 
-    It is not an `nn.Module` on purpose. Its weights are a private copy that nothing can train, load, move or save,
-    so the folded and packed forms can neither go stale nor end up in a checkpoint.
+    Its call takes the `batch` and `image_sizes` of `Detector.forward`, and returns `Detections`.
+
+    It is not an `nn.Module` on purpose. Its weights are a private copy that nothing can train, load, move or save, so
+    the folded and packed forms can neither go stale nor end up in a checkpoint.
 
     `form` is what it runs, and `trials` what a GPU timed to choose that. Printing it shows both.
+
+    Args:
+        model: The detector to copy.
+        dtype: As for `Detector.optimize`.
+        tune: As for `Detector.optimize`.
     """
 
     def __init__(self, model: Network, dtype: torch.dtype | None = None, tune: bool = True) -> None:
@@ -51,25 +58,29 @@ class OptimizedDetector:
             return Detections(*run(*inputs))
 
     def predict(self, images: Sequence[Tensor], batch_size: int | None = None) -> list[dict[str, Tensor]]:
+        """As `Detector.predict`: a dict for each of the uint8 `[3, H, W]` `images`, run `batch_size` at a time."""
         return predict_images(self._model, self, images, batch_size)
 
     def network(self, batch: Tensor, image_sizes: Tensor | None = None) -> Candidates:
-        """The first part of a call, run outside any graph."""
+        """The first part of a call, outside any graph: `Detector.network` of `batch` and `image_sizes`."""
         with self._inference():
             return self._model.network(batch, image_sizes)
 
     def postprocess(self, candidates: Candidates) -> Detections:
-        """The second part of a call, run outside any graph."""
+        """The second part of a call, outside any graph: `Detector.postprocess` of `candidates`."""
         with self._inference():
             return self._model.postprocess(candidates)
 
     def input_size(self, height: int, width: int) -> tuple[int, int]:
+        """The `(height, width)` that `predict` resizes an image of `height` and `width` to."""
         return self._model.input_size(height, width)
 
     def padded_size(self, height: int, width: int) -> tuple[int, int]:
+        """The `(height, width)` that `predict` pads a resized image of `height` and `width` to."""
         return self._model.padded_size(height, width)
 
     def state_dict(self) -> NoReturn:
+        """Always raises: save the model that this was made from."""
         raise FastdetError("an optimized detector cannot be saved or copied: use the model that it was made from")
 
     def __getstate__(self) -> NoReturn:

@@ -12,7 +12,11 @@ _FORMATS = (torchvision_ssd, mmdet_cascade)
 
 
 def load_foreign(source: str | Path) -> Detector:
-    """The detector in a torchvision or MMDetection checkpoint, or of a name in `PUBLISHED`, in eval mode."""
+    """Reads another library's detector, and returns it on the CPU and in eval mode.
+
+    Args:
+        source: A torchvision or MMDetection checkpoint, or a name in `PUBLISHED`.
+    """
     published = str(source) in PUBLISHED and not Path(source).exists()
     checkpoint = _fetch(str(source)) if published else read_checkpoint(Path(source))
     for known in _FORMATS:

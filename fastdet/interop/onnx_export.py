@@ -25,10 +25,19 @@ MAX_PIXELS = 1 << 28  # in a batch
 def export_onnx(
     model: Detector, path: str | Path, size: tuple[int, int] | None = None, batch: int = 1
 ) -> dict[str, list[int]]:
-    """Writes `model` in fp32 for `batch` images of `(height, width)`, and returns the shapes of the graph's inputs.
+    """Writes a detector as one ONNX file in fp32, with static shapes.
 
-    `size` is by default the largest landscape input that `model.predict` makes. The inputs and outputs are those of
-    `model(images, image_sizes)`. A model that stretches its images, as an SSD does, takes no `image_sizes`.
+    The inputs and outputs are those of `model(images, image_sizes)`. A model that stretches its images, as an SSD does,
+    takes no `image_sizes`.
+
+    Args:
+        model: The detector, which is left as it is.
+        path: The file to write, whose name ends in `.onnx`.
+        size: The images' `(height, width)`. By default the largest landscape input that `model.predict` makes.
+        batch: The number of images in a call.
+
+    Returns:
+        The shape of each of the graph's inputs, by name.
     """
     path = Path(path)
     _check_destination(path)

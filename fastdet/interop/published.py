@@ -39,7 +39,7 @@ PUBLISHED = {
 
 
 def download(name: str) -> Path:
-    """The file of a name in `PUBLISHED`. It is fetched once, into the cache that torchvision and MMDetection use."""
+    """The file of a `name` in `PUBLISHED`. It is fetched once, into the cache that torchvision and MMDetection use."""
     if name not in PUBLISHED:
         raise FastdetError(f"no published checkpoint is named {name!r}; choose from {', '.join(PUBLISHED)}")
     published = PUBLISHED[name]

@@ -19,29 +19,42 @@ class DetectorConfig:
     """Everything needed to rebuild a detector. A family adds its own fields, whose annotations are checked.
 
     It survives JSON: lists become tuples again.
+
+    Attributes:
+        num_classes: Without the background.
+        mean: Is subtracted from RGB in 0 to 1.
+        std: Divides what is left.
+        pixel_range: How images of over 8 bits were read in training; see `fastdet.data.read_image`.
+        frozen_stages: Leading stages of the backbone that do not train.
+        score_threshold: Only scores above this are candidates for suppression.
+        nms: `hard`, or Soft-NMS: `linear` or `gaussian`.
+        nms_iou: The IoU threshold of suppression.
+        nms_sigma: The width of gaussian Soft-NMS.
+        nms_min_score: Soft-NMS drops what decays below both this and `score_threshold`.
+        max_detections: Kept in each image.
     """
 
-    num_classes: Count = 20  # without the background
-    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)  # of RGB in 0 to 1
+    num_classes: Count = 20
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[Positive, Positive, Positive] = (0.229, 0.224, 0.225)
-    pixel_range: Literal["used", "full"] = "used"  # how images of over 8 bits were read in training; see `read_image`
-    frozen_stages: int = 0  # leading stages of the backbone that do not train
+    pixel_range: Literal["used", "full"] = "used"
+    frozen_stages: int = 0
     score_threshold: Fraction = 0.01
     nms: Suppression = "hard"
     nms_iou: Fraction = 0.45
-    nms_sigma: Positive = 0.5  # of gaussian Soft-NMS
-    nms_min_score: Fraction = 1e-3  # Soft-NMS drops what decays below both this and score_threshold
+    nms_sigma: Positive = 0.5
+    nms_min_score: Fraction = 1e-3
     max_detections: Count = 200
 
     def __post_init__(self) -> None:
         check_fields(self)
 
     def input_size(self, height: int, width: int) -> tuple[int, int]:
-        """The `(height, width)` that an image of that size is resized to. A family must define it."""
+        """The `(height, width)` that an image of `height` and `width` is resized to. A family must define it."""
         raise NotImplementedError(f"{type(self).__name__} must define input_size")
 
     def padded_size(self, height: int, width: int) -> tuple[int, int]:
-        """The size that a resized image is padded to."""
+        """The `(height, width)` that a resized image of `height` and `width` is padded to."""
         return height, width
 
     def largest_size(self) -> tuple[int, int] | None:
@@ -50,7 +63,7 @@ class DetectorConfig:
         return None if wide == self.input_size(1, 1) else self.padded_size(*wide)
 
     def updated(self: Config, options: Mapping[str, Any]) -> Config:
-        """A copy with some options changed."""
+        """A checked copy with the values of `options`, by name. An unknown name is an error."""
         known = [field.name for field in fields(self)]
         for name in options:
             if name not in known:

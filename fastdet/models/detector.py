@@ -21,26 +21,42 @@ from fastdet.nn.losses import Normalizer, at_least_one
 
 
 class Frozen(NamedTuple):
-    """What the backbone's frozen stages make of a batch."""
+    """What the backbone's frozen stages make of a batch.
 
-    maps: list[Tensor]  # each [B, C, h, w]
-    size: tuple[int, int]  # the batch's (height, width)
+    Attributes:
+        maps: Each `[B, C, h, w]`.
+        size: The batch's `(height, width)`.
+    """
+
+    maps: list[Tensor]
+    size: tuple[int, int]
 
 
 class Detector(nn.Module):
-    """A batch is `[B, 3, H, W]` RGB in 0 to 1. Boxes are `(x1, y1, x2, y2)` in the batch's pixels.
+    """The base of every detector. `create` builds one, and `fastdet.load` reads one.
 
-    `image_sizes[B, 2]` gives the `(height, width)` of images that are padded at the right and the bottom.
-    The parameters under `backbone.` are the ones that ImageNet pretrains; all others are new.
+    A batch is float `[B, 3, H, W]` RGB in 0 to 1, on the model's device. Boxes are `(x1, y1, x2, y2)` in the batch's
+    pixels. `image_sizes`, `[B, 2]` integers, gives the `(height, width)` of images that are padded at the right and the
+    bottom. The parameters under `backbone.` are the ones that ImageNet pretrains; all others are new.
 
     A family sets `backbone`, and defines `candidates` and `losses`. It may override `pyramid`, `fit_pixels`,
     `fit_priors` and `coder`.
+
+    Args:
+        name: The one that it is registered under.
+        config: Its options.
+        pretrained_backbone: Asks the family to load ImageNet weights.
+
+    Attributes:
+        coder: Decodes what `network` returns.
+        top_k: The candidates of each class that suppression looks at. By default all.
+        layout: Of the feature maps. By default what suits the device and dtype.
     """
 
     backbone: Backbone
     coder = BoxCoder(0.1, 0.2)  # decodes what `network` returns
-    top_k: int | None = None  # candidates per class that suppression looks at
-    layout: torch.memory_format | None = None  # of the feature maps; by default what suits the device and dtype
+    top_k: int | None = None
+    layout: torch.memory_format | None = None
 
     def __init__(self, name: str, config: DetectorConfig, pretrained_backbone: bool = False) -> None:
         super().__init__()
@@ -53,6 +69,7 @@ class Detector(nn.Module):
 
     @property
     def class_names(self) -> list[str]:
+        """One for each label, from 0. It can be set."""
         return self._class_names
 
     @class_names.setter
@@ -63,10 +80,12 @@ class Detector(nn.Module):
 
     @property
     def device(self) -> torch.device:
+        """Where the model is."""
         return self.mean.value.device
 
     @property
     def dtype(self) -> torch.dtype:
+        """That of the backbone's weights."""
         return next(self.backbone.parameters()).dtype
 
     def forward(
@@ -77,9 +96,16 @@ class Detector(nn.Module):
         *,
         normalizer: Normalizer = at_least_one,
     ) -> Any:
-        """With `targets` the terms of `loss`, and otherwise, in eval mode, padded `Detections`.
+        """Detects, or with `targets` gives the losses. Shapes are static and the host never waits for the device.
 
-        Shapes are static and the host never waits for the device.
+        Args:
+            batch: Float `[B, 3, H, W]` RGB in 0 to 1. With `targets`, it may be the result of `run_frozen`.
+            image_sizes: `[B, 2]` integers: the `(height, width)` of each padded image. By default they fill the batch.
+            targets: As for `loss`. Without them the model must be in eval mode.
+            normalizer: As for `loss`.
+
+        Returns:
+            Padded `Detections`, or with `targets` the terms of `loss`.
         """
         if targets is not None:
             return self.loss(batch, targets, image_sizes, normalizer=normalizer)
@@ -89,17 +115,17 @@ class Detector(nn.Module):
             return self.postprocess(self.network(batch, image_sizes))
 
     def levels(self, batch: Tensor, image_sizes: Tensor | None = None) -> list[Tensor]:
-        """The maps that the heads read, finest first, each `[B, C, h, w]`."""
+        """The maps `[B, C, h, w]` that the heads read, finest first, for `batch` and `image_sizes` as in `forward`."""
         return self.pyramid(self.backbone([self.normalize(batch, image_sizes)]))
 
     def network(self, batch: Tensor, image_sizes: Tensor | None = None) -> Candidates:
-        """The first part of `forward`: from pixels to deltas and logits."""
+        """The first part of `forward`: from its `batch` and `image_sizes` to deltas and logits."""
         levels = self.levels(batch, image_sizes)
         size = batch.shape[2], batch.shape[3]
         return self.candidates(levels, size, self._sizes(image_sizes, batch.shape[0], size))
 
     def postprocess(self, candidates: Candidates) -> Detections:
-        """The second part of `forward`: decoding, clipping, softmax and suppression."""
+        """The second part of `forward`: decoding, clipping, softmax and suppression of the `candidates`."""
         config = self.config
         found = ops.multiclass_nms(
             self.coder.decode(candidates.deltas, candidates.priors, candidates.image_sizes),
@@ -115,9 +141,15 @@ class Detector(nn.Module):
         return Detections(*found)
 
     def predict(self, images: Sequence[Tensor], batch_size: int | None = None) -> list[dict[str, Tensor]]:
-        """`boxes`, `scores` and `labels` for each uint8 `[3, H, W]` image, in its own pixels and on its own device.
+        """Detects in images of any sizes. It works in either mode, and leaves the mode as it was.
 
-        Works in either mode and leaves the mode as it was. Only `batch_size` images are resized at a time.
+        Args:
+            images: Each uint8 `[3, H, W]` RGB, on any device.
+            batch_size: How many are resized and run at a time. By default up to 8, and fewer of large inputs.
+
+        Returns:
+            A dict for each image, on its device: `boxes [N, 4]` in its own pixels, `scores [N]` and int64 `labels [N]`,
+            best first. Boxes and scores are fp32, or fp64 from an fp64 model.
         """
         with evaluating(self):
             return predict_images(self, self, images, batch_size)
@@ -132,9 +164,15 @@ class Detector(nn.Module):
     ) -> dict[str, Tensor]:
         """The weighted terms whose sum is the training loss. Shapes are static and the host never waits.
 
-        `targets` are padded, or one dict of `boxes [N, 4]` and `labels [N]` for each image, in the batch's pixels.
-        Each term is a sum over samples, divided by `normalizer(their count)`. For several processes to get the
-        gradient of one, pass a function that returns the count over all of them, at least 1, divided by their number.
+        Args:
+            batch: As for `forward`, or the result of `run_frozen`.
+            targets: Padded, or a dict of `boxes [N, 4]` and `labels [N]` for each image, in the batch's pixels.
+            image_sizes: As for `forward`.
+            normalizer: Each term is a sum over samples, divided by this function of their count. For several processes
+                to get the gradient of one, return the count over all of them, at least 1, divided by their number.
+
+        Returns:
+            A scalar for each term, by name.
         """
         maps, size = batch if isinstance(batch, Frozen) else self.run_frozen(batch, image_sizes)
         images = maps[0].shape[0]
@@ -145,12 +183,20 @@ class Detector(nn.Module):
         return self.losses(levels, size, self._sizes(image_sizes, images, size), targets, normalizer)
 
     def run_frozen(self, batch: Tensor, image_sizes: Tensor | None = None) -> Frozen:
-        """Runs the stages that never train. `loss` takes the result in place of the batch, so it can be cached."""
+        """Runs the stages that never train, on `batch` and `image_sizes` as in `forward`.
+
+        `loss` takes the result in place of the batch, so it can be cached.
+        """
         maps = self.backbone([self.normalize(batch, image_sizes)], stop=self.backbone.frozen_stages)
         return Frozen(maps, (batch.shape[2], batch.shape[3]))
 
     def normalize(self, batch: Tensor, image_sizes: Tensor | None = None) -> Tensor:
-        """The backbone's input: standardised, zero in the padding, and of a size and layout that suit it."""
+        """The backbone's input for `batch` and `image_sizes` as in `forward`.
+
+        Returns:
+            `[B, 3, h, w]` in the model's dtype: standardised, zero in the padding, and of a size and layout that suit
+            it.
+        """
         check_batch(batch, image_sizes, self.device)
         pixels = (batch - self.mean.value) / self.std.value
         if image_sizes is not None:
@@ -162,8 +208,10 @@ class Detector(nn.Module):
     def optimize(self, dtype: torch.dtype | None = None, *, tune: bool = True) -> OptimizedDetector:
         """Returns a faster, inference-only snapshot of this model on its device. This model is left as it is.
 
-        With `tune`, a GPU times the forms that the model can take, and cuDNN its algorithms. Timings vary, so the last
-        bits of the results may then differ from one process to the next.
+        Args:
+            dtype: The snapshot's floating-point dtype. By default the model's.
+            tune: On a GPU, times the forms that the model can take, and has cuDNN time its algorithms. Timings vary, so
+                the last bits of the results may then differ from one process to the next.
         """
         return OptimizedDetector(self, dtype, tune)
 
@@ -171,6 +219,10 @@ class Detector(nn.Module):
         """A new model with other classes or options, and this one's weights.
 
         Only the predictors may change shape. They keep their box rows and the rows of classes that keep their name.
+
+        Args:
+            class_names: One for each label, from 0. They imply `num_classes`.
+            **options: Fields of its configuration.
         """
         if class_names is not None:
             options.setdefault("num_classes", len(class_names))
@@ -183,34 +235,52 @@ class Detector(nn.Module):
         return model.train(self.training)
 
     def input_size(self, height: int, width: int) -> tuple[int, int]:
+        """The `(height, width)` that `predict` resizes an image of `height` and `width` to."""
         return self.config.input_size(height, width)
 
     def padded_size(self, height: int, width: int) -> tuple[int, int]:
+        """The `(height, width)` that `predict` pads a resized image of `height` and `width` to."""
         return self.config.padded_size(height, width)
 
     def fit_priors(self, box_sizes: Tensor, labels: Tensor | None = None) -> dict[str, Any]:
-        """Options that suit the priors to boxes of `(width, height)`, `[N, 2]`, measured after resizing.
+        """The options, by name, that suit the priors to a data set. The base class has none.
 
-        With `labels`, every class weighs the same, as it does in mAP.
+        Args:
+            box_sizes: `[N, 2]`: each box's `(width, height)`, measured after resizing.
+            labels: `[N]` integers. With them every class weighs the same, as it does in mAP.
         """
         return {}
 
     def pyramid(self, maps: list[Tensor]) -> list[Tensor]:
-        """The maps that the heads read, finest first, from the backbone's."""
+        """The maps that the heads read, finest first, from the backbone's `maps`. Each is `[B, C, h, w]`."""
         return maps
 
     def fit_pixels(self, pixels: Tensor) -> Tensor:
-        """Brings standardised pixels `[B, 3, H, W]` to a size that the network accepts."""
+        """Brings standardised `pixels`, `[B, 3, H, W]`, to a size that the network accepts."""
         return pixels
 
     def candidates(self, levels: list[Tensor], size: tuple[int, int], image_sizes: Tensor) -> Candidates:
-        """What the heads predict from the `levels` of a batch of `size`, whose images have `image_sizes[B, 2]`."""
+        """What the heads predict. A family must define it.
+
+        Args:
+            levels: From `pyramid`.
+            size: The batch's `(height, width)`, before `fit_pixels`. The priors are in these pixels.
+            image_sizes: `[B, 2]` int64: each image's `(height, width)`.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define candidates")
 
     def losses(
         self, levels: list[Tensor], size: tuple[int, int], image_sizes: Tensor, targets: Targets, normalizer: Normalizer
     ) -> dict[str, Tensor]:
-        """The terms of `loss`, from what `candidates` gets, the checked `targets`, and the caller's `normalizer`."""
+        """The scalar terms of `loss`, by name. A family must define it.
+
+        Args:
+            levels: As for `candidates`.
+            size: As for `candidates`.
+            image_sizes: As for `candidates`.
+            targets: Padded, checked and on the model's device.
+            normalizer: Turns the count of samples behind a sum into its divisor.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define losses")
 
     def _sizes(self, image_sizes: Tensor | None, images: int, size: tuple[int, int]) -> Tensor:

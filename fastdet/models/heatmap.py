@@ -19,6 +19,14 @@ def feature_maps(model: Detector, batch: Tensor, image_sizes: Tensor | None = No
 
     `stageN` is the map that the backbone's Nth stage adds, `branchN` one of HRNet's outputs, finest first, and
     `levelN` one of the maps that the heads read, finest first.
+
+    Args:
+        model: The detector, which runs in the mode that it is in.
+        batch: Float `[B, 3, H, W]` RGB in 0 to 1.
+        image_sizes: As for `Detector.forward`.
+
+    Returns:
+        `[B, C, h, w]` for each name.
     """
     named, maps = {}, [model.normalize(batch, image_sizes)]
     for index in range(len(model.backbone.stage_layers)):
@@ -30,7 +38,16 @@ def feature_maps(model: Detector, batch: Tensor, image_sizes: Tensor | None = No
 
 
 def heat_maps(model: Detector, image: Tensor, layers: Sequence[str] | None = None) -> dict[str, Tensor]:
-    """For each named map, or all: its activations' length over the channels, as `[H, W]` in 0 to 1 over the image."""
+    """Where a model's maps are active: the length of their activations over the channels.
+
+    Args:
+        model: The detector, in either mode.
+        image: uint8 `[3, H, W]`.
+        layers: Names as `feature_maps` gives them. By default all.
+
+    Returns:
+        For each name, fp32 `[H, W]` in 0 to 1, on the image's device.
+    """
     check_images([image])
     with evaluating(model), _noting_lengths(model) as lengthened:
         batch, sizes = make_batch(model, [image])
@@ -66,7 +83,16 @@ def _heat(activations: Tensor, batch: Tensor, unpadded: tuple[int, int], image: 
 
 
 def draw_heat_map(image: Tensor, heat: Tensor, opacity: float = 0.5) -> Tensor:
-    """The uint8 image under a heat map that runs from blue at 0 to red at 1."""
+    """Lays a heat map over an image, from blue at 0 to red at 1.
+
+    Args:
+        image: uint8 `[3, H, W]`.
+        heat: Float `[H, W]` in 0 to 1.
+        opacity: The heat map's share of each pixel.
+
+    Returns:
+        uint8 `[3, H, W]`, on the CPU.
+    """
     from matplotlib import colormaps
 
     colours = torch.from_numpy(colormaps["turbo"](heat.cpu().numpy(), bytes=True)[..., :3]).permute(2, 0, 1)

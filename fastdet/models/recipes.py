@@ -15,16 +15,21 @@ _MOST_EPOCHS = 40
 
 @dataclass(frozen=True)
 class Survey:
-    """What a recipe knows of the training set. The tensors have a row for each box of a sample."""
+    """What a recipe knows of the training set. The tensors have a row for each box of a sample.
+
+    Attributes:
+        images: How many the set has.
+        boxes_per_image: Their mean number of boxes.
+        image_sizes: `[N, 2]`, the `(height, width)` of the box's image.
+        box_sizes: `[N, 2]`, its own `(height, width)`.
+        labels: `[N]` int64.
+    """
 
     images: int
     boxes_per_image: float
     image_sizes: Tensor
-    """`[N, 2]`, the `(height, width)` of the box's image."""
     box_sizes: Tensor
-    """`[N, 2]`, its own `(height, width)`."""
     labels: Tensor
-    """`[N]`."""
 
 
 class Recipes:

@@ -43,7 +43,7 @@ def entry_of(name: str) -> Entry:
 
 
 def configure(name: str, **options: Any) -> DetectorConfig:
-    """The checked configuration that `create(name, **options)` would build, at no cost."""
+    """The checked configuration that `create` would build from this `name` and these `options`, at no cost."""
     return entry_of(name).config.updated(options)
 
 

@@ -19,18 +19,38 @@ _IMAGENET_WEIGHTS = {
 
 
 class Backbone(nn.Module):
-    """Each stage takes the list of maps that the one before returned. The first takes `[pixels]`."""
+    """A network in stages, the first few of which can be frozen and run on their own.
 
-    channels: tuple[int, ...]  # of the last stage's maps
-    stage_layers: tuple[tuple[str, ...], ...]  # the children that make up each stage
+    Each stage takes the list of maps that the one before returned. The first takes `[pixels]`. A subclass sets
+    `stage_layers` and defines `run_stage`.
+
+    Attributes:
+        channels: Of the last stage's maps.
+        stage_layers: For each stage, the names of the children that make it up.
+        has_branches: Whether every stage renews all of its maps, as HRNet's do.
+    """
+
+    channels: tuple[int, ...]
+    stage_layers: tuple[tuple[str, ...], ...]
     has_branches = False  # whether every stage renews all of its maps, as HRNet's do
     frozen_stages = 0
     frozen_bn = False
 
     def run_stage(self, index: int, maps: list[Tensor]) -> list[Tensor]:
+        """The maps that stage `index`, from 0, makes of the `maps` before it. Each is `[B, C, h, w]`, finest first."""
         raise NotImplementedError
 
     def forward(self, maps: list[Tensor], start: int = 0, stop: int | None = None) -> list[Tensor]:
+        """Runs some of the stages, by default all.
+
+        Args:
+            maps: What the stage before `start` returned, or `[pixels]` of `[B, 3, H, W]`.
+            start: The first stage to run, from 0.
+            stop: The first stage not to run.
+
+        Returns:
+            The last stage's maps, each `[B, C, h, w]`, finest first.
+        """
         for index in range(start, len(self.stage_layers) if stop is None else stop):
             maps = self.run_stage(index, maps)
         return maps
@@ -44,6 +64,7 @@ class Backbone(nn.Module):
         self.train(self.training)
 
     def train(self, mode: bool = True) -> "Backbone":
+        """Sets the `mode` and returns the backbone. What `freeze` fixed stays in eval mode."""
         super().train(mode)
         for layer in self.children() if self.frozen_bn else self._frozen_layers():
             layer.eval()
@@ -54,7 +75,7 @@ class Backbone(nn.Module):
 
 
 class Stages(Backbone):
-    """A backbone of modules that run one after another. It returns the output of each."""
+    """A backbone of modules, the `stages`, that run one after another. It returns the output of each."""
 
     def __init__(self, *stages: nn.Module) -> None:
         super().__init__()
@@ -63,6 +84,7 @@ class Stages(Backbone):
             self.add_module(name, stage)
 
     def run_stage(self, index: int, maps: list[Tensor]) -> list[Tensor]:
+        """The earlier stages' `maps`, and what stage `index` makes of the last of them."""
         return [*(maps if index else []), getattr(self, f"stage{index + 1}")(maps[-1])]
 
 

@@ -12,46 +12,70 @@ from fastdet import ops
 
 
 class Detections(NamedTuple):
-    """A batch's detections, best first. Rows past `counts[b]` hold zeros and label -1."""
+    """A batch's detections, best first. Rows past `counts[b]` hold zeros and label -1.
 
-    boxes: Tensor  # [B, K, 4]
-    scores: Tensor  # [B, K]
-    labels: Tensor  # [B, K], from 0
-    counts: Tensor  # [B]
+    Attributes:
+        boxes: `[B, K, 4]` fp32, as `(x1, y1, x2, y2)` in the batch's pixels. `K` is the model's `max_detections`.
+        scores: `[B, K]` fp32. From an fp64 model, both are fp64.
+        labels: `[B, K]` int64, from 0.
+        counts: `[B]` int64.
+    """
+
+    boxes: Tensor
+    scores: Tensor
+    labels: Tensor
+    counts: Tensor
 
 
 class Targets(NamedTuple):
-    """A batch's ground truth. Rows past `counts[b]` are padding and may hold anything."""
+    """A batch's ground truth. Rows past `counts[b]` are padding and may hold anything.
 
-    boxes: Tensor  # [B, G, 4], in the batch's pixels
-    labels: Tensor  # [B, G], from 0
-    counts: Tensor  # [B]
+    Attributes:
+        boxes: `[B, G, 4]` fp32, as `(x1, y1, x2, y2)` in the batch's pixels.
+        labels: `[B, G]` int64, from 0.
+        counts: `[B]` int64.
+    """
+
+    boxes: Tensor
+    labels: Tensor
+    counts: Tensor
 
     @classmethod
     def pad(cls, targets: Sequence[Mapping[str, Tensor]]) -> "Targets":
-        """Stacks one dict of `boxes` and `labels` per image."""
+        """Stacks `targets`, a dict of `boxes [N, 4]` and `labels [N]` for each image, to the length of the longest."""
         boxes = pad_sequence([target["boxes"].reshape(-1, 4).float() for target in targets], batch_first=True)
         labels = pad_sequence([target["labels"].long() for target in targets], batch_first=True)
         return cls(boxes, labels, torch.tensor([len(target["labels"]) for target in targets], device=boxes.device))
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Targets":
+        """The targets on `device`. `non_blocking` is as for `Tensor.to`."""
         return Targets(*(tensor.to(device, non_blocking=non_blocking) for tensor in self))
 
 
 class Candidates(NamedTuple):
-    """What a network predicts, before decoding and suppression."""
+    """What a network predicts, before decoding and suppression.
 
-    priors: Tensor  # [N, 4] or [B, N, 4]: the boxes that `deltas` move
-    deltas: Tensor  # [B, N, 4]
-    logits: Tensor  # [B, N, 1 + classes], background first
-    image_sizes: Tensor  # [B, 2], (height, width)
+    Attributes:
+        priors: `[N, 4]` or `[B, N, 4]`: the boxes that `deltas` move, in the batch's pixels.
+        deltas: `[B, N, 4]`, float, as the model's `coder` writes them.
+        logits: `[B, N, 1 + classes]`, float, with the background first.
+        image_sizes: `[B, 2]` int64: each image's `(height, width)`.
+    """
+
+    priors: Tensor
+    deltas: Tensor
+    logits: Tensor
+    image_sizes: Tensor
 
 
 @dataclass(frozen=True)
 class BoxCoder:
     """Writes a box as its offset from a prior's centre and the log of its relative size, each over a deviation.
 
-    Decoding grows a side by at most 62.5 times. With `limit_shrink` it also shrinks one by at most that much.
+    Attributes:
+        centre_std: Divides the offsets, which are in prior sizes.
+        size_std: Divides the logs.
+        limit_shrink: Decoding grows a side by at most 62.5 times. With this it also shrinks one by at most that much.
     """
 
     centre_std: float = 1.0
@@ -59,13 +83,20 @@ class BoxCoder:
     limit_shrink: bool = True
 
     def encode(self, boxes: Tensor, priors: Tensor) -> Tensor:
+        """The deltas `[..., 4]` that move `priors` to `boxes`. Both are float `[..., 4]`, and broadcast."""
         centres, sizes = _centres_and_sizes(boxes)
         prior_centres, prior_sizes = _centres_and_sizes(priors)
         offsets = (centres - prior_centres) / prior_sizes
         return torch.cat([offsets / self.centre_std, (sizes / prior_sizes).log() / self.size_std], -1)
 
     def decode(self, deltas: Tensor, priors: Tensor, image_sizes: Tensor | None = None) -> Tensor:
-        """Boxes `[B, N, 4]`, clipped to each image's `(height, width)` if given."""
+        """Boxes `[B, N, 4]`, by `fastdet.ops.decode_boxes`.
+
+        Args:
+            deltas: `[B, N, 4]`, float.
+            priors: `[N, 4]` or `[B, N, 4]`.
+            image_sizes: `[B, 2]` integers, the `(height, width)` that each image's boxes are clipped to.
+        """
         stds = self.centre_std, self.size_std
         return ops.decode_boxes(deltas, priors, image_sizes, stds=stds, limit_shrink=self.limit_shrink)
 

@@ -10,6 +10,9 @@ class Constant(nn.Module):
     """Holds fp32 values that `model.half()` must not round, such as priors. They are not saved in checkpoints.
 
     It keeps them as given, so that values from the host also outlast the meta device and `to_empty`.
+
+    Args:
+        value: A tensor or nested lists of numbers. The attribute of this name has them, on the module's device.
     """
 
     value: Tensor
@@ -24,4 +27,5 @@ class Constant(nn.Module):
         return self
 
     def place(self, device: torch.device) -> None:
+        """Copies the values as they were given to `device`."""
         self.value = self._original.to(device, copy=True)

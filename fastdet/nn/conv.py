@@ -25,12 +25,14 @@ class Conv(nn.Conv2d):
     _fused_by_cudnn = False
 
     def reset_parameters(self) -> None:
+        """Draws weights by He's rule for a ReLU, and zeroes the bias."""
         nn.init.kaiming_uniform_(self.weight, nonlinearity="relu")
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
     @property
     def suits_winograd(self) -> bool:
+        """Whether the layer's form and weights allow the CPU kernel of `fastdet.ops.conv3x3`."""
         keeps_size = self.kernel_size == (3, 3) and self.stride == (1, 1) and self.padding == self.dilation
         return keeps_size and self.groups == 1 and self.padding_mode == "zeros" and suits_kernel(self.weight)
 
@@ -42,7 +44,18 @@ class Conv(nn.Conv2d):
         residuals: Sequence[Tensor] = (),
         pool: nn.MaxPool2d | None = None,
     ) -> Tensor:
-        """Convolves, then applies `norm`, adds the `residuals`, rectifies and pools 2×2, each if asked."""
+        """Convolves, then normalises, adds the residuals, rectifies and pools, each if asked.
+
+        Args:
+            input: `[B, in_channels, H, W]`, float.
+            norm: Any module. A `BatchNorm2d` in eval mode is fused where possible.
+            relu: Rectifies the sum.
+            residuals: As for `fastdet.ops.conv_epilogue`.
+            pool: A 2×2 max-pool at stride 2.
+
+        Returns:
+            `[B, out_channels, h, w]`.
+        """
         norm = None if isinstance(norm, nn.Identity) else norm
         on_cpu = takes_cpu_form(input)
         if norm is not None and not (_is_frozen(norm) and (on_cpu or self.bias is None)):
@@ -128,6 +141,7 @@ class ConvSequence(nn.Sequential):
     """An `nn.Sequential` that hands each `Conv` the batch norm, the ReLU and the 2×2 pool that follow it."""
 
     def forward(self, input: Tensor) -> Tensor:
+        """Runs the layers over `input`, `[B, C, H, W]`, and returns the last one's output."""
         return run_fused(self, input)
 
 
@@ -153,7 +167,16 @@ def _halves(layer: nn.Module) -> bool:
 def conv_block(
     inputs: int, outputs: int, kernel: int, *, dilation: int = 1, norm: bool = False, relu: bool = True
 ) -> ConvSequence:
-    """A convolution that keeps the map's size, then batch norm and ReLU as asked."""
+    """A convolution that keeps the map's size, then batch norm and ReLU as asked.
+
+    Args:
+        inputs: The channels that it reads.
+        outputs: The channels that it writes.
+        kernel: The odd side of its window.
+        dilation: The step between the window's pixels.
+        norm: Adds a `BatchNorm2d`, in place of the bias.
+        relu: Adds a ReLU.
+    """
     block = ConvSequence(Conv(inputs, outputs, kernel, 1, dilation * (kernel // 2), dilation, bias=not norm))
     if norm:
         block.append(nn.BatchNorm2d(outputs))

@@ -11,10 +11,17 @@ from fastdet.ops.dilated_chain import FrozenChain
 
 
 class DilatedConvChain(nn.Module):
-    """Densely connected dilated layers, one per entry of `dilations`, then a 1×1 convolution back to `channels`.
+    """Densely connected dilated layers, then a 1×1 convolution back to `channels`.
 
     The children are ordinary `BatchNorm2d` and `Conv2d` modules that hold the state and each norm's mode. One fused op
-    reads them, so their own `forward` and hooks never run. `implementation` is passed to `dilated_conv_chain`.
+    reads them, so their own `forward` and hooks never run.
+
+    Args:
+        channels: Of the input and the output.
+        growth: The channels that each layer appends.
+        bottleneck: The channels between a layer's 1×1 and 3×3 convolutions.
+        dilations: One for each layer.
+        implementation: As for `fastdet.ops.dilated_conv_chain`.
     """
 
     _frozen: FrozenChain | None = None
@@ -53,11 +60,13 @@ class DilatedConvChain(nn.Module):
         self._frozen = FrozenChain([_arguments(layer) for layer in self.layers], self.project.weight, self.project.bias)
 
     def train(self, mode: bool = True) -> "DilatedConvChain":
+        """Sets the `mode` and returns the module. Training mode undoes `freeze`."""
         if mode:
             self._frozen = None
         return super().train(mode)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Maps a float `input`, `[B, channels, H, W]`, to the same shape and layout."""
         if self._frozen is not None and self._frozen.serves(input, self.implementation):
             return self._frozen(input, self.implementation)
         layers = [_arguments(layer) for layer in self.layers]

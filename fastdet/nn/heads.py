@@ -26,7 +26,13 @@ def as_rows(output: Tensor, columns: int) -> Tensor:
 
 
 class MultiboxHead(nn.Module):
-    """One 3×3 convolution per level. Returns deltas `[B, P, 4]` and logits `[B, P, 1 + classes]`."""
+    """SSD's head: one 3×3 convolution for each level, which predicts deltas and logits.
+
+    Args:
+        channels: Of each level.
+        priors_per_cell: Of each level.
+        num_classes: Without the background.
+    """
 
     def __init__(self, channels: Sequence[int], priors_per_cell: Sequence[int], num_classes: int) -> None:
         super().__init__()
@@ -37,6 +43,11 @@ class MultiboxHead(nn.Module):
         self.predictors = nn.ModuleList(convs)
 
     def forward(self, levels: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """Predicts from `levels`, each `[B, C, h, w]`.
+
+        Returns:
+            Deltas `[B, P, 4]` and logits `[B, P, 1 + classes]`. Priors go by level, then as `tile_boxes` orders them.
+        """
         rows = torch.cat([as_rows(conv(x), self.columns) for conv, x in zip(self.predictors, levels, strict=True)], 1)
         return rows[..., :4], rows[..., 4:]
 

@@ -28,7 +28,19 @@ def multibox_loss(
     coder: BoxCoder,
     normalizer: Normalizer = at_least_one,
 ) -> dict[str, Tensor]:
-    """Cross-entropy on the positives and three hard negatives for each, and Smooth L1 on the positives."""
+    """Cross-entropy on the positives and three hard negatives for each, and Smooth L1 on the positives.
+
+    Args:
+        deltas: `[B, P, 4]`, float.
+        logits: `[B, P, 1 + classes]`, float, with the background first.
+        priors: `[P, 4]`, in the pixels of `targets`. They are matched at IoU 0.5, and each box gets one of its own.
+        targets: The batch's ground truth.
+        coder: How `deltas` are written.
+        normalizer: Turns the number of positives into the divisor of both sums.
+
+    Returns:
+        The scalar terms `class` and `box`, in fp32, or fp64 if `deltas` or `logits` is.
+    """
     matches = ops.match_priors(
         priors, targets.boxes, targets.counts, positive_iou=0.5, negative_iou=0.5, force="bipartite"
     )

@@ -35,11 +35,22 @@ def anchor_shapes(sizes: Sizes, ratios: Sequence[float]) -> Shapes:
 
 
 def centred_boxes(shapes: Sequence[tuple[float, float]], centre: float = 0.0) -> list[list[float]]:
+    """`[x1, y1, x2, y2]` for each `(width, height)` of `shapes`, around the point whose x and y are both `centre`."""
     return [[centre - w / 2, centre - h / 2, centre + w / 2, centre + h / 2] for w, h in shapes]
 
 
 def tile_boxes(boxes: Tensor, height: int, width: int, stride: float) -> Tensor:
-    """Repeats the first cell's boxes `[A, 4]` over a map: `[height × width × A, 4]`, row by row."""
+    """Repeats the first cell's boxes over a map.
+
+    Args:
+        boxes: `[A, 4]` as `(x1, y1, x2, y2)`.
+        height: The map's rows.
+        width: The map's columns.
+        stride: The pixels from one cell to the next.
+
+    Returns:
+        `[height × width × A, 4]`, row by row, in the dtype of `boxes`.
+    """
     ys, xs = (torch.arange(count, dtype=boxes.dtype, device=boxes.device) * stride for count in (height, width))
     y, x = torch.meshgrid(ys, xs, indexing="ij")
     return (torch.stack([x, y, x, y], -1)[:, :, None] + boxes).flatten(0, 2)

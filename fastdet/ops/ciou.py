@@ -25,11 +25,19 @@ _loss_backward = define(
 def complete_box_iou_loss(
     boxes1: Tensor, boxes2: Tensor, reduction: Reduction = "none", eps: float = 1e-7, *, weight: Tensor | None = None
 ) -> Tensor:
-    """`1 - IoU + ρ²/c² + αv` for each pair of `(x1, y1, x2, y2)` boxes `[..., 4]`, in fp32 unless a box is fp64.
+    """The complete IoU loss, `1 - IoU + ρ²/c² + αv`, of each pair of boxes. Gradients reach both, with α constant.
 
-    Gradients reach both boxes, with α held constant. `eps` is a floor under each denominator. `weight[...]` multiplies
-    each pair's loss, and where it is 0, loss and gradient are 0 whatever the boxes hold. `"mean"` divides by the number
-    of pairs.
+    Args:
+        boxes1: `[..., 4]` as `(x1, y1, x2, y2)`, float or integer.
+        boxes2: The same. One of the two may broadcast to the other's shape.
+        reduction: `"none"`, `"sum"`, or `"mean"`, which divides by the number of pairs whatever their weights. With no
+            pairs it is 0.
+        eps: A floor under each denominator.
+        weight: `[...]`, float or bool, broadcast to the pairs. It multiplies each pair's loss. Where it is 0, loss and
+            gradient are 0 whatever the boxes hold.
+
+    Returns:
+        `[...]` or a scalar, in fp32, or fp64 if either box is, also under autocast.
     """
     number = choice("reduction", reduction, ("none", "mean", "sum"))
     if not has_kernels(boxes1):

@@ -29,11 +29,21 @@ winograd, _weight_backward = Op("winograd"), Op("winograd_weight_backward")
 def conv3x3(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, *, relu: bool = False, packed: Tensor | None = None
 ) -> Tensor:
-    """A stride-1, padding-1 convolution of `[B, C, H, W]` with `[K, C, 3, 3]`, and a ReLU if asked.
+    """A 3×3 convolution at stride 1 and padding 1, and a ReLU if asked.
 
-    fp32 maps on an AVX2 or AVX-512 processor take fastdet's kernel and come back channels_last. The rest (GPUs, other
-    dtypes, tiny maps, under 16 channels, export) take `F.conv2d`. `packed`, from `pack_conv3x3(weight)`, saves
-    reordering constant weights on each call. The kernel refuses one that does not hold `weight`'s values.
+    fp32 maps on an AVX2 or AVX-512 processor take fastdet's kernel. The rest (GPUs, other dtypes, tiny maps, under 16
+    channels, export) take `F.conv2d`.
+
+    Args:
+        input: `[B, C, H, W]`, float, with any strides. channels_last saves a copy.
+        weight: `[K, C, 3, 3]`.
+        bias: `[K]`.
+        relu: Rectifies the result.
+        packed: `pack_conv3x3(weight)`, which saves reordering constant weights on each call. The kernel refuses one
+            that does not hold `weight`'s values.
+
+    Returns:
+        `[B, K, H, W]` in the dtype that `F.conv2d` gives. From fastdet's kernel it is channels_last.
     """
     if weight.dim() != 4 or weight.shape[2:] != (3, 3):
         raise RuntimeError(f"conv3x3: weight must have shape [*, *, 3, 3], got {list(weight.shape)}")
@@ -43,7 +53,11 @@ def conv3x3(
 
 
 def pack_conv3x3(weight: Tensor) -> Tensor:
-    """A copy of `weight` in the order in which the kernel reads it. It does not follow later changes to `weight`."""
+    """Copies `weight`, `[K, C, 3, 3]`, into the order in which the kernel of `conv3x3` reads it.
+
+    Returns:
+        `[⌈K / 16⌉, C, 9, 16]` in the same dtype. It does not follow later changes to `weight`.
+    """
     weight = weight.detach()
     if spare := -weight.shape[0] % _PANEL:
         weight = F.pad(weight, (0, 0, 0, 0, 0, 0, 0, spare))

@@ -28,15 +28,19 @@ def decode_boxes(
     stds: tuple[float, float] = (1.0, 1.0),
     limit_shrink: bool = True,
 ) -> Tensor:
-    """Moves and resizes `priors` by `deltas`, giving `(x1, y1, x2, y2)` boxes `[B, N, 4]` in fp32, or fp64 for fp64.
+    """Moves and resizes `priors` by `deltas`, and clips the boxes to their image.
 
     Args:
-        deltas: `[B, N, 4]` with any strides: the centre's offset in prior sizes, then the log of the relative size.
-            Without `image_sizes` it may be `[N, 4]`.
-        priors: `[N, 4]` or `[B, N, 4]`. Only `deltas` has a gradient.
-        image_sizes: `[B, 2]` integers, the `(height, width)` that each image's boxes are clipped to.
+        deltas: `[B, N, 4]`, float, with any strides: the centre's offset in prior sizes, then the log of the relative
+            size. Without `image_sizes` it may be `[N, 4]`. Only this argument has a gradient.
+        priors: `[N, 4]` or `[B, N, 4]` as `(x1, y1, x2, y2)`, float.
+        image_sizes: `[B, 2]` integers, the `(height, width)` that each image's boxes are clipped to. None does not
+            clip.
         stds: What the offsets and the logs are multiplied by.
         limit_shrink: A side grows by at most 62.5 times. With this it also shrinks by at most that much.
+
+    Returns:
+        `(x1, y1, x2, y2)` boxes in the shape of `deltas`, in fp32, or fp64 if `deltas` or `priors` is.
     """
     if not has_kernels(deltas) or torch.onnx.is_in_onnx_export():
         return reference.decode_boxes(deltas, priors, image_sizes, stds=stds, limit_shrink=limit_shrink)

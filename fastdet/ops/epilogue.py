@@ -34,14 +34,20 @@ def conv_epilogue(
     pool: bool = False,
     ceil_mode: bool = False,
 ) -> Tensor:
-    """A bias or a frozen batch norm, then residuals, a ReLU and a 2×2 max-pool, each if asked, in `input`'s layout.
+    """A bias or a frozen batch norm, then residuals, a ReLU and a 2×2 max-pool, each if asked.
 
     Args:
-        input: `[N, C, H, W]`, floating point: the output of a convolution that ran without its bias.
-        bias: `[C]`.
+        input: `[N, C, H, W]`, float: the output of a convolution that ran without its bias.
+        bias: `[C]`. It may be fp32 beside a half-precision `input`, and so may `norm`.
         norm: In place of `bias`. Gradients reach its weight and bias.
         residuals: Any number of `[N, C, H / 2ᵏ, W / 2ᵏ]`. One with k > 0 is upsampled by repeating its pixels.
-        pool: Halves the height and width. An odd last row or column is dropped, or with `ceil_mode` pooled alone.
+        relu: Rectifies the sum.
+        pool: Halves the height and width.
+        ceil_mode: Pools an odd last row or column alone. Without this it is dropped.
+
+    Returns:
+        `[N, C, H, W]`, or with `pool` `[N, C, H / 2, W / 2]`, in `input`'s layout (NCHW or channels_last) and in the
+        dtype of its sum with the residuals.
     """
     if bias is not None and norm is not None:
         raise ValueError("conv_epilogue takes a bias or a norm: subtract the bias from norm.running_mean")

@@ -25,11 +25,20 @@ def match_priors(
     force: Force = "none",
     min_iou: float = 0.0,
 ) -> Tensor:
-    """`[B, P]`: each prior's best box at IoU `>= positive_iou`, -1 (background) below `negative_iou`, else -2.
+    """Finds the true box that each prior learns from.
 
-    `priors` are `[P, 4]` or `[B, P, 4]`, and `gt_boxes` are `[B, G, 4]`, padded past `gt_counts[B]`.
-    `force="bipartite"` (SSD) also gives each box a prior of its own, greedily by IoU. `force="best"` (RPN) gives each
-    box every prior that ties for its best IoU. Forcing needs an IoU above 0 and at least `min_iou`.
+    Args:
+        priors: `[P, 4]` or `[B, P, 4]` as `(x1, y1, x2, y2)`, float.
+        gt_boxes: `[B, G, 4]`, float. Rows past an image's count are padding.
+        gt_counts: `[B]` integers from 0 to `G`.
+        positive_iou: A prior whose best IoU is at least this gets that box.
+        negative_iou: A prior whose best IoU is below this is background. At most `positive_iou`.
+        force: `"bipartite"` (SSD) also gives each box a prior of its own, greedily by IoU. `"best"` (RPN) gives each
+            box every prior that ties for its best IoU. `"none"` does neither.
+        min_iou: Forcing needs an IoU above 0 and at least this.
+
+    Returns:
+        `[B, P]` int64: a row of `gt_boxes`, `BACKGROUND` (-1), or between the thresholds `IGNORED` (-2).
     """
     number = choice("force", force, ("none", "bipartite", "best"))
     if not has_kernels(priors):
@@ -46,9 +55,16 @@ def match_priors(
 
 
 def hard_negative_mask(losses: Tensor, matches: Tensor, ratio: float = 3, min_negatives: int = 0) -> Tensor:
-    """`[B, P]` bool: each image's `max(ratio × positives, min_negatives)` background priors with the largest loss.
+    """Marks each image's `max(floor(ratio × positives), min_negatives)` background priors with the largest loss.
 
-    `losses` are `[B, P]`, and `matches` come from `match_priors`. Equal losses go by index, and NaN is the largest.
+    Args:
+        losses: `[B, P]`, float. Equal losses go by index, and NaN is the largest.
+        matches: `[B, P]` integers, from `match_priors`.
+        ratio: Background priors for each prior that has a box.
+        min_negatives: The fewest to mark in an image, if it has that many.
+
+    Returns:
+        `[B, P]` bool.
     """
     if not has_kernels(losses):
         return reference.hard_negative_mask(losses, matches, ratio, min_negatives)

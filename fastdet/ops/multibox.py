@@ -29,10 +29,20 @@ def multibox_losses(
     *,
     stds: tuple[float, float] = (0.1, 0.2),
 ) -> tuple[Tensor, Tensor]:
-    """Each prior's cross-entropy and Smooth L1, both `[B, P]`, given `matches` from `match_priors`.
+    """SSD's class loss and box loss for each prior. Gradients reach `deltas` and `logits`.
 
-    `logits[B, P, 1 + classes]` has the background first, which is the class of every prior without a box. Such a
-    prior's box loss is 0. `deltas[B, P, 4]` are centre offsets and log sizes, divided by the two `stds`.
+    Args:
+        deltas: `[B, P, 4]`, float: the centre's offset in prior sizes, then the log of the relative size.
+        logits: `[B, P, 1 + classes]`, float, with the background first.
+        priors: `[P, 4]` as `(x1, y1, x2, y2)`, float.
+        gt_boxes: `[B, G, 4]`, float. Rows that nothing matches are never read.
+        gt_labels: `[B, G]` integers, from 0.
+        matches: `[B, P]` integers, from `match_priors`: a row of `gt_boxes`, or negative for none.
+        stds: What the true offsets and the true logs are divided by.
+
+    Returns:
+        The cross-entropy and the Smooth L1, each `[B, P]` in fp32, or fp64 if `deltas` or `logits` is. A prior with no
+        box has the background as its class, and a box loss of 0.
     """
     if not has_kernels(deltas):
         return reference.multibox_losses(deltas, logits, priors, gt_boxes, gt_labels, matches, stds=stds)

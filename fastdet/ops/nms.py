@@ -35,10 +35,17 @@ library.impl("multiclass_nms", torch.library.fallthrough_kernel, "Autograd")
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    """Indices of the boxes that no better kept box overlaps by more than `iou_threshold`, best first.
+    """Keeps the boxes that no better kept box overlaps by more than `iou_threshold`.
 
-    `boxes` are `[N, 4]` as `(x1, y1, x2, y2)`, and `scores` are `[N]`. Equal scores go by index. A box with a NaN score
-    or a non-finite coordinate is never kept and suppresses nothing.
+    A box with a NaN score or a non-finite coordinate is never kept and suppresses nothing.
+
+    Args:
+        boxes: `[N, 4]` as `(x1, y1, x2, y2)`, float or integer, with any strides.
+        scores: `[N]`, float or integer. Its dtype need not be that of `boxes`.
+        iou_threshold: A kept box removes the worse ones whose IoU with it is above this.
+
+    Returns:
+        `[K]` int64 indices, best first. Equal scores go by index.
     """
     if not has_kernels(boxes):
         return reference.nms(boxes, scores, iou_threshold)
@@ -46,7 +53,17 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
 
 
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
-    """As `nms`, but boxes suppress each other only where their `idxs[N]` are equal."""
+    """As `nms`, but boxes suppress each other only within their class.
+
+    Args:
+        boxes: `[N, 4]` as `(x1, y1, x2, y2)`, float or integer, with any strides.
+        scores: `[N]`, float or integer.
+        idxs: `[N]` classes, of any real dtype and value.
+        iou_threshold: A kept box removes the worse ones of its class whose IoU with it is above this.
+
+    Returns:
+        `[K]` int64 indices, best first over all classes. Equal scores go by index.
+    """
     if boxes.shape == (0,):  # as from torch.tensor([]), which torchvision takes
         boxes = boxes.reshape(0, 4)
     if not has_kernels(boxes):
@@ -66,12 +83,23 @@ def soft_nms(
     idxs: Array | None = None,
     max_output: int | None = None,
 ) -> tuple[Array, Array]:
-    """Soft-NMS: `(dets[K, 5], keep[K])` in the order picked, with each box's decayed score in the last column.
+    """Soft-NMS: picks the best box that is left, lowers the scores of those that it overlaps, and repeats.
 
-    Each pick multiplies the other scores by `1 - IoU` (`"linear"`) or 0 (`"naive"`) where IoU is at least
-    `iou_threshold`, or by `exp(-IoU² / sigma)` everywhere (`"gaussian"`). A box goes once its score is below
-    `min_score`. `offset=1` adds a pixel to widths and heights. With `idxs[N]`, a pick affects only its own class.
-    `max_output` stops after that many picks. NumPy boxes give NumPy results.
+    Args:
+        boxes: `[N, 4]` as `(x1, y1, x2, y2)`, float or integer. NumPy boxes give NumPy results.
+        scores: `[N]`, float or integer.
+        iou_threshold: The least IoU at which `"linear"` and `"naive"` act.
+        sigma: The width of `"gaussian"`.
+        min_score: A box goes once its score is below this.
+        method: A pick multiplies a score by `1 - IoU` (`"linear"`), 0 (`"naive"`) or `exp(-IoU² / sigma)`
+            (`"gaussian"`).
+        offset: 1 adds a pixel to every width and height.
+        idxs: `[N]` classes, of any real dtype and value. A pick then affects only its own class.
+        max_output: Stops after this many picks, which are the first of the full result.
+
+    Returns:
+        `dets` and `keep`, in the order picked. `dets` is `[K, 5]`, each box and its score when it was picked, with no
+        gradient. Its dtype holds both, and integers count as fp32. `keep` is `[K]` int64 indices.
     """
     number = 1 + choice("method", method, METHODS[1:])
     corners, values = constant(_tensor(boxes)), _tensor(scores)
@@ -100,11 +128,23 @@ def multiclass_nms(
     min_score: float = 1e-3,
     top_k: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """A batch's detections, with static shapes: `(boxes[B, M, 4], scores[B, M], labels[B, M], counts[B])`.
+    """Turns a batch's predictions into detections of a static shape, by suppression within each class.
 
-    `boxes` are `[B, N, 4]` or `[B, N, C, 4]`, and `scores` are `[B, N, C]` with no background column. Each class keeps
-    its best `top_k` scores above `score_threshold` and goes through `nms` (`"hard"`) or `soft_nms`, which alone uses
-    `sigma` and `min_score`. Each image returns its best `M = max_detections`, padded with zeros and label -1.
+    Args:
+        boxes: `[B, N, 4]`, or `[B, N, C, 4]` with a box for each class, as `(x1, y1, x2, y2)`, float or integer.
+        scores: `[B, N, C]`, with no background column. A slice such as `probabilities[..., 1:]` is read in place.
+        score_threshold: Only scores above this take part.
+        iou_threshold: As for `nms` or `soft_nms`.
+        max_detections: `M`, the rows that each image returns.
+        method: `"hard"` for `nms`, or one of the methods of `soft_nms`.
+        sigma: As for `soft_nms`.
+        min_score: As for `soft_nms`. `"hard"` ignores it.
+        top_k: Only each class's best so many take part. By default all do.
+
+    Returns:
+        `boxes [B, M, 4]`, `scores [B, M]` after any decay, int64 `labels [B, M]` from 0, and int64 `counts [B]`. Rows
+        are best first, and past an image's count they hold zeros and label -1. Boxes and scores keep a float dtype, are
+        fp32 for integers, and have no gradient.
     """
     number = choice("method", method, METHODS)
     if not has_kernels(boxes):

@@ -35,11 +35,20 @@ def roi_align(
     sampling_ratio: int = -1,
     aligned: bool = False,
 ) -> Tensor:
-    """Averages bilinear samples of `input[N, C, H, W]` over each bin of each box, giving `[K, C, *output_size]`.
+    """Cuts each box into bins, and averages bilinear samples of `input` over each. Only `input` has a gradient.
 
-    `boxes` is `[K, 5]` with the batch index first, or one `[L, 4]` tensor per image. Batch index -1 marks padding.
-    Each bin takes `sampling_ratio` samples along each axis, or about one per pixel if that is not positive.
-    `aligned` puts pixel centres at half-integer coordinates; without it, a box is at least one pixel wide and high.
+    Args:
+        input: `[N, C, H, W]`, float, with any strides.
+        boxes: `[K, 5]` float rows of `(batch index, x1, y1, x2, y2)`, or one `[L, 4]` tensor for each image. Batch
+            index -1 marks padding, which gives zeros.
+        output_size: The bins: an int or `(height, width)`.
+        spatial_scale: Map coordinates are box coordinates times this.
+        sampling_ratio: Samples along each side of a bin. If not positive, the bin's side in pixels, rounded up.
+        aligned: Subtracts 0.5 from map coordinates, which puts pixel centres at halves. Without it, a box is at least
+            one pixel wide and high.
+
+    Returns:
+        `[K, C, height, width]` in `input`'s dtype and layout (NCHW or channels_last).
     """
     if not has_kernels(input):
         return reference.roi_align(input, boxes, output_size, spatial_scale, sampling_ratio, aligned)
@@ -58,9 +67,19 @@ def multiscale_roi_align(
     aligned: bool = True,
     finest_scale: float = 56,
 ) -> Tensor:
-    """`roi_align` of each RoI on level `floor(log2(sqrt(area) / finest_scale + 1e-6))` of `features`, clamped.
+    """`roi_align` of each box on the level of a pyramid that suits its size.
 
-    `features` run from fine to coarse, and `strides` gives each one's pixel size in the RoIs' coordinates.
+    Args:
+        features: The levels from fine to coarse, each `[N, C, Hᵢ, Wᵢ]`, float. Dtypes are promoted as by `torch.cat`.
+        rois: As the `boxes` of `roi_align`.
+        output_size: The bins: an int or `(height, width)`.
+        strides: For each level, the side of its pixels in the boxes' coordinates.
+        sampling_ratio: As for `roi_align`.
+        aligned: As for `roi_align`, but on by default.
+        finest_scale: A box's level is `floor(log2(sqrt(area) / finest_scale + 1e-6))`, clamped to those given.
+
+    Returns:
+        `[K, C, height, width]` in the features' dtype and layout (NCHW or channels_last).
     """
     features = promoted(features, "features")
     if len(strides) != len(features) or any(not stride > 0 for stride in strides):
@@ -81,7 +100,10 @@ def multiscale_roi_align(
 
 
 class RoIAlign(nn.Module):
-    """`roi_align` as a module, with the arguments and attributes of torchvision's."""
+    """`roi_align` as a module, with the arguments and attributes of torchvision's.
+
+    `output_size`, `spatial_scale`, `sampling_ratio` and `aligned` are as for `roi_align`.
+    """
 
     def __init__(
         self, output_size: int | Sequence[int], spatial_scale: float, sampling_ratio: int, aligned: bool = False
@@ -93,9 +115,11 @@ class RoIAlign(nn.Module):
         self.aligned = aligned
 
     def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
+        """Pools `input`, `[N, C, H, W]`, to `[K, C, height, width]`. `rois` are the `boxes` of `roi_align`."""
         return roi_align(input, rois, self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned)
 
     def extra_repr(self) -> str:
+        """The arguments, for printing."""
         return (
             f"output_size={self.output_size}, spatial_scale={self.spatial_scale}, "
             f"sampling_ratio={self.sampling_ratio}, aligned={self.aligned}"

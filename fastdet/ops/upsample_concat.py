@@ -18,9 +18,16 @@ _join_backward = define("upsample_concat_backward(Tensor grad, SymInt[] slices, 
 def upsample_concat(
     tensors: Sequence[Tensor], size: int | Sequence[int] | None = None, align_corners: bool = False
 ) -> Tensor:
-    """Resizes each `[N, C_i, H_i, W_i]` tensor bilinearly to `size` and joins them along channels.
+    """Resizes tensors bilinearly and joins them along channels, as `F.interpolate` and then `torch.cat` do.
 
-    `size` is by default the first tensor's. The result equals `F.interpolate(size=size)` followed by `torch.cat`.
+    Args:
+        tensors: Each `[N, Cᵢ, Hᵢ, Wᵢ]`, float, with any strides.
+        size: An int or `(height, width)`. By default the first tensor's.
+        align_corners: As in `F.interpolate`.
+
+    Returns:
+        `[N, ΣCᵢ, height, width]` in the dtype that `torch.cat` gives, also under autocast. Its layout, NCHW or
+        channels_last, is that of the first tensor with more than one channel and pixel.
     """
     tensors = promoted(tensors, "tensors")
     for x in tensors:

@@ -18,8 +18,8 @@ Sample = tuple[Tensor, Mapping[str, Tensor]]
 class Collate:
     """A `DataLoader`'s `collate_fn` for the model with this `config`.
 
-    It takes the items of any data set that `fastdet.data.as_dataset` does. It returns the arguments of the model's
-    call: `batch [B, 3, H, W]` in 0 to 1, `image_sizes [B, 2]` and `Targets`, without crowds.
+    It takes a list of `items` of any data set that `fastdet.data.as_dataset` does. It returns the arguments of the
+    model's call: fp32 `batch [B, 3, H, W]` in 0 to 1, int64 `image_sizes [B, 2]` and `Targets`, without crowds.
     """
 
     config: DetectorConfig

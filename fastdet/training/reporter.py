@@ -10,16 +10,16 @@ class Reporter:
     """Says nothing. A subclass shows what it overrides; only the first process calls it."""
 
     def checked(self, title: str, summary: Summary) -> None:
-        """A data set has passed its check."""
+        """The data set called `title` has passed its check, and has this `summary`."""
 
     def started(self, step: int, settings: Settings) -> None:
-        """Training is about to go on from `step`."""
+        """Training is about to go on from `step`, with these `settings`."""
 
     def stepped(self, step: int, losses: Mapping[str, float]) -> None:
-        """`step` steps are done."""
+        """`step` steps are done, and `losses` has the latest value of each term."""
 
     def validated(self, score: Mapping[str, float], best: bool) -> None:
-        """`score` is a new row of `validation.json`."""
+        """`score` is a new row of `validation.json`, and `best` says whether it is the best so far."""
 
     def note(self, text: str) -> None:
-        """Something happened that the user should know."""
+        """`text` tells of something that the user should know."""

@@ -21,29 +21,56 @@ _Amount = Annotated[float, Interval(ge=0, le=1e30)]
 
 @dataclass(frozen=True)
 class Settings:
-    """One run's settings. `fastdet train --set NAME=VALUE` overrides any of them."""
+    """One run's settings. `fastdet train --set NAME=VALUE` overrides any of them.
+
+    Attributes:
+        steps: The run's length, in optimiser steps.
+        batch_size: Images per step, over all processes and accumulated parts.
+        lr: The learning rate.
+        accumulate: The passes that each batch is split into.
+        optimizer: `sgd` or `adamw`.
+        backbone_lr_factor: Multiplies the learning rate of the pretrained layers.
+        momentum: SGD's, or AdamW's β₁.
+        weight_decay: It spares biases and normalisation scales.
+        clip_norm: The largest gradient norm. 0 does not clip.
+        schedule: `cosine`, or `steps`.
+        warmup_steps: The length of the learning rate's linear rise.
+        warmup_lr_factor: The warm-up ends at this multiple of `lr`.
+        drop_steps: Where the `steps` schedule divides by 10.
+        pretrained: Starts the backbone from ImageNet weights.
+        augmentation: A name that `fastdet.data.Augmentation` takes, or `custom` for a transform passed to `train`.
+        views: Augmented versions of each image, repeated in turn. 0 draws a new one every epoch.
+        fog: The share of the training images that get synthetic fog.
+        precision: `auto` is half precision only on tensor cores.
+        seed: Fixes the new weights, the order, the augmentation and the sampling.
+        validations: How many. They are evenly spaced, the last at the end.
+        val_images: Validates on at most so many. 0 is all.
+        workers: Loader processes.
+        save_seconds: The time between checkpoints, beside those at validations.
+        cache_gb: On a CPU with `views`, memory for the frozen stages' outputs.
+    """
 
     steps: Annotated[int, Interval(ge=1, le=10**9)]
-    batch_size: _Images  # images per optimiser step, over all processes and accumulated parts
+    batch_size: _Images
     lr: Annotated[float, Interval(gt=0, le=1e30)]
     accumulate: _Images = 1
     optimizer: Literal["sgd", "adamw"] = "sgd"
     backbone_lr_factor: _Factor = 1.0
     momentum: Annotated[float, Interval(ge=0, le=0.9999)] = 0.9
     weight_decay: _Factor = 5e-4
-    clip_norm: _Amount = 0.0  # 0: no clipping
+    clip_norm: _Amount = 0.0
     schedule: Literal["steps", "cosine"] = "steps"
     warmup_steps: _Steps = 0
-    warmup_lr_factor: _Factor = 1.0  # the warm-up ends at this multiple of lr
-    drop_steps: tuple[int, ...] = ()  # where the "steps" schedule divides by 10
+    warmup_lr_factor: _Factor = 1.0
+    drop_steps: tuple[int, ...] = ()
     pretrained: bool = True
-    augmentation: Literal[AugmentationName, "custom"] = "flip"  # "custom": a transform that was passed to `train`
-    views: _Steps = 0  # augmented versions of each image, repeated in turn; 0: a new one every epoch
-    fog: Fraction = 0.0  # share of the training images that get synthetic fog
+    augmentation: Literal[AugmentationName, "custom"] = "flip"
+    views: _Steps = 0
+    fog: Fraction = 0.0
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     seed: Annotated[int, Interval(ge=0, le=2**63 - 1)] = 0
-    validations: _Steps = 10  # evenly spaced, the last at the end
-    val_images: _Steps = 0  # validate on at most so many; 0: all
+    validations: _Steps = 10
+    val_images: _Steps = 0
     workers: Annotated[int, Interval(ge=0, le=256)] = 1
     save_seconds: _Amount = 300.0
     cache_gb: _Amount = 3.0
@@ -61,10 +88,11 @@ class Settings:
         return self.lr * 0.1 ** sum(step >= drop for drop in self.drop_steps)
 
     def validates_after(self, step: int) -> bool:
+        """Whether a validation is due once `step` steps are done."""
         return step > 0 and step * self.validations // self.steps > (step - 1) * self.validations // self.steps
 
     def images_per_pass(self, processes: int) -> int:
-        """How many images one process sends through the model at once."""
+        """How many images each of `processes` sends through the model at once. An uneven share is an error."""
         if self.batch_size % (processes * self.accumulate):
             raise FastdetError(
                 f"a batch of {self.batch_size} does not divide evenly among {processes} process(es) with "

@@ -25,11 +25,19 @@ def dilated_conv_chain(
     *,
     implementation: ChainImplementation = "auto",
 ) -> Tensor:
-    """Runs `layers` over `input` `[B, C, H, W]`, each appending its channels, then a 1×1 convolution over them all.
+    """Runs `layers` over `input`, each appending its channels, and then a 1×1 convolution over them all.
 
-    A norm with `training=True` uses the batch's statistics, and updates its running ones in place if it has them.
-    `implementation` is "native" for the C++ or CUDA kernels, "triton" to read the input on tensor cores, "reference"
-    for standard torch ops, or "auto", which takes Triton wherever torch's own convolutions would use tensor cores.
+    Args:
+        input: `[B, C, H, W]`, float, with any strides.
+        layers: One or more, with the same growth and bottleneck. Layer i reads `C + i × growth` channels.
+        weight: `[outputs, C + len(layers) × growth, 1, 1]`, of the last convolution.
+        bias: `[outputs]`.
+        implementation: `"native"` for the C++ or CUDA kernels, `"triton"` to read the input on tensor cores,
+            `"reference"` for standard torch ops, or `"auto"`, which takes Triton where it can run and torch's own
+            convolutions would use tensor cores.
+
+    Returns:
+        `[B, outputs, H, W]` in `input`'s layout (NCHW or channels_last), and in its dtype or that of autocast.
     """
     if implementation not in _IMPLEMENTATIONS:
         raise ValueError(

@@ -9,7 +9,17 @@ from torch import Tensor
 
 
 class ChainNorm(NamedTuple):
-    """One batch normalisation, with the meanings of `torch.nn.functional.batch_norm`'s arguments."""
+    """One batch normalisation, with the meanings of `torch.nn.functional.batch_norm`'s arguments.
+
+    Attributes:
+        running_mean: `[channels]`. With `training` it may be None, and is otherwise updated in place.
+        running_var: The same.
+        weight: `[channels]`.
+        bias: `[channels]`.
+        training: Uses the batch's statistics.
+        momentum: The batch's share in the update of the running statistics.
+        eps: Is added to the variance.
+    """
 
     running_mean: Tensor | None
     running_var: Tensor | None
@@ -21,7 +31,15 @@ class ChainNorm(NamedTuple):
 
 
 class ChainLayer(NamedTuple):
-    """BN, ReLU, 1×1 convolution by `weight1`, then BN, ReLU, dilated 3×3 convolution by `weight2`."""
+    """BN, ReLU, 1×1 convolution by `weight1`, then BN, ReLU, dilated 3×3 convolution by `weight2`.
+
+    Attributes:
+        norm1: Over the `Cᵢ` channels that the layer reads.
+        weight1: `[bottleneck, Cᵢ, 1, 1]`.
+        norm2: Over `bottleneck` channels.
+        weight2: `[growth, bottleneck, 3, 3]`.
+        dilation: Of the 3×3 convolution, whose zero padding keeps the size.
+    """
 
     norm1: ChainNorm
     weight1: Tensor

@@ -10,7 +10,15 @@ from torch import Tensor
 
 
 class FrozenNorm(NamedTuple):
-    """A batch norm that uses its running statistics. Each tensor is `[C]`."""
+    """A batch norm that uses its running statistics, for `conv_epilogue`.
+
+    Attributes:
+        running_mean: `[C]`.
+        running_var: `[C]`.
+        weight: `[C]`.
+        bias: `[C]`.
+        eps: Is added to the variance.
+    """
 
     running_mean: Tensor
     running_var: Tensor
