@@ -1,253 +1,283 @@
-// A block owns 8 × 8 pixels of one gradient in 32 packs of channels, and sums them in registers: a warp has a column
-// of the tile and a lane a pack. It takes the RoIs that touch the tile in order and writes each pixel once, so there
-// are no atomics and nothing to zero first. Bound by the bandwidth of that write, or by the busiest tile's latency.
-#include "common/channel_group.h"
-#include "roi_align/patches.h"
+// A warp sums 16 × 4 pixels of one gradient in registers: a lane has two columns of the tile in a group of channels. It
+// takes the RoIs that touch the tile in order and writes each pixel once, in either layout, so there are no float
+// atomics and nothing to zero first. A block's warps have different channels. On a crowded tile they form teams that
+// have the same channels and different RoIs, and the teams' sums are added in a fixed order.
+//
+// In the simulated `roi-backward` cases, channels-last is bound by instructions and shared memory, which fill two
+// thirds of the cycles, and NCHW by the DRAM pages that its 64-byte rows open.
+#include "roi_align/groups.h"
+#include "roi_align/tile_weights.h"
 
 namespace fastdet::roi {
 namespace {
 
-constexpr int kThreads = kTile * kWarpSize;
-constexpr int kBatch = kThreads / (2 * kPatch);  // patches weighed together, by one thread for each bin of each axis
+constexpr int kWarps = kMaxShares, kThreads = kWarps * kWarpSize;
+constexpr int kGroupsInWarp = kWarpSize / kStrip;
+constexpr int kBatch = kThreads / kPatch / kPatchStrips;  // patches weighed together
 
-struct Tile {
-  int level, row, column;
-  int64_t image;
-};
+// Simulated `roi-backward` takes a fifth longer with two blocks. A third row would gain 1%, and spills registers.
+constexpr int kResidentBlocks = 3;
+constexpr int kRowsAhead = 2;  // rows of bins whose loads overlap
 
-// A patch as one tile sees it.
-template <class Real>
-struct Weights {
-  alignas(16) Real rows[kPatch][kTile];  // [bin][pixel]
-  Real columns[kPatch][kTile];
-  bool row_counts[kPatch];  // whether the row of bins has any weight in the tile
-  int64_t offset;           // of its first bin in the gradient
-};
+constexpr int kLeastBlocksPerMultiprocessor = 8;  // for small maps that have more jobs than tiles
+
+template <class T>
+constexpr int kGroup = 16 / sizeof(Math<T>);
+
+template <class T>
+using Sums = Pack<Math<T>, kGroup<T>>;
+
+template <class T>
+using Column = Sums<T>[kTileHeight];
+
+// A lane's column of each strip.
+template <class T>
+using Columns = Column<T>[kStrips];
+
+// A warp's columns of bins, spread over the tile's rows.
+template <class T>
+using Stage = Sums<T>[kTileHeight][kWarpSize];
 
 template <class T>
 struct Shared {
-  static constexpr int kChannels = kWarpSize * 16 / sizeof(T);
-  int hits[kWarpSize * kWarpSize];  // the tile's patches among those of 32 words
-  int hit_count;
-  Weights<Math<T>> weights[kBatch];
-  Math<T> staged[kTile][kChannels + 4];  // a row of the tile on its way to NCHW; the padding spreads it over the banks
+  Job job;
+  union {
+    struct {
+      Strip<Math<T>> strips[kThreads / kPatch];
+      Stage<T> stages[kWarps];
+    } patches;
+    Sums<T> partial[kStrips][kTileHeight][kThreads / 2];
+  };
 };
 
-__device__ __forceinline__ Tile this_tile(const Params& params, const Binning& binning) {
-  int level = params.level_count - 1;
-  while (level > 0 && binning.grids[level - 1].first_tile <= blockIdx.x) --level;
-  const TileGrid& grid = binning.grids[level];
-  const unsigned index = blockIdx.x - grid.first_tile, row = index / grid.across;
-  return {level, static_cast<int>(row % grid.down), static_cast<int>(index % grid.across), row / grid.down};
-}
+// Whether the gradient of the pooled maps, and those of the levels, have channel packs.
+struct Packing {
+  bool loads, stores;
+};
 
-// Run by one warp, with a lane for each word.
+// Neighbouring lanes write neighbouring elements.
+struct Lane {
+  int x, channel;
+  int first, step;  // column `x` of this lane's channels is in lane `first + x × step`
+};
+
 template <class T>
-__device__ __forceinline__ void list_hits(const Binning& binning, const Tile& tile, int first_word, Shared<T>& shared) {
-  const TileGrid& grid = binning.grids[tile.level];
-  const int lane = threadIdx.x, index = first_word + lane;
-  unsigned word = 0;
-  if (index < binning.words) {
-    word = binning.word(static_cast<int>(tile.image % kImageMasks), index) &
-           binning.word(grid.first_mask + tile.row, index) &
-           binning.word(grid.first_mask + grid.down + tile.column, index);
-  }
-  int end = __popc(word);
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const int before = __shfl_up_sync(kFullWarp, end, distance);
-    if (lane >= distance) end += before;
-  }
-  if (lane == kWarpSize - 1) shared.hit_count = end;
-  for (int place = end - __popc(word); word != 0; word &= word - 1)
-    shared.hits[place++] = index * kWarpSize + __ffs(word) - 1;
+__device__ __forceinline__ Lane lane_of(bool channels_last, int warp_of_channels) {
+  const int lane = threadIdx.x % kWarpSize, step = channels_last ? kGroupsInWarp : 1;
+  const int x = channels_last ? lane / kGroupsInWarp : lane % kStrip;
+  const int group = channels_last ? lane % kGroupsInWarp : lane / kStrip;
+  return {x, (warp_of_channels * kGroupsInWarp + group) * kGroup<T>, lane - x * step, step};
 }
 
-// Each thread fills one bin's weights along one axis of one patch.
-template <class Real>
-__device__ __forceinline__ void weigh(const Params& params, const Patch& patch, const Tile& tile,
-                                      Weights<Real>& weights) {
-  const int slot = threadIdx.x % kPatch;
-  const bool is_row = threadIdx.x / kPatch % 2 == 0;
-  const Region<Real> region = region_of<Real>(params, patch.roi);
-  const Axis<Real> axis = is_row ? region.y : region.x;
-  const Range bins = is_row ? patch.rows : patch.columns, pixels = tile_range(is_row ? tile.row : tile.column);
-  Real* line = is_row ? weights.rows[slot] : weights.columns[slot];
-#pragma unroll
-  for (int i = 0; i < kTile; ++i) line[i] = 0;
-  bool counts = false;
-  if (region.image == tile.image && bins.begin + slot < bins.end) {
-    axis.for_each_tap(bins.begin + slot, pixels, [&](Tap<Real> tap) {
-      line[tap.pixel - pixels.begin] = tap.weight;
-      counts = true;
-    });
-  }
-  if (is_row) weights.row_counts[slot] = counts;
-  if (is_row && slot == 0) {
-    const FeatureMap& grad = params.pooled;
-    weights.offset =
-        patch.roi * grad.image_stride + patch.rows.begin * grad.row_stride + patch.columns.begin * grad.column_stride;
-  }
-}
-
-// Sums each row of bins along x and then spreads it down the column. Every branch is uniform over a warp, and zero
-// weights are skipped so that a NaN gradient reaches only its own pixels.
+// Lane `x` loads column `x` of the patch's bins from `source`, so that a warp reads each value once, and spreads it
+// over the tile's rows. Zero weights are skipped, so that a NaN gradient reaches only its own pixels.
 template <class T>
-__device__ __forceinline__ void add_patch(const Weights<Math<T>>& weights, const FeatureMap& grad, int channel,
-                                          ChannelGroup<T, true> (&column)[kTile]) {
-  using Group = ChannelGroup<T, true>;
-  constexpr int kAhead = Group::kSize == 4 ? 4 : 2;  // rows of bins whose loads overlap: as many as registers allow
-  unsigned bin_rows = 0, bin_columns = 0;
-#pragma unroll
-  for (int bin = 0; bin < kPatch; ++bin) {
-    bin_rows |= unsigned{weights.row_counts[bin]} << bin;
-    bin_columns |= unsigned{weights.columns[bin][threadIdx.x / kWarpSize] != 0} << bin;
-  }
-  const T* patch = grad.at<T>(0, channel) + weights.offset;
-  while (bin_rows != 0 && bin_columns != 0) {
-    const int top = __ffs(bin_rows) - 1;
-    const unsigned rows = bin_rows >> top;
-    Group sums[kAhead] = {};
-    for (unsigned rest = bin_columns; rest != 0; rest &= rest - 1) {
-      const int x = __ffs(rest) - 1;
-      const Math<T> weight = weights.columns[x][threadIdx.x / kWarpSize];
-#pragma unroll
-      for (int i = 0; i < kAhead; ++i) {  // an idle slot loads the first row again: a branch would serialise the loads
-        const int y = rows >> i & 1 ? top + i : top;
-        sums[i].add(weight, patch + y * grad.row_stride + x * grad.column_stride, grad, channel);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i) {
-      if (!(rows >> i & 1)) continue;
-#pragma unroll
-      for (int y = 0; y < kTile; ++y) {
-        const Math<T> weight = weights.rows[top + i][y];
-        if (weight == 0) continue;
-#pragma unroll
-        for (int c = 0; c < Group::kSize; ++c) column[y].sums[c] += weight * sums[i].sums[c];
-      }
-    }
-    bin_rows = rows >> kAhead << (top + kAhead);
-  }
-}
-
-// Turns a row of the tile in shared memory, so that neighbouring threads write neighbouring elements in any layout.
-template <class T>
-__device__ __forceinline__ void store_staged(const ChannelGroup<T, true>& group, const FeatureMap& map,
-                                             const Tile& tile, int y, int first_channel, Shared<T>& shared) {
-  constexpr int kSize = ChannelGroup<T, true>::kSize, kChannels = Shared<T>::kChannels;
-  __syncthreads();
-#pragma unroll
-  for (int i = 0; i < kSize; ++i)
-    shared.staged[threadIdx.x / kWarpSize][threadIdx.x % kWarpSize * kSize + i] = group.sums[i];
-  __syncthreads();
-  const bool channels_inside = map.channel_stride == 1;
+__device__ __forceinline__ void spread_down(const Strip<Math<T>>& strip, const FeatureMap& grad, bool packed,
+                                            int channel, const T* source, Sums<T>* staged) {
+  const Math<T>* weights = strip.weights[strip.first];
 #pragma unroll 1
-  for (int i = threadIdx.x; i < kTile * kChannels; i += kThreads) {
-    const int x = channels_inside ? i / kChannels : i % kTile, channel = channels_inside ? i % kChannels : i / kTile;
-    if (tile.column * kTile + x < map.width && first_channel + channel < map.channels) {
-      *map.at<T>(tile.image, first_channel + channel, y, tile.column * kTile + x) =
-          static_cast<T>(shared.staged[x][channel]);
-    }
-  }
-}
-
-// `params.pooled` must have channel packs. `stores_packs` says whether the levels do.
-template <class T>
-__global__ void __launch_bounds__(kThreads, 2)
-    spread_kernel(const Params params, const Binning binning, bool stores_packs) {
-  using Group = ChannelGroup<T, true>;
-  Shared<T>& shared = shared_memory<Shared<T>>();
-  const Tile tile = this_tile(params, binning);
-  const FeatureMap& map = params.levels[tile.level].map;
-  const int first_channel = blockIdx.y * Shared<T>::kChannels,
-            channel = first_channel + threadIdx.x % kWarpSize * Group::kSize;
-  Group column[kTile] = {};
-
-  for (int first_word = 0; first_word < binning.words; first_word += kWarpSize) {
-    __syncthreads();
-    if (threadIdx.x < kWarpSize) list_hits(binning, tile, first_word, shared);
-    __syncthreads();
-    for (int first = 0, hits = shared.hit_count; first < hits; first += kBatch) {
-      const int count = min(kBatch, hits - first), slot = threadIdx.x / (2 * kPatch);
-      if (slot < count)
-        weigh(params, binning.patch(params.pooled, shared.hits[first + slot]), tile, shared.weights[slot]);
-      __syncthreads();
-      if (channel < map.channels) {
-        for (int i = 0; i < count; ++i) add_patch(shared.weights[i], params.pooled, channel, column);
+  for (int done = 0, count = strip.count; done < count; done += kRowsAhead, weights += kRowsAhead * kStrip) {
+    Pack<T, kGroup<T>> rows[kRowsAhead];
+    const auto load_rows = [&](const auto& load) {
+#pragma unroll
+      for (int i = 0; i < kRowsAhead; ++i, source += grad.row_stride) {
+        if (i == 0 || done + i < count) rows[i] = load();
       }
+    };
+    packed ? load_rows([&] { return load_pack<kGroup<T>>(source); })
+           : load_rows([&] { return Group<T, kGroup<T>, false>(grad, channel).load(source); });
+#pragma unroll
+    for (int top = 0; top < kTileHeight; top += 2) {  // two rows at a time, for want of registers
+      Sums<T> sums[2] = {};
+      if (done > 0) sums[0] = staged[top * kWarpSize], sums[1] = staged[(top + 1) * kWarpSize];
+#pragma unroll
+      for (int i = 0; i < kRowsAhead && (i == 0 || done + i < count); ++i) {
+        const auto line = load_pack<2>(weights + i * kStrip + top);
+#pragma unroll
+        for (int y = 0; y < 2; ++y) {
+          if (line[y] != 0) add_weighted(sums[y], line[y], rows[i]);
+        }
+      }
+      staged[top * kWarpSize] = sums[0], staged[(top + 1) * kWarpSize] = sums[1];
+    }
+  }
+}
+
+// A lane adds the columns of bins that its column of pixels is in.
+template <class T>
+__device__ __forceinline__ void add_across(const Strip<Math<T>>& strip, const Lane& lane, const Stage<T>& stage,
+                                           Column<T>& column) {
+  const int first_bin = strip.first_bins[lane.x];
+  const Math<T>* weights = &strip.weights[first_bin][lane.x];
+  const Sums<T>* bin = &stage[0][lane.first + first_bin * lane.step];
+#pragma unroll 1
+  for (int left = strip.span; left > 0; --left, weights += kStrip, bin += lane.step) {
+    const Math<T> weight = *weights;
+    if (weight == 0) continue;
+#pragma unroll
+    for (int y = 0; y < kTileHeight; ++y) add_weighted(column[y], weight, Sums<T>(bin[y * kWarpSize]));
+  }
+}
+
+// Adds a team's part of the patches whose strips lie before `end`.
+template <class T>
+__device__ __forceinline__ void add_patches(const Strip<Math<T>>* strips, const Strip<Math<T>>* end, const Job& job,
+                                            const FeatureMap& grad, bool packed, const Lane& lane, Stage<T>& stage,
+                                            Columns<T>& columns) {
+  const T* first = grad.at<T>(0, lane.channel, 0, lane.x);
+  const unsigned own = lane.channel < grad.channels ? 1u << lane.x : 0;
+#pragma unroll 1
+  for (; strips < end; strips += job.shares * kPatchStrips) {
+    unsigned bins = 0;
+#pragma unroll
+    for (int i = 1; i <= kStrips; ++i) bins |= strips[i].bins;
+    if (strips[0].count == 0) continue;
+    __syncwarp();
+    if (bins & own) {
+      const T* source = first + (strips[0].offset + strips[1].offset);
+      spread_down<T>(strips[0], grad, packed, lane.channel, source, &stage[0][threadIdx.x % kWarpSize]);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kStrips; ++i) add_across<T>(strips[1 + i], lane, stage, columns[i]);
+  }
+}
+
+// The upper half of the warps hands its sums to the lower half, until only the first team is left.
+template <class T>
+__device__ __forceinline__ void add_teams(int team_threads, Shared<T>& shared, Columns<T>& columns) {
+  const int thread = threadIdx.x;
+#pragma unroll 1
+  for (int half = kThreads / 2; half >= team_threads; half /= 2) {
+    __syncthreads();
+    if (thread >= half && thread < 2 * half) {
+#pragma unroll
+      for (int i = 0; i < kStrips * kTileHeight; ++i)
+        shared.partial[i / kTileHeight][i % kTileHeight][thread - half] = columns[i / kTileHeight][i % kTileHeight];
+    }
+    __syncthreads();
+    if (thread < half) {
+#pragma unroll
+      for (int i = 0; i < kStrips * kTileHeight; ++i)
+        add_weighted(columns[i / kTileHeight][i % kTileHeight], Math<T>{1},
+                     shared.partial[i / kTileHeight][i % kTileHeight][thread]);
+    }
+  }
+}
+
+template <class T>
+__device__ __forceinline__ void store_columns(const Params& params, bool packed, const Tile& tile, const Lane& lane,
+                                              const Columns<T>& columns) {
+  const FeatureMap map = params.levels[tile.level].map;
+  const int top = tile.row * kTileHeight, x = tile.column * kTileWidth + lane.x;
+  if (lane.channel >= map.channels) return;
+  T* target = map.at<T>(tile.image, lane.channel, top, x);
+  const auto store = [&](const auto& group) {
+#pragma unroll
+    for (int y = 0; y < kTileHeight && top + y < map.height; ++y, target += map.row_stride) {
+#pragma unroll
+      for (int i = 0; i < kStrips && x + i * kStrip < map.width; ++i)
+        group.store(target + i * kStrip * map.column_stride, columns[i][y]);
+    }
+  };
+  packed ? store(Group<T, kGroup<T>, true>(map, lane.channel)) : store(Group<T, kGroup<T>, false>(map, lane.channel));
+}
+
+// Run by the whole block, for the patches from `first`.
+template <class Real>
+__device__ __forceinline__ void weigh_batch(const Binning<Real>& binning, const FeatureMap& grad, const Job& job,
+                                            int first, Strip<Real>* strips) {
+  const unsigned item = first * kPatchStrips + threadIdx.x / kPatch, end = job.count * kPatchStrips;
+  if (!__any_sync(kFullWarp, item < end)) return;
+  const int patch = job.patches[min(item, end - 1) / kPatchStrips], strip = item % kPatchStrips;
+  weigh(binning.sides[2 * patch + (strip > 0)], strip, job.rest.tile, grad, strips[threadIdx.x / kPatch]);
+}
+
+// A tile's shares and its teams are equal in number.
+template <class T>
+__device__ __forceinline__ Lane lane_in(const Params& params, const Job& job) {
+  const unsigned team_warps = kWarps >> __popc(job.shares - 1);
+  return lane_of<T>(params.channels_last,
+                    blockIdx.y * kWarps + job.share * team_warps + (threadIdx.x / kWarpSize & (team_warps - 1)));
+}
+
+template <class T>
+__device__ __forceinline__ void do_job(const Params& params, const Binning<Math<T>>& binning, Packing packing,
+                                       Shared<T>& shared) {
+  Job& job = shared.job;
+  auto& [strips, stages] = shared.patches;
+  const unsigned warp = threadIdx.x / kWarpSize;
+  Columns<T> columns = {};
+  while (job.weighed < job.count || job.rest.patches > 0) {
+    int first = job.weighed;
+    const bool needs_list = first >= job.count;
+    __syncthreads();
+    if (needs_list) {
+      if (warp == 0) list_hits(binning, job);
+      first = 0;
       __syncthreads();
     }
+    if (threadIdx.x == 0) job.weighed = first + kBatch;
+    weigh_batch(binning, params.pooled, job, first, strips);
+    __syncthreads();
+    const int team = warp * job.shares / kWarps, batch = min(kBatch, job.count - first);
+    const Lane lane = lane_in<T>(params, job);
+    if (__any_sync(kFullWarp, lane.channel < params.pooled.channels))
+      add_patches<T>(strips + team * kPatchStrips, strips + batch * kPatchStrips, job, params.pooled, packing.loads,
+                     lane, stages[warp], columns);
   }
 
-  const int x = tile.column * kTile + threadIdx.x / kWarpSize;
-#pragma unroll
-  for (int i = 0; i < kTile; ++i) {
-    const int y = tile.row * kTile + i;
-    if (y >= map.height) continue;
-    if (!stores_packs) {
-      store_staged(column[i], map, tile, y, first_channel, shared);
-    } else if (x < map.width && channel < map.channels) {
-      column[i].store(map.at<T>(tile.image, channel, y, x), map, channel);
-    }
-  }
+  const unsigned team_threads = kThreads >> __popc(job.shares - 1);
+  add_teams(team_threads, shared, columns);
+  if (threadIdx.x < team_threads)
+    store_columns<T>(params, packing.stores, Tile(job.rest.tile), lane_in<T>(params, job), columns);
 }
 
+// Eight blocks zero those of eight tiles that no patch reaches. In NCHW a block's warps lie side by side, to write
+// whole lines. They start at the finest map, where jobs come last.
 template <class T>
-struct Square {
-  T values[kWarpSize][kWarpSize + 1];
-};
-
-// Copies a gradient into channels-last with its channels padded to whole packs, 32 channels by 32 bins a block.
-template <class T>
-__global__ void __launch_bounds__(kThreads) pack_kernel(const FeatureMap grad, const FeatureMap packed) {
-  Square<T>& square = shared_memory<Square<T>>();
-  const int bins = grad.height * grad.width, lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
-  const unsigned across = ceil_div(bins, kWarpSize), down = ceil_div(packed.channels, kWarpSize);
-  const int first_bin = blockIdx.x % across * kWarpSize, first_channel = blockIdx.x / across % down * kWarpSize;
-  const int64_t roi = blockIdx.x / across / down;
-  const int bin = first_bin + lane;
-#pragma unroll
-  for (int i = warp; i < kWarpSize; i += kThreads / kWarpSize) {
-    const bool exists = bin < bins && first_channel + i < grad.channels;
-    square.values[i][lane] =
-        exists ? *grad.at<T>(roi, first_channel + i, bin / grad.width, bin % grad.width) : static_cast<T>(0.0f);
-  }
-  __syncthreads();
-#pragma unroll
-  for (int i = warp; i < kWarpSize; i += kThreads / kWarpSize) {
-    if (first_bin + i < bins && first_channel + lane < packed.channels) {
-      *packed.at<T>(roi, first_channel + lane, 0, first_bin + i) = square.values[lane][i];
-    }
-  }
+__device__ __forceinline__ void zero_tiles(const Params& params, const Binning<Math<T>>& binning, bool packed) {
+  const unsigned warp = threadIdx.x / kWarpSize, turn = blockIdx.x % kWarps;
+  const unsigned index = blockIdx.x - turn + (params.channels_last ? turn : warp);
+  if (index >= binning.tile_count) return;
+  const Census census = binning.censuses[binning.tile_count - 1 - index];
+  if (census.patches > 0) return;
+  const Lane lane = lane_of<T>(params.channels_last, blockIdx.y * kWarps + (params.channels_last ? warp : turn));
+  store_columns<T>(params, packed, census.tile, lane, {});
 }
 
+// Block `i` zeroes its part of the empty tiles and then does job `i`, so that DRAM has stores to do while jobs compute.
 template <class T>
-FeatureMap with_channel_packs(const FeatureMap& grad, Context& context) {
-  if (grad.batch == 0 || grad.has_channel_packs<T>()) return grad;
-  const int channels = round_up(grad.channels, ChannelGroup<T, true>::kSize);
-  const int64_t size = grad.pixels() * channels;
-  const FeatureMap packed{context.scratch<T>(grad.batch * size), grad.batch, channels, grad.height, grad.width, size, 1,
-                          int64_t{grad.width} * channels,        channels};
-  const int64_t blocks = grad.batch * ceil_div(channels, kWarpSize) * ceil_div(grad.pixels(), kWarpSize);
-  launch(context, pack_kernel<T>, blocks_for(blocks, 1), kThreads, sizeof(Square<T>), grad, packed);
-  return packed;
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : kResidentBlocks)
+    spread_kernel(const Params params, const Binning<Math<T>> binning, Packing packing) {
+  Shared<T>& shared = shared_memory<Shared<T>>();
+  const JobCounts counts = *binning.job_counts;
+  zero_tiles<T>(params, binning, packing.stores);
+  if (blockIdx.x >= counts.long_ones + counts.short_ones) return;
+  if (threadIdx.x < kWarpSize) begin_job(binning, blockIdx.x, counts, shared.job);
+  while (true) {
+    __syncthreads();
+    do_job<T>(params, binning, packing, shared);
+    const unsigned next = shared.job.next;
+    if (next == kNoJob) return;
+    __syncthreads();
+    if (threadIdx.x < kWarpSize) begin_job(binning, next, *binning.job_counts, shared.job);
+  }
 }
 
 }  // namespace
 
-void run(const Backward& backward, Context& context) {
-  dispatch_floating(backward.dtype, [&](auto type) {
+void run(const Backward& params, Context& context) {
+  dispatch_floating(params.dtype, [&](auto type) {
     using T = decltype(type);
-    const int channels = backward.pooled.channels, channel_blocks = ceil_div(channels, Shared<T>::kChannels);
+    const int channels = params.pooled.channels;
+    const int channel_blocks = ceil_div(channels, kWarps * kGroupsInWarp * kGroup<T>);
     FASTDET_CHECK(channel_blocks <= kMaxGridYZ, "roi_align_backward: grad has too many channels for one CUDA launch");
-    Params params = backward;
-    params.pooled = with_channel_packs<T>(backward.pooled, context);
-    const Binning binning = bin_patches<Math<T>>(params, context);
-    const bool stores_packs = params.channels_last && channels % ChannelGroup<T, true>::kSize == 0;
-    launch(context, spread_kernel<T>, dim3(binning.tile_count, channel_blocks), kThreads, sizeof(Shared<T>), params,
-           binning, stores_packs);
+    const Binning<Math<T>> binning = bin_patches<Math<T>>(params, context);
+    const Packing packing{params.pooled.has_channel_packs<T>(), params.channels_last && channels % kGroup<T> == 0};
+    const unsigned to_fill = context.multiprocessors * kLeastBlocksPerMultiprocessor, tiles = binning.tile_count;
+    const dim3 grid(round_up(std::clamp(to_fill, tiles, tiles * kMaxShares), kWarps), channel_blocks);
+    launch(context, spread_kernel<T>, grid, kThreads, sizeof(Shared<T>), params, binning, packing);
   });
 }
 

@@ -1,21 +1,53 @@
-// How a tile of a gradient finds the RoIs that touch it, in their order, with no sort and no atomics.
+// How a tile of a gradient finds the RoIs that touch it, in their order, with no sort.
 //
 // A patch is up to 8 × 8 bins of one RoI, so at 7 × 7 it is the RoI. Each image, and each row and column of tiles of
 // each level, has a mask with one bit for every patch that reaches it. A tile's patches are the AND of its three masks.
+// A tile that has any is a job for one block. A crowded one is several jobs, each with a share of its channels.
 #pragma once
+
+#include <algorithm>
 
 #include "common/cuda.h"
 #include "roi_align/roi_align.h"
 
 namespace fastdet::roi {
 
-inline constexpr int kTile = 8;         // pixels along a tile's side
+// An NCHW tile that is 8 pixels wide writes 32 bytes in a row, which wastes DRAM. Simulated `roi-backward-nchw` took
+// 168k cycles with 8 × 8 tiles and 148k with these, at two blocks a multiprocessor.
+inline constexpr int kStrip = 8;  // pixels across
+inline constexpr int kStrips = 2, kTileWidth = kStrips * kStrip, kTileHeight = 4;
 inline constexpr int kPatch = 8;        // bins along a patch's side
 inline constexpr int kImageMasks = 64;  // larger batches share masks, so that their memory does not grow as N × K
+inline constexpr int kLongJob = 4;      // patches. Simulated `roi-backward` is within 1% with 6
+inline constexpr int kCrowd = 16;       // patches. Simulated `roi-backward` takes a tenth longer with 8
+inline constexpr int kMaxShares = 8;
 
-struct Patch {
-  int roi;
-  Range rows, columns;  // of bins
+// A power of two that leaves each warp fewer than `kCrowd` patches, if there is one.
+FASTDET_HOST_DEVICE int shares_for(int patches) {
+  return patches < kCrowd ? 1 : patches < 2 * kCrowd ? 2 : patches < 4 * kCrowd ? 4 : kMaxShares;
+}
+
+// The rows or the columns of a patch.
+template <class Real>
+struct alignas(16) Side {
+  Axis<Real> axis;
+  Range bins;
+  int image;
+  int64_t offset;  // in the gradient. Those of a patch's two sides add up to that of its first bin
+};
+
+struct Tile {
+  int level, image, row, column;
+};
+
+struct alignas(16) Census {
+  Tile tile;
+  int patches;
+  int first_word;  // that has any of them
+};
+
+struct alignas(8) JobCounts {
+  unsigned long_ones, short_ones;
 };
 
 struct TileGrid {
@@ -24,64 +56,154 @@ struct TileGrid {
   unsigned first_tile;
 };
 
+template <class Real>
 struct Binning {
   TileGrid grids[kMaxLevels];
-  int image_masks, mask_count;
+  int level_count, mask_count;
   int patches_down, patches_across, patch_count;
   int words;  // in each mask
   unsigned tile_count;
   unsigned* masks;
+  Side<Real>* sides;   // each patch's rows, then its columns
+  Census* censuses;    // one for each tile
+  int* first_patches;  // up to `kCrowd` for each tile
+  // Each is tile × kMaxShares + share. Long ones, which start first, fill the array from its front, and short ones from
+  // its back. Their order varies from run to run, and changes no sum.
+  unsigned* jobs;
+  JobCounts* job_counts;
 
-  __device__ __forceinline__ Patch patch(const FeatureMap& pooled, int index) const {
-    const int row = index / patches_across, top = row % patches_down * kPatch, left = index % patches_across * kPatch;
-    return {row / patches_down, {top, min(top + kPatch, pooled.height)}, {left, min(left + kPatch, pooled.width)}};
+  __device__ __forceinline__ unsigned& short_job(unsigned index) const {
+    return jobs[tile_count * kMaxShares - 1 - index];
   }
 
-  __device__ __forceinline__ unsigned& word(int mask, int index) const { return masks[int64_t{mask} * words + index]; }
+  __device__ __forceinline__ Tile tile(unsigned index) const {
+    int level = level_count - 1;
+    while (level > 0 && grids[level - 1].first_tile <= index) --level;
+    const TileGrid& grid = grids[level];
+    const unsigned place = index - grid.first_tile, row = place / grid.across;
+    return {level, static_cast<int>(row / grid.down), static_cast<int>(row % grid.down),
+            static_cast<int>(place % grid.across)};
+  }
+
+  __device__ __forceinline__ unsigned& word(int mask, int index) const {
+    return masks[int64_t{index} * mask_count + mask];
+  }
+
+  // Which of patches [32 × index, 32 × (index + 1)) reach the tile.
+  __device__ __forceinline__ unsigned hits(const Tile& tile, int index) const {
+    if (index >= words) return 0;
+    const TileGrid& grid = grids[tile.level];
+    return word(tile.image % kImageMasks, index) & word(grid.first_mask + tile.row, index) &
+           word(grid.first_mask + grid.down + tile.column, index);
+  }
 };
 
-// Pixels [kTile × index, kTile × (index + 1)) of an axis.
-__device__ __forceinline__ Range tile_range(int index) { return {index * kTile, (index + 1) * kTile}; }
+__device__ __forceinline__ Range tile_range(int index, int size) { return {index * size, (index + 1) * size}; }
 
 // One thread for each patch. A warp's ballot is a word of a mask, and the blocks along y share out the masks.
 template <class Real>
-__global__ void mask_kernel(const Params params, const Binning binning) {
+__global__ void mask_kernel(const Params params, const Binning<Real> binning) {
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
   int image_mask = -1, first_mask = 0, down = 0, across = 0;
   Range rows{}, columns{};
+  if (index == 0 && blockIdx.y == 0) *binning.job_counts = {};
   if (index < binning.patch_count) {
-    const Patch patch = binning.patch(params.pooled, index);
-    const Region<Real> region = region_of<Real>(params, patch.roi);
+    int roi = index, top = 0, left = 0;
+    if (binning.patch_count != params.pooled.batch) {
+      const int row = index / binning.patches_across;
+      roi = row / binning.patches_down, top = row % binning.patches_down * kPatch;
+      left = index % binning.patches_across * kPatch;
+    }
+    const int bottom = min(top + kPatch, params.pooled.height), right = min(left + kPatch, params.pooled.width);
+    const Region<Real> region = region_of<Real>(params, roi);
     const TileGrid& grid = binning.grids[region.level];
-    image_mask = static_cast<int>(region.image % kImageMasks), first_mask = grid.first_mask;
-    down = grid.down, across = grid.across;
-    rows = region.y.reach(patch.rows.begin, patch.rows.end);
-    columns = region.x.reach(patch.columns.begin, patch.columns.end);
+    const int image = static_cast<int>(region.image);
+    image_mask = image % kImageMasks, first_mask = grid.first_mask, down = grid.down, across = grid.across;
+    rows = region.y.reach(top, bottom), columns = region.x.reach(left, right);
+    if (blockIdx.y == 0) {
+      binning.sides[2 * index] = {
+          region.y, {top, bottom}, image, roi * params.pooled.image_stride + top * params.pooled.row_stride};
+      binning.sides[2 * index + 1] = {region.x, {left, right}, image, left * params.pooled.column_stride};
+    }
   }
   for (int mask = blockIdx.y; mask < binning.mask_count; mask += gridDim.y) {
     const int row = mask - first_mask, column = row - down;
-    const bool reaches = mask == image_mask || (row >= 0 && row < down && rows.overlaps(tile_range(row))) ||
-                         (column >= 0 && column < across && columns.overlaps(tile_range(column)));
+    const bool reaches = mask == image_mask ||
+                         (row >= 0 && row < down && rows.overlaps(tile_range(row, kTileHeight))) ||
+                         (column >= 0 && column < across && columns.overlaps(tile_range(column, kTileWidth)));
     const unsigned word = __ballot_sync(kFullWarp, reaches);
     if (index % kWarpSize == 0 && index < binning.patch_count) binning.word(mask, index / kWarpSize) = word;
   }
 }
 
+// The sum of `value` over this lane and those before it.
+__device__ __forceinline__ int sum_up_to_lane(int value) {
+#pragma unroll
+  for (unsigned distance = 1; distance < kWarpSize; distance *= 2) {
+    const int before = __shfl_up_sync(kFullWarp, value, distance);
+    if (threadIdx.x % kWarpSize >= distance) value += before;
+  }
+  return value;
+}
+
+// Lists a lane's long or short jobs after those of the lanes before it, so that neighbouring tiles stay together.
 template <class Real>
-Binning bin_patches(const Params& params, Context& context) {
+__device__ __forceinline__ void list_jobs(const Binning<Real>& binning, unsigned tile, int patches) {
+  const int shares = patches >= kLongJob ? shares_for(patches) : 0, is_short = patches > 0 && shares == 0;
+  const int own = shares | is_short << 16, end = sum_up_to_lane(own), lane = threadIdx.x % kWarpSize;
+  const int total = __shfl_sync(kFullWarp, end, kWarpSize - 1) >> 16 * (lane % 2) & 0xffff;
+  const unsigned first =
+      lane < 2 && total > 0
+          ? atomicAdd(lane == 0 ? &binning.job_counts->long_ones : &binning.job_counts->short_ones, total)
+          : 0;
+  const unsigned place = __shfl_sync(kFullWarp, first, is_short) + ((end - own) >> 16 * is_short & 0xffff);
+  if (is_short) binning.short_job(place) = tile * kMaxShares;
+  for (int share = 0; share < shares; ++share) binning.jobs[place + share] = tile * kMaxShares + share;
+}
+
+// One thread for each tile. It counts the tile's patches and lists its jobs.
+template <class Real>
+__global__ void census_kernel(const Binning<Real> binning) {
+  const unsigned index = blockIdx.x * blockDim.x + threadIdx.x;
+  Census census{};
+  if (index < binning.tile_count) {
+    census.tile = binning.tile(index);
+    int* first_patches = binning.first_patches + int64_t{index} * kCrowd;
+    constexpr int kTogether = 4;
+    for (int first = 0; first < binning.words; first += kTogether) {
+      unsigned words[kTogether];
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) words[i] = binning.hits(census.tile, first + i);
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        if (census.patches == 0) census.first_word = first + i;
+        for (; words[i] != 0 && census.patches < kCrowd; words[i] &= words[i] - 1)
+          first_patches[census.patches++] = (first + i) * kWarpSize + __ffs(words[i]) - 1;
+        census.patches += __popc(words[i]);
+      }
+    }
+    binning.censuses[index] = census;
+  }
+  list_jobs(binning, index, census.patches);
+}
+
+template <class Real>
+Binning<Real> bin_patches(const Params& params, Context& context) {
   constexpr int kThreads = 128, kMaskShares = 32;
-  Binning binning{};
+  Binning<Real> binning{};
   const int64_t batch = params.levels[0].map.batch;
-  binning.mask_count = binning.image_masks = static_cast<int>(batch < kImageMasks ? batch : kImageMasks);
+  binning.level_count = params.level_count;
+  binning.mask_count = static_cast<int>(std::min<int64_t>(batch, kImageMasks));
   int64_t tiles = 0;
-  for (int level = params.level_count; level-- > 0;) {  // coarse maps have the busiest tiles, so they start first
+  for (int level = params.level_count; level-- > 0;) {  // coarse maps have the busiest tiles, so theirs come first
     const FeatureMap& map = params.levels[level].map;
-    const int down = ceil_div(map.height, kTile), across = ceil_div(map.width, kTile);
+    const int down = ceil_div(map.height, kTileHeight), across = ceil_div(map.width, kTileWidth);
     binning.grids[level] = {down, across, binning.mask_count, static_cast<unsigned>(tiles)};
     binning.mask_count += down + across;
     tiles += batch * down * across;
   }
-  binning.tile_count = blocks_for(tiles, 1);
+  FASTDET_CHECK(tiles <= 1 << 28, "roi_align_backward: the maps have too many pixels for one CUDA launch");
+  binning.tile_count = static_cast<unsigned>(tiles);
   binning.patches_down = ceil_div(params.pooled.height, kPatch);
   binning.patches_across = ceil_div(params.pooled.width, kPatch);
   const int64_t patches = params.pooled.batch * binning.patches_down * binning.patches_across;
@@ -89,9 +211,14 @@ Binning bin_patches(const Params& params, Context& context) {
   binning.patch_count = static_cast<int>(patches);
   binning.words = ceil_div(binning.patch_count, kWarpSize);
   binning.masks = context.scratch<unsigned>(int64_t{binning.mask_count} * binning.words);
-  if (patches > 0) {
-    launch(context, mask_kernel<Real>, dim3(blocks_for(patches, kThreads), kMaskShares), kThreads, 0, params, binning);
-  }
+  binning.sides = context.scratch<Side<Real>>(2 * patches);
+  binning.first_patches = context.scratch<int>(tiles * kCrowd);
+  binning.censuses = context.scratch<Census>(tiles);
+  binning.job_counts = context.scratch<JobCounts>(1);
+  binning.jobs = context.scratch<unsigned>(tiles * kMaxShares);
+  const dim3 grid(std::max(blocks_for(patches, kThreads), 1u), kMaskShares);
+  launch(context, mask_kernel<Real>, grid, kThreads, 0, params, binning);
+  launch(context, census_kernel<Real>, blocks_for(tiles, kWarpSize), kWarpSize, 0, binning);
   return binning;
 }
 

@@ -73,8 +73,7 @@ class Plan {
         for (int i = 0; i < lists_; ++i) {
           const Axis<Real>& axis = i < down_ ? regions_[roi].y : regions_[roi].x;
           int place = 0;
-          axis.for_each_tap(i < down_ ? i : i - down_, {0, axis.size},
-                            [&](Tap<Real> tap) { visit(roi * lists_ + i, place++, tap); });
+          axis.for_each_tap(i < down_ ? i : i - down_, [&](Tap<Real> tap) { visit(roi * lists_ + i, place++, tap); });
         }
       }
     });

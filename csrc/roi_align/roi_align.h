@@ -55,27 +55,41 @@ struct Axis {
   Real samples;  // in each bin. A huge RoI has more than an integer holds
   int size;
 
-  // Calls `visit(tap)` in pixel order for each pixel of `window` that has a weight in `bin`.
+  FASTDET_HOST_DEVICE Real start_of(int bin) const { return start + unfused_product(static_cast<Real>(bin), bin_size); }
+
+  FASTDET_HOST_DEVICE Real position_of(Real bin_start, Real sample) const {
+    return bin_start + (sample + Real{0.5}) * bin_size / samples;
+  }
+
+  // Calls `visit(position)`, in rising order and clamped to the map, for at least those samples of `bin` that count and
+  // are near `window`.
   template <class Visit>
-  FASTDET_HOST_DEVICE void for_each_tap(int bin, Range window, Visit&& visit) const {
-    const Real bin_start = start + unfused_product(static_cast<Real>(bin), bin_size);
+  FASTDET_HOST_DEVICE void for_each_sample(int bin, Range window, Visit&& visit) const {
+    const Real bin_start = start_of(bin);
     Real first = 0, count = samples;
     if (samples > 8 && 2 * bin_size >= samples) {
       // These samples are at least half a pixel apart, so the window bounds the work however large the RoI is.
       first = std::fmax(std::floor((window.begin - 1 - bin_start) * (samples / bin_size)) - 2, Real{0});
       count = std::fmax(std::fmin(samples - first, static_cast<Real>(2 * (window.end - window.begin) + 8)), Real{0});
     }
-    const auto emit = [&](int pixel, Real weight) {
-      if (weight > 0 && pixel >= window.begin && pixel < window.end) visit(Tap<Real>{pixel, weight / samples});
-    };
-    int pixel = -2;
-    Real here = 0, next = 0;  // the weights so far of `pixel` and of its neighbour
 #pragma unroll 1
     for (int i = 0, steps = static_cast<int>(count); i < steps; ++i) {
       const Real step = first + static_cast<Real>(bin_size < 0 ? steps - 1 - i : i);
-      Real position = bin_start + (step + Real{0.5}) * bin_size / samples;
-      if (!(position >= -1 && position <= size)) continue;
-      position = position < 0 ? 0 : position < size - 1 ? position : size - 1;
+      const Real position = position_of(bin_start, step);
+      if (position >= -1 && position <= size) visit(position < 0 ? 0 : position < size - 1 ? position : size - 1);
+    }
+  }
+
+  // Calls `visit(tap)` in pixel order for each pixel that has a weight in `bin`.
+  template <class Visit>
+  FASTDET_HOST_DEVICE void for_each_tap(int bin, Visit&& visit) const {
+    const Real share = 1 / samples;
+    const auto emit = [&](int pixel, Real weight) {
+      if (weight > 0) visit(Tap<Real>{pixel, weight * share});
+    };
+    int pixel = -2;
+    Real here = 0, next = 0;  // the weights so far of `pixel` and of its neighbour
+    for_each_sample(bin, {0, size}, [&](Real position) {
       const int low = static_cast<int>(position);
       if (low != pixel) {
         emit(pixel, here);
@@ -86,7 +100,7 @@ struct Axis {
       }
       here += 1 - (position - low);
       next += position - low;
-    }
+    });
     emit(pixel, here);
     emit(pixel + 1, next);
   }
@@ -94,13 +108,11 @@ struct Axis {
   // Covers every pixel that has a weight in bins [begin, end).
   FASTDET_HOST_DEVICE Range reach(int begin, int end) const {
     if (samples == 0) return {0, 0};
-    const Real from = start + unfused_product(static_cast<Real>(begin), bin_size);
-    const Real to = start + unfused_product(static_cast<Real>(end - 1), bin_size) + bin_size;
+    const Real from = position_of(start_of(begin), 0), to = position_of(start_of(end - 1), samples - 1);
     const auto clamp = [&](Real position) {
       return static_cast<int>(std::fmin(std::fmax(position, Real{0}), static_cast<Real>(size - 1)));
     };
-    const Real rounding = std::fabs(bin_size) * static_cast<Real>(1e-6);
-    return {clamp(std::fmin(from, to) - rounding), clamp(std::fmax(from, to) + rounding + 1) + 1};
+    return {clamp(std::fmin(from, to)), clamp(std::ceil(std::fmax(from, to))) + 1};
   }
 };
 
@@ -117,11 +129,9 @@ struct Region {
 
 template <class Real>
 FASTDET_HOST_DEVICE Status status_of(const Real* roi, int64_t batch) {
-  if (roi[0] == -1) return Status::kPadding;
-  if (!is_finite(roi[0])) return Status::kNotFinite;
-  if (roi[0] < 0 || roi[0] >= static_cast<Real>(batch)) return Status::kBadIndex;
-  const bool finite = is_finite(roi[1]) && is_finite(roi[2]) && is_finite(roi[3]) && is_finite(roi[4]);
-  return finite ? Status::kValid : Status::kNotFinite;
+  const bool finite = is_finite(roi[1]) & is_finite(roi[2]) & is_finite(roi[3]) & is_finite(roi[4]);
+  if ((roi[0] >= 0) & (roi[0] < static_cast<Real>(batch))) return finite ? Status::kValid : Status::kNotFinite;
+  return roi[0] == -1 ? Status::kPadding : is_finite(roi[0]) ? Status::kBadIndex : Status::kNotFinite;
 }
 
 // The clamped floor of log2(sqrt(area) / finest_scale + 1e-6), by comparisons, which every device rounds alike.
@@ -130,8 +140,9 @@ FASTDET_HOST_DEVICE int level_of(const Params& params, const Real* roi) {
   const Real area = (roi[3] - roi[1]) * (roi[4] - roi[2]);
   const Real size = std::sqrt(area) / static_cast<Real>(params.finest_scale) + static_cast<Real>(1e-6);
   int level = 0;
-  while (level + 1 < params.level_count && size >= static_cast<Real>(2 << level)) ++level;
-  return level;
+#pragma unroll
+  for (int next = 1; next < kMaxLevels; ++next) level += size >= static_cast<Real>(1 << next);
+  return level < params.level_count ? level : params.level_count - 1;
 }
 
 template <class Real>
@@ -145,7 +156,8 @@ FASTDET_HOST_DEVICE Axis<Real> axis_of(const Params& params, Real from, Real to,
 
 template <class Real>
 FASTDET_HOST_DEVICE Region<Real> region_of(const Params& params, int64_t row) {
-  const Real* roi = static_cast<const Real*>(params.rois) + 5 * row;
+  const Real* values = static_cast<const Real*>(params.rois) + 5 * row;
+  const Real roi[] = {values[0], values[1], values[2], values[3], values[4]};  // a GPU waits once for all five
   const Status status = status_of(roi, params.levels[0].map.batch);
   if (status != Status::kValid) return {status, 0, 0, {}, {}};
   const int level = level_of(params, roi);

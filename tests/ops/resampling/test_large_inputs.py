@@ -27,6 +27,15 @@ def test_reading_past_element_2_to_the_31(memory_format):
     assert_same(ops.upsample_concat([huge], 2, align_corners=True)[..., 1, 1], corner[..., -1, -1])
 
 
+@pytest.mark.parametrize("size", [2**32 - 4, 2**32 + 4])
+def test_roi_align_reads_a_plane_that_spans_2_to_the_32_elements(backend, size):
+    if backend.name == "cuda":
+        pytest.skip("a GPU backs every page of the 8 GB")
+    dense, rois = torch.randn(1, 1, 2, 4).half(), maps.random_rois(3, 1, 2, 4)
+    spread = torch.empty_strided(dense.shape, (0, 0, size - 4, 1), dtype=dense.dtype).copy_(dense)
+    maps.assert_near([ops.roi_align(spread, rois, 2)], [reference.roi_align(dense.double(), rois, 2)], dense.dtype)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("memory_format", FORMATS)
 def test_writing_past_element_2_to_the_31(memory_format):

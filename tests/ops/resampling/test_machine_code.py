@@ -35,12 +35,11 @@ def test_nchw_upsampling_copies_16_bytes_at_a_time(dtype, pack):
         assert widths(code, "LDG") == widths(code, "STG") == {16, 16 // pack}
 
 
-@pytest.mark.parametrize("dtype", PACKS)
-def test_roi_align_moves_features_16_bytes_at_a_time_with_no_atomics(dtype):
-    forward, backward = (
-        kernel("roi_align", f"pool_kernel<{dtype}, true>"),
-        kernel("roi_align", f"spread_kernel<{dtype}>"),
-    )
-    assert 16 in widths(forward, "LDG") and widths(forward, "STG") == {16}
-    assert 16 in widths(backward, "LDG") & widths(backward, "STG")
+@pytest.mark.parametrize(("dtype", "pack"), PACKS.items())
+def test_roi_align_moves_features_in_packs_with_no_atomics(dtype, pack):
+    packed, nchw = (kernel("roi_align", f"pool_kernel<{dtype}, {flag}>") for flag in ("true", "false"))
+    backward = kernel("roi_align", f"spread_kernel<{dtype}>")
+    assert 16 in widths(packed, "LDG") and widths(packed, "STG") == {16}
+    group = 8 if pack == 8 else 16  # bytes. These have as many values as 16 bytes of sums
+    assert group in widths(nchw, "LDG") & widths(backward, "LDG") & widths(backward, "STG")
     assert not re.search(r"\b(ATOM[GS]?|REDG?)\.", backward)

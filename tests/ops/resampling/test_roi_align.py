@@ -85,6 +85,9 @@ def test_ties_inverted_and_non_finite_rois_follow_the_reference(backend, seed, r
         pytest.param((1, 8, 6, 7), 1030, 2, 1, id="more RoIs on a tile than one list holds"),
         pytest.param((67, 4, 3, 3), 150, 2, 2, id="more images than masks"),
         pytest.param((1, 8, 9, 9), 2, (130, 127), 1, id="more bins than threads"),
+        pytest.param((1, 5, 9, 12), 3, (16, 17), 2, id="one column of bins past a window"),
+        pytest.param((1, 20, 6, 92), 4, 7, 0, id="more lines than shared memory holds"),
+        pytest.param((1, 4, 3, 600), 12, (1, 16), 16, id="one line wider than shared memory"),
         pytest.param((1, 8, 9, 9), 3, (2, 65), 2, id="a row of bins wider than a tile"),
         pytest.param((1, 8, 60, 60), 1, 2, 1, id="too few reads to transpose the map"),
     ],
@@ -95,8 +98,39 @@ def test_sizes_past_each_buffer(backend, layout, shape, count, size, ratio):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_more_taps_than_the_table_holds(backend, layout):
-    rois = torch.tensor([[0, 0.3, 0.4, 149.2, 1.9], [0, 20.1, 0.2, 30.7, 1.1]])
+    rois = torch.tensor([[0, 0.3, 0.4, right, 1.9] for right in [*range(51, 60), 149.2]])  # it has room for 56
     check(backend, torch.randn(1, 8, 2, 150), rois, (15, 1), 1.0, 0, True, view=layout)
+
+
+@pytest.mark.parametrize("width", [500, 504, 508, 512, 516])
+def test_a_line_about_as_wide_as_shared_memory(backend, width):
+    rois = torch.tensor([[0, 2.6, 0.2, width + 2.1, 1.7]])
+    check(backend, torch.randn(1, 5, 2, 520), rois, (1, 16), 1.0, 0, True)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("count", [3, 4, 10, 11, 15, 16, 31, 32, 63, 64, 90])
+def test_rois_that_crowd_one_object(backend, layout, count):
+    rois = torch.tensor([0, 13, 2, 19, 7]) + torch.nn.functional.pad(torch.rand(count, 4), (1, 0))
+    channels = 132 if count in (16, 32, 64) else 8  # every share of two blocks' channels
+    check(backend, torch.randn(1, channels, 9, 35), rois, 3, 1.0, 0, True, view=layout)
+
+
+def test_a_crowd_that_is_spread_thinly_over_many_rows(backend):
+    rois = random_rois(3200, 2, 4, 9)
+    rois[:100, 0] = rois[1100:2200, 0] = rois[torch.arange(3200) % 40 > 0, 0] = -1
+    check(backend, torch.randn(2, 4, 4, 9), rois, 1, 1.0, 1, True, view=channels_last)
+
+
+def test_more_shares_of_crowded_tiles_than_blocks(backend):
+    rois = torch.tensor([0, 0, 0, 31, 11]) + torch.nn.functional.pad(torch.rand(64, 4), (1, 0))
+    check(backend, torch.randn(1, 128, 12, 32), rois, 1, 1.0, 0, True, view=channels_last)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("width", [19, 20])
+def test_nchw_rows_with_and_without_packs_of_pixels(backend, dtype, width):
+    check(backend, torch.randn(2, 19, 9, width).to(dtype), random_rois(6, 2, 9, width), 7, 1.0, 0, True)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

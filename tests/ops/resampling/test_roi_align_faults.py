@@ -58,6 +58,15 @@ def test_a_nan_pixel_or_gradient_reaches_only_what_it_touches(backend, layout):
     assert 0 < output.isnan().sum() < 60 and 0 < input_grad.isnan().sum() <= 16
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_sample_on_a_pixel_gives_its_neighbour_no_weight(backend, layout):
+    input, grad = torch.full((1, 8, 12, 20), NAN), torch.randn(1, 8, 2, 2)
+    input[..., 1::3, 1::3], grad[0, 1, 0, 1] = 1, NAN
+    rois = torch.tensor([[0.0, 0, 0, 12, 12]])  # samples at 1, 4, 7 and 10
+    output, input_grad = check(backend, input, rois, 2, 1.0, 2, True, grad=grad, view=layout)
+    assert (output == 1).all() and input_grad.isnan().sum() == 4
+
+
 @pytest.mark.parametrize("size", [1, 7])
 def test_a_20000_pixel_roi_on_a_small_map_is_right(backend, size):
     input, rois = torch.rand(1, 1, 50, 50).double(), torch.tensor([[0, -9000.0, -9000, -9000 + 20_006, -9000 + 20_006]])

@@ -142,8 +142,8 @@ def test_the_order_of_blocks_and_threads_changes_nothing(emulator, name):
     [
         ("upsample_concat", nchw, 1),
         ("upsample_concat", channels_last, 1),
-        ("roi_align", channels_last, 2),
-        ("multiscale_roi_align", channels_last, 2),
+        ("roi_align", channels_last, 3),
+        ("multiscale_roi_align", channels_last, 3),
         ("multiscale_roi_align", nchw, 3),
     ],
 )

@@ -1,0 +1,108 @@
+// A block's job, the patches of its tile, and the weight that each of their bins has in each of its rows and columns of
+// pixels.
+#pragma once
+
+#include "roi_align/patches.h"
+
+namespace fastdet::roi {
+
+inline constexpr unsigned kNoJob = ~0u;
+
+// A block's job. It lives in shared memory, which leaves the registers to the sums.
+struct Job {
+  Census rest;  // of the patches that are not listed yet
+  int share, shares;
+  unsigned next;       // the block's next job, or `kNoJob`
+  int count, weighed;  // of `patches`
+  int patches[kWarpSize * kWarpSize];
+};
+
+// Run by the first warp. A tile that is not crowded has its list already.
+template <class Real>
+__device__ __forceinline__ void begin_job(const Binning<Real>& binning, unsigned index, JobCounts counts, Job& job) {
+  const unsigned entry = index < counts.long_ones ? binning.jobs[index] : binning.short_job(index - counts.long_ones);
+  const unsigned lane = threadIdx.x, tile = entry / kMaxShares, next = index + gridDim.x;
+  Census census = binning.censuses[tile];
+  if (lane < kCrowd) job.patches[lane] = binning.first_patches[int64_t{tile} * kCrowd + lane];
+  if (lane != 0) return;
+  job.weighed = 0, job.share = entry % kMaxShares, job.shares = shares_for(census.patches);
+  job.next = next < counts.long_ones + counts.short_ones ? next : kNoJob;
+  job.count = census.patches < kCrowd ? census.patches : 0;
+  census.patches -= job.count;
+  job.rest = census;
+}
+
+// Lists the patches of the next 32 words. Run by the first warp, with a lane for each word.
+template <class Real>
+__device__ __forceinline__ void list_hits(const Binning<Real>& binning, Job& job) {
+  const int lane = threadIdx.x, index = job.rest.first_word + lane;
+  unsigned word = binning.hits(job.rest.tile, index);
+  const int end = sum_up_to_lane(__popc(word));
+  __syncwarp();
+  if (lane == kWarpSize - 1) job.count = end, job.rest.patches -= end, job.rest.first_word = index + 1;
+  for (int place = end - __popc(word); word != 0; word &= word - 1)
+    job.patches[place++] = index * kWarpSize + __ffs(word) - 1;
+}
+
+// A patch along the rows of a tile, or along a strip of its columns.
+template <class Real>
+struct Strip {
+  alignas(16) Real weights[kPatch][kStrip];  // of each bin in each pixel
+  int64_t offset;                            // in the gradient: of its first column, or its first row with any weight
+  unsigned bins;                             // a bit for each that has any weight
+  int first, count;                          // of the bins from the first of those to the last
+  int span;                                  // the most bins that one pixel is in
+  unsigned char first_bins[kStrip];          // for each pixel, the first of `span` bins that include its own
+};
+
+inline constexpr int kPatchStrips = 1 + kStrips;  // its rows, then its columns
+
+// From the lowest set bit to the highest.
+__device__ __forceinline__ Range range_of(unsigned bits) { return {max(__ffs(bits) - 1, 0), 32 - __clz(bits)}; }
+
+template <class Real>
+__device__ __forceinline__ Pack<Real, kStrip> weigh_bin(const Axis<Real>& axis, int bin, Range pixels) {
+  Pack<Real, kStrip> line = {};
+  const Real share = 1 / axis.samples, first = static_cast<Real>(pixels.begin);
+  axis.for_each_sample(bin, pixels, [&](Real position) {
+#pragma unroll
+    for (int i = 0; i < kStrip; ++i) line[i] += share * std::fmax(1 - std::fabs(position - first - i), Real{0});
+  });
+#pragma unroll
+  for (int i = kTileHeight; i < kStrip; ++i) line[i] = i < pixels.end - pixels.begin ? line[i] : 0;
+  return line;
+}
+
+// Fills strip `index` of a patch. Run by whole warps, with a lane for each bin of a strip.
+template <class Real>
+__device__ __forceinline__ void weigh(const Side<Real> side, int index, const Tile& tile, const FeatureMap& grad,
+                                      Strip<Real>& strip) {
+  const int lane = threadIdx.x % kWarpSize, slot = lane % kPatch;
+  const Range pixels =
+      index == 0 ? tile_range(tile.row, kTileHeight) : tile_range(tile.column * kStrips + index - 1, kStrip);
+  Pack<Real, kStrip> line = {};
+  if (side.image == tile.image && side.bins.begin + slot < side.bins.end)
+    line = weigh_bin(side.axis, side.bins.begin + slot, pixels);
+  store_pack(strip.weights[slot], line);
+
+  unsigned in_strip = 0, in_pixel = 0;  // the bins with a weight in any pixel, and in pixel `slot`
+#pragma unroll
+  for (int pixel = 0; pixel < kStrip; ++pixel) {
+    const unsigned bins = __ballot_sync(kFullWarp, line[pixel] != 0);
+    in_strip |= bins;
+    if (pixel == slot) in_pixel = bins;
+  }
+  const Range own = range_of(in_pixel >> (lane - slot) & 0xff);
+  int span = own.end - own.begin;
+#pragma unroll
+  for (int distance = kStrip / 2; distance > 0; distance /= 2)
+    span = max(span, __shfl_xor_sync(kFullWarp, span, distance));
+  strip.first_bins[slot] = static_cast<unsigned char>(min(own.begin, kPatch - span));
+  if (slot != 0) return;
+  const unsigned bins = in_strip >> lane & 0xff;
+  const Range used = range_of(bins);
+  strip.offset = side.offset + (index == 0 ? used.begin * grad.row_stride : 0);
+  strip.bins = bins, strip.first = used.begin, strip.count = used.end - used.begin, strip.span = span;
+}
+
+}  // namespace fastdet::roi
