@@ -90,7 +90,10 @@ struct Position {
 
 template <bool ChannelsLast>
 __device__ __forceinline__ int64_t offset_in(int channels, int height, int width, const Position& at) {
-  if constexpr (ChannelsLast) return int64_t{(at.map * height + at.y) * width + at.x} * channels + at.channel;
+  if constexpr (ChannelsLast) {
+    const int64_t pixel = (at.map * height + at.y) * width + at.x;
+    return pixel * channels + at.channel;
+  }
   return int64_t{at.map} * (height * width) + (at.y * width + at.x);
 }
 

@@ -239,7 +239,7 @@ void run_any(const Params& params, Context& context) {
     std::vector<Pair<T>> pairs;
     for (const Part& part : params.parts) pairs.emplace_back(params, part);
     // Resizing blocks run longest, so they start first.
-    std::ranges::stable_partition(pairs, [](const Pair<T>& pair) { return !pair.is_copy(); });
+    std::stable_partition(pairs.begin(), pairs.end(), [](const Pair<T>& pair) { return !pair.is_copy(); });
     const bool packed =
         params.channels_last && std::ranges::all_of(pairs, [](const Pair<T>& pair) {
           return pair.part.template has_channel_packs<T>() && pair.joined.template has_channel_packs<T>();
