@@ -102,7 +102,7 @@ struct ListShared {
 };
 
 // One for each list, of gridDim.y blocks. For an SSD's best 400 boxes in a simulated GTX 1080, the kernel takes 46,000
-// cycles with one block, which is bound by the instructions of the pairs, and 25,000 with a team.
+// cycles with one block, which is bound by the instructions of the pairs, and 26,000 with a team.
 struct Teams {
   unsigned* tiles;  // [lists, kTileWords], if they have several blocks
   int* finished;    // [lists]

@@ -14,7 +14,7 @@ inline constexpr int kWindow = kWarpSize;
 inline constexpr int kGroups = 64;  // of neighbouring threads, each of which names its best box
 inline constexpr int kGroupThreads = kSelectThreads / kGroups;
 inline constexpr int kAttempts = 6;  // halvings from kWindow to 1
-// On 1,000 boxes in a simulated GTX 1080, a round takes 8,900 cycles, and a single pick 2,800.
+// On 1,000 boxes in a simulated GTX 1080, a round takes 8,800 cycles, and a single pick 2,500.
 inline constexpr int kWorthwhilePicks = 3;
 inline constexpr int kMaxSinglePicks = 128;
 
