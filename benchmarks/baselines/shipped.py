@@ -85,7 +85,12 @@ class MmdetCascade:
     def save(self, path: Path) -> None:
         from mmdet.datasets import CocoDataset
 
-        meta = {"cfg": self.config.pretty_text, "dataset_meta": CocoDataset.METAINFO, "epoch": 20}
+        classes = CocoDataset.METAINFO["classes"][: self.model.roi_head.bbox_head[0].num_classes]
+        meta = {
+            "cfg": self.config.pretty_text,
+            "dataset_meta": CocoDataset.METAINFO | {"classes": classes},
+            "epoch": 20,
+        }
         torch.save({"meta": meta, "state_dict": self.model.state_dict()}, path, _use_new_zipfile_serialization=False)
 
 

@@ -1,6 +1,4 @@
-"""The tests that take `mmdet` compare with the real MMDetection, and are skipped where it is not installed."""
-
-import importlib.util
+"""The tests marked `needs_mmdet` compare with the real MMDetection, and are skipped where it is not installed."""
 
 import pytest
 import timm
@@ -11,8 +9,9 @@ from baselines.shipped import MMDET_CONFIGS, MmdetCascade
 from fastdet.errors import FastdetError
 from fastdet.interop.coco import COCO_CLASSES
 from harness.checks import Tolerance, check_same_detections, unpad
+from tests.interop.peers import needs_mmdet
 
-mmdet = pytest.mark.skipif(importlib.util.find_spec("mmdet") is None, reason="needs MMDetection")
+WIDER = ("hr-cascade-rcnn-w32", "hr-cascade-rcnn-w40")
 
 
 @pytest.fixture(scope="module")
@@ -67,8 +66,10 @@ def compare(peer, path, images):
     return model
 
 
-@mmdet
-@pytest.mark.parametrize("name", MMDET_CONFIGS)
+@needs_mmdet
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in WIDER else name for name in MMDET_CONFIGS]
+)
 def test_detects_what_mmdetection_detects(name, photograph, tmp_path):
     images = [photograph(0, (200, 301)), photograph(1, (288, 224))]  # the first needs padding
     model = compare(MmdetCascade(name, images[0]), tmp_path / "a.pth", images)
@@ -76,7 +77,7 @@ def test_detects_what_mmdetection_detects(name, photograph, tmp_path):
     assert (model.config.short_side, model.config.long_side) == (800, 1333)
 
 
-@mmdet
+@needs_mmdet
 def test_follows_a_users_own_configuration(photograph, tmp_path):
     overrides = {
         "model.data_preprocessor.bgr_to_rgb": False,
@@ -92,7 +93,7 @@ def test_follows_a_users_own_configuration(photograph, tmp_path):
     compare(MmdetCascade("hr-cascade-rcnn-w18", image, 900, overrides), tmp_path / "a.pth", [image])
 
 
-@mmdet
+@needs_mmdet
 def test_reads_a_checkpoint_saved_during_training(narrow_w18, tmp_path):
     from mmengine import MessageHub
     from mmengine.runner import save_checkpoint

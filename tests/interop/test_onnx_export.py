@@ -27,6 +27,7 @@ def slow(*values):
     [
         ("cascade-rcnn-r50", SMALL | {"nms": "linear"}, 2),
         slow("hr-cascade-rcnn-w18", {"short_side": 224, "long_side": 320}, 1),
+        ("ssd300", {}, 1),
         slow("ssd300", {}, 2),
         slow("afe-ssd300", {}, 1),
         slow("rmfe-ssd300", {}, 1),

@@ -8,19 +8,24 @@ import torch
 from torch.testing import assert_close
 
 from fastdet import ops
+from tests.interop.peers import needs_mmcv, needs_mmdet
 from tests.ops.boxes import clustered_boxes
 from tests.ops.resampling.maps import STRIDES, forward_and_backward, pyramid, random_rois
 
-mmcv_ops = pytest.importorskip("mmcv.ops")
+pytestmark = needs_mmcv
+
+
+@pytest.fixture
+def mmcv_ops():
+    return importlib.import_module("mmcv.ops")
 
 
 def mmdet(module):
     with mock.patch("mmcv.__version__", "2.1.0"):  # MMDetection 3.3 refuses mmcv 2.2, but runs on it
-        pytest.importorskip("mmdet")
         return importlib.import_module(f"mmdet.{module}")
 
 
-def test_nms_with_every_option():
+def test_nms_with_every_option(mmcv_ops):
     boxes, scores = clustered_boxes(300), torch.rand(300)
     dets, expected = mmcv_ops.nms(boxes, scores, 0.5, offset=1, score_threshold=0.4, max_num=20)
     keep = ops.nms(boxes + torch.tensor([0, 0, 1, 1]), scores, 0.5)
@@ -28,7 +33,7 @@ def test_nms_with_every_option():
     assert_close((torch.cat([boxes, scores[:, None]], 1)[keep], keep), (dets, expected))
 
 
-def test_batched_nms_hard_and_soft():
+def test_batched_nms_hard_and_soft(mmcv_ops):
     boxes, scores, idxs = clustered_boxes(300) + 100, torch.rand(300), torch.randint(3, (300,))
     expected = mmcv_ops.batched_nms(boxes, scores, idxs, {"type": "nms", "iou_threshold": 0.5})[1]
     assert_close(ops.batched_nms(boxes, scores, idxs, 0.5), expected)
@@ -37,8 +42,9 @@ def test_batched_nms_hard_and_soft():
     assert_close(ops.soft_nms(boxes, scores, **options, idxs=idxs), expected, rtol=1e-4, atol=1e-4)
 
 
+@needs_mmdet
 @pytest.mark.parametrize("ratio", [0, 2])
-def test_roi_align_and_the_pyramid_extractor(ratio):
+def test_roi_align_and_the_pyramid_extractor(mmcv_ops, ratio):
     features, rois = pyramid(2, 3, 128, 160), random_rois(60, 2, 128, 160)
     layer = {"type": mmcv_ops.RoIAlign, "output_size": 3, "sampling_ratio": ratio}
     extractor = mmdet("models.roi_heads").SingleRoIExtractor(layer, 3, STRIDES, finest_scale=10)
@@ -53,6 +59,7 @@ def test_roi_align_and_the_pyramid_extractor(ratio):
     assert_close(forward_and_backward(ours, features), forward_and_backward(theirs, features), rtol=1e-4, atol=1e-4)
 
 
+@needs_mmdet
 def test_multiclass_nms():
     boxes, scores = clustered_boxes(200, 3) + 100, torch.randn(200, 4).softmax(1)
     config = {"type": "nms", "iou_threshold": 0.5}
@@ -63,6 +70,7 @@ def test_multiclass_nms():
     assert_close([values[0] for values in padded[:3]], [dets[:, :4], dets[:, 4], labels])
 
 
+@needs_mmdet
 @pytest.mark.parametrize("force", ["none", "best"])
 def test_max_iou_assigner(force):
     boxes, priors = clustered_boxes(520).split([20, 500])
@@ -75,6 +83,7 @@ def test_max_iou_assigner(force):
     assert_close(ops.match_priors(priors, boxes[None], torch.tensor([20]), **options)[0], expected)
 
 
+@needs_mmdet
 def test_ciou_agrees_above_an_iou_of_one_half():
     target, weight = clustered_boxes(50), torch.rand(50)
     predicted = target + torch.rand(50, 4)
