@@ -3,8 +3,8 @@
 // atomics and nothing to zero first. A block's warps have different channels. On a crowded tile they form teams that
 // have the same channels and different RoIs, and the teams' sums are added in a fixed order.
 //
-// In the simulated `roi-backward` cases, channels-last is bound by instructions and shared memory, which fill two
-// thirds of the cycles, and NCHW by the DRAM pages that its 64-byte rows open.
+// Mostly bound by DRAM. With the sums left out, simulated `roi-backward` still takes two thirds of its cycles, for the
+// stores. NCHW opens 2.7 times as many DRAM pages as channels-last, since a row of a tile has only 64 bytes.
 #include "roi_align/groups.h"
 #include "roi_align/tile_weights.h"
 

@@ -18,7 +18,7 @@ inline constexpr int kStrip = 8;  // pixels across
 inline constexpr int kStrips = 2, kTileWidth = kStrips * kStrip, kTileHeight = 4;
 inline constexpr int kPatch = 8;        // bins along a patch's side
 inline constexpr int kImageMasks = 64;  // larger batches share masks, so that their memory does not grow as N × K
-inline constexpr int kLongJob = 4;      // patches. Simulated `roi-backward` is within 1% with 6
+inline constexpr int kLongJob = 6;      // patches. Simulated `roi-backward` takes 2% longer with 4
 inline constexpr int kCrowd = 16;       // patches. Simulated `roi-backward` takes a tenth longer with 8
 inline constexpr int kMaxShares = 8;
 

@@ -109,7 +109,7 @@ def test_a_line_about_as_wide_as_shared_memory(backend, width):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("count", [3, 4, 10, 11, 15, 16, 31, 32, 63, 64, 90])
+@pytest.mark.parametrize("count", [5, 6, 10, 11, 15, 16, 31, 32, 63, 64, 90])
 def test_rois_that_crowd_one_object(backend, layout, count):
     rois = torch.tensor([0, 13, 2, 19, 7]) + torch.nn.functional.pad(torch.rand(count, 4), (1, 0))
     channels = 132 if count in (16, 32, 64) else 8  # every share of two blocks' channels
