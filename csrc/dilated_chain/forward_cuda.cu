@@ -9,6 +9,13 @@ namespace {
 
 constexpr int kSumThreads = 256;
 
+// Turing's shared memory holds one block, so there is no need to leave registers for a second.
+#if __CUDA_ARCH__ == 750
+constexpr int kMostBlocks = 1;
+#else
+constexpr int kMostBlocks = 2;
+#endif
+
 // The first share goes to the output, and the others here.
 template <class M>
 struct Shares {
@@ -21,7 +28,7 @@ struct Shares {
 __device__ __forceinline__ int line_of(int quad, int i) { return 2 * quad + i % 2 + i / 2 * 8; }
 
 template <class T, bool ChannelsLast, class M = Math<T>>
-__global__ void __launch_bounds__(kProductThreads, kProductBlocks<T>)
+__global__ void __launch_bounds__(kProductThreads, std::min(kProductBlocks<T>, kMostBlocks))
     forward_kernel(const Forward p, const Shares<M> shares) {
   // A reader has a quad of channels of a few pixels, which it stores side by side. In NCHW they are a warp apart.
   constexpr int kPixels = kProductRows<M> / kWarpSize, kApart = ChannelsLast ? 1 : kWarpSize;
@@ -57,7 +64,7 @@ __global__ void __launch_bounds__(kProductThreads, kProductBlocks<T>)
     if (left < channels && job.outputs > 0) product.add(own);
     if (left <= 0) break;
 
-    own.norm.keep(job.thread, entry);
+    own.norm.keep(norm_row * kProductDepth + norm_channel, entry);  // spare threads repeat the last row
     Patch<M, 3> w;
     w.fetch(weights, rows, job.outputs - output, left - 4 * weight_quad);
     input += offset_in<ChannelsLast>(map, 0, kProductDepth), weights += kProductDepth, norm += kProductDepth;

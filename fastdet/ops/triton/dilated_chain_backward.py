@@ -21,7 +21,8 @@ from fastdet.ops.triton.chain_tiles import (
     runs_of,
 )
 
-# Not tuned on a GPU. These compile without spills for sm_80 and sm_90.
+# Not tuned on a GPU. These compile without spills for sm_80 and sm_90, except in the three passes of full fp32,
+# which "auto" never asks for.
 _SUMS = {"TILE_PIXELS": 32, "TILE_OUTPUTS": 64, "TILE_CHANNELS": 128, "num_warps": 8, "num_stages": 2}
 _INPUT = {"TILE_PIXELS": 64, "TILE_OUTPUTS": 16, "TILE_CHANNELS": 64, "num_warps": 8, "num_stages": 2}
 _FINISH_CHANNELS = 256
