@@ -19,6 +19,8 @@ def promoted(maps: Sequence[Tensor], name: str) -> list[Tensor]:
     for x in maps:
         if not isinstance(x, Tensor) or not x.is_floating_point():
             raise TypeError(f"{name} must hold floating-point tensors, got {getattr(x, 'dtype', type(x).__name__)}")
+    if all(x.dtype == maps[0].dtype for x in maps):  # promote_types is an op, and costs a dispatch
+        return list(maps)
     dtype = reduce(torch.promote_types, [x.dtype for x in maps])
     return [x if x.dtype == dtype else x.to(dtype) for x in maps]
 
