@@ -57,7 +57,7 @@ for model in afe-ssd300 rmfe-ssd300 hr-cascade-rcnn-w18; do train $model & done
 wait
 
 step fps 130 python benchmarks/fps.py --device cuda --seconds 2
-step kernels 70 python benchmarks/kernels.py
+step kernels 90 python benchmarks/kernels.py
 # A cold torch.compile of each case would take longer than all the rest.
 step ops 80 python benchmarks/ops.py --device cuda --seconds 0.3 --peers torchvision eager --out "$results"
 
