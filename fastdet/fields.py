@@ -62,7 +62,7 @@ def _checked(name: str, value: Any, kind: Any, typed: bool = False) -> Any:
         first = error.errors()[0]
     if first["loc"] and first["type"] != "missing" and get_origin(_bare(kind)) in (tuple, list):
         name, value, kind = f"each of {name}", first["input"], get_args(_bare(kind))[0]
-    raise FastdetError(f"{name} must be {_wanted(kind, first['type']) or first['msg']}, got {value!r}")
+    raise FastdetError(f"{name} must be {_wanted(kind, first['type'], typed) or first['msg']}, got {value!r}")
 
 
 @functools.cache
@@ -84,15 +84,16 @@ def _split(text: str, kind: Any) -> Any:
     return text.strip("()[]").replace(",", " ").split() if get_origin(kind) is tuple else text
 
 
-def _wanted(kind: Any, fault: str) -> str | None:
+def _wanted(kind: Any, fault: str, typed: bool) -> str | None:
     bounds = next((note for note in get_args(kind) if isinstance(note, Interval)), None)
     if bounds and fault.startswith(("greater_than", "less_than")):
         low = f"from {bounds.ge:g} to" if bounds.gt is None else f"above {bounds.gt:g} and at most"
         return f"{low} {bounds.le:g}"
     origin, arguments = get_origin(_bare(kind)), get_args(_bare(kind))
     if origin is Literal:
-        return f"one of {', '.join(map(repr, arguments))}"
+        return f"one of {', '.join(map(str if typed else repr, arguments))}"
     if origin in (tuple, list):
         count = len(arguments) if origin is tuple and ... not in arguments else "one or more"
-        return f"a list of {count} values, each {_wanted(arguments[0], '')}"
-    return "a number that is finite" if fault == "finite_number" else _KINDS.get(origin or _bare(kind))
+        values = f"{count} values with commas between" if typed else f"a list of {count} values"
+        return f"{values}, each {_wanted(arguments[0], '', typed)}"
+    return "a finite number" if typed and fault == "finite_number" else _KINDS.get(origin or _bare(kind))

@@ -1,6 +1,6 @@
 """Checks of what a caller hands to a detector. None of them waits for the device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -30,6 +30,12 @@ def check_batch(batch: Tensor, image_sizes: Tensor | None, device: torch.device)
 
 def checked_targets(targets: object, images: int, num_classes: int, device: torch.device) -> Targets:
     """`targets` with fp32 boxes and int64 labels. Values are asserted where they lie: on a GPU, asynchronously."""
+    if isinstance(targets, list | tuple) and not isinstance(targets, Targets) and targets:
+        if not all(map(_is_one_images, targets)):
+            raise FastdetError(
+                "each of targets must be a dict of tensors boxes [N, 4] and labels [N], as for Targets.pad"
+            )
+        targets = Targets.pad(targets).to(device)
     if not isinstance(targets, Targets):
         raise FastdetError(f"targets must be a Targets or a list of dicts, got {describe(targets)}")
     if not isinstance(targets.boxes, Tensor) or targets.boxes.ndim != 3:
@@ -55,6 +61,13 @@ def check_images(images: Sequence[Tensor]) -> None:
         shaped = isinstance(image, Tensor) and image.ndim == 3 and image.shape[0] == 3 and image.numel() > 0
         if not shaped or image.dtype != torch.uint8:
             raise FastdetError(f"image {index} must be a uint8 RGB tensor [3, H, W], got {describe(image)}")
+
+
+def _is_one_images(target: object) -> bool:
+    boxes, labels = (target.get(name) if isinstance(target, Mapping) else None for name in ("boxes", "labels"))
+    if not (isinstance(boxes, Tensor) and isinstance(labels, Tensor)):
+        return False
+    return labels.ndim == 1 and boxes.numel() == 4 * len(labels)
 
 
 def _check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> None:

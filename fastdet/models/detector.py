@@ -176,8 +176,6 @@ class Detector(nn.Module):
         """
         maps, size = batch if isinstance(batch, Frozen) else self.run_frozen(batch, image_sizes)
         images = maps[0].shape[0]
-        if isinstance(targets, list | tuple) and not isinstance(targets, Targets):
-            targets = Targets.pad(targets).to(self.device)
         targets = checked_targets(targets, images, self.config.num_classes, self.device)
         levels = self.pyramid(self.backbone(maps, start=self.backbone.frozen_stages))
         return self.losses(levels, size, self._sizes(image_sizes, images, size), targets, normalizer)

@@ -10,8 +10,8 @@ import safetensors.torch
 from PIL import Image
 
 from fastdet.data import DataOptions, open_training_sets
+from fastdet.inference import batching
 from fastdet.models.checkpoint import read_header, saved_step
-from fastdet.training import validation
 from tests.data.samples import HEIGHT, WIDTH, voc_folder, write
 from tests.training import toy
 
@@ -153,10 +153,8 @@ def test_a_model_sees_16_bit_images_as_it_was_trained_on_them(cli, train, tmp_pa
         Image.fromarray(np.linspace(int(name), 4095, HEIGHT * WIDTH).astype(np.uint16).reshape(HEIGHT, WIDTH)).save(
             data / f"JPEGImages/{name}.png"
         )
-    chunks = validation._chunks
-    monkeypatch.setattr(
-        validation, "_chunks", lambda images: chunks(brightest.append(int(i.max())) or i for i in images)
-    )
+    chunks = batching._chunks
+    monkeypatch.setattr(batching, "_chunks", lambda images: chunks(brightest.append(int(i.max())) or i for i in images))
     run = train(data)
     for expected in (255, 16):
         assert cli("detect", run, data, "--out", tmp_path / "out").code == cli("eval", run, "--data", data).code == 0

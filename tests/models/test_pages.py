@@ -11,7 +11,7 @@ from fastdet import models
 from fastdet.nn import DilatedConvChain
 from fastdet.training.plan import split_overrides
 
-PAGES = sorted((Path(__file__).parents[2] / "docs" / "models").glob("*-*.md"))
+PAGES = [Path(__file__).parents[2] / f"docs/models/{name}.md" for name in ("afe-ssd", "rmfe-ssd", "hr-cascade-rcnn")]
 ROW = re.compile(r"^\| `([a-z0-9-]+)((?: --set \S+)*)` \| ([\d.]+) M \| ([\d.]+) G \|", re.MULTILINE)
 
 

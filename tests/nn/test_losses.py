@@ -10,7 +10,8 @@ from torchvision.ops import box_iou
 
 from fastdet import models
 from fastdet.nn.boxes import BoxCoder, Targets
-from fastdet.nn.losses import BACKGROUND, IGNORED, multibox_loss, sample
+from fastdet.nn.losses import multibox_loss, sample
+from fastdet.ops import BACKGROUND, IGNORED
 
 CODER = BoxCoder(0.1, 0.2, limit_shrink=False)
 

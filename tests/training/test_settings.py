@@ -46,10 +46,10 @@ def test_text_and_json_become_typed_values(given, kind, value):
     ("given", "kind", "wanted"),
     [
         ("2.5", int, "a whole number"),
-        ("inf", float, "a number that is finite"),
+        ("inf", float, "a finite number"),
         ("maybe", bool, "true or false"),
-        ("wide", Literal["sum", "concat"], "one of 'sum', 'concat'"),
-        ("1,2", tuple[float, float, float], "a list of 3 values"),
+        ("wide", Literal["sum", "concat"], "one of sum, concat"),
+        ("1,2", tuple[float, float, float], "3 values"),
     ],
 )
 def test_a_value_of_the_wrong_type_says_what_is_wanted(given, kind, wanted):
