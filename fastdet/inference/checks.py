@@ -32,9 +32,7 @@ def checked_targets(targets: object, images: int, num_classes: int, device: torc
     """`targets` with fp32 boxes and int64 labels. Values are asserted where they lie: on a GPU, asynchronously."""
     if isinstance(targets, list | tuple) and not isinstance(targets, Targets) and targets:
         if not all(map(_is_one_images, targets)):
-            raise FastdetError(
-                "each of targets must be a dict of tensors boxes [N, 4] and labels [N], as for Targets.pad"
-            )
+            raise FastdetError("each of targets must hold tensors boxes [N, 4] and labels [N], as for Targets.pad")
         targets = Targets.pad(targets).to(device)
     if not isinstance(targets, Targets):
         raise FastdetError(f"targets must be a Targets or a list of dicts, got {describe(targets)}")
