@@ -67,7 +67,8 @@ def try_forms(model: Network, dtype: torch.dtype) -> list[Trial]:
     forms = [Form(*pair, chains[0]) for pair in itertools.product(LAYOUTS, ("fastdet", "cuDNN"))]  # type: ignore[arg-type]
     # cuDNN keeps the first algorithm that it uses for a shape, so the search covers the checks too.
     with changed(torch.backends.cudnn, benchmark=True):
-        wanted = _levels(in_form(model, model.dtype, default_form(model, model.dtype)), batch)
+        plain = replace(default_form(model, model.dtype), chain=chains[0])
+        wanted = _levels(in_form(model, model.dtype, plain), batch)
         trials = [_try(model, dtype, form, batch, wanted) for form in forms]
         if best := fastest(trials):
             trials += [_try(model, dtype, replace(best, chain=chain), batch, wanted) for chain in chains[1:]]
@@ -87,8 +88,8 @@ def _try(model: Network, dtype: torch.dtype, form: Form, batch: Tensor, wanted: 
         if not error <= _tolerance(model, dtype):
             return Trial(form, problem=f"its maps differ from the model's by {error:.2g}")
         return Trial(form, _milliseconds(candidate, batch))
-    except RuntimeError as failure:  # cuDNN has no fused kernel for some shapes and cards
-        return Trial(form, problem=str(failure).partition("\n")[0])
+    except Exception as failure:  # cuDNN has no fused kernel for some shapes, and Triton has errors of its own
+        return Trial(form, problem=f"{type(failure).__name__}: {failure}".partition("\n")[0])
 
 
 def _tolerance(model: Network, dtype: torch.dtype) -> float:
