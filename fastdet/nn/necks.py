@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastdet import ops
-from fastdet.nn.conv import Conv
+from fastdet.nn.conv import Conv, takes_cpu_form
 
 
 def _linear_conv(inputs: int, outputs: int, kernel: int) -> Conv:
@@ -41,15 +41,20 @@ class HRFPN(nn.Module):
         self.outputs = nn.ModuleList(_linear_conv(channels, channels, 3) for _ in range(5))
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
-        # The 1×1 commutes with upsampling. Applied to each branch first, it needs an eighth of the multiply-adds, and
-        # halves this step's time on a CPU.
-        weights = self.reduce.weight.split([x.shape[1] for x in maps], 1)
-        finest, *coarser = (F.conv2d(x, weight.contiguous()) for x, weight in zip(maps, weights, strict=True))
-        size = finest.shape[2], finest.shape[3]
-        pooled = [
-            ops.conv_epilogue(finest, self.reduce.bias, residuals=[ops.upsample_concat([x], size) for x in coarser])
-        ]
-        del finest, coarser
+        pooled = [self._reduce(maps)]
         while len(pooled) < len(self.outputs):
             pooled.append(F.avg_pool2d(pooled[-1], 2))
         return [conv(x) for conv, x in zip(self.outputs, pooled, strict=True)]
+
+    def _reduce(self, maps: list[Tensor]) -> Tensor:
+        """The 1×1 commutes with upsampling. Applied to each branch first, it needs an eighth of the multiply-adds."""
+        weights = [weight.contiguous() for weight in self.reduce.weight.split([x.shape[1] for x in maps], 1)]
+        size = maps[0].shape[2], maps[0].shape[3]
+        pairs = zip(maps[1:], weights[1:], strict=True)
+        upsampled = (ops.upsample_concat([F.conv2d(x, weight)], size) for x, weight in pairs)
+        if not takes_cpu_form(maps[0]):
+            return ops.conv_epilogue(F.conv2d(maps[0], weights[0]), self.reduce.bias, residuals=list(upsampled))
+        total = F.conv2d(maps[0], weights[0], self.reduce.bias)
+        for term in upsampled:  # one at a time, which holds fewer full maps
+            total.add_(term)
+        return total

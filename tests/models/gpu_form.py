@@ -17,6 +17,7 @@ def _convolve(input, weight, residual, alpha, *rest):
 def gpu_form():
     with (
         mock.patch("fastdet.nn.conv.takes_cpu_form", lambda _: False),
+        mock.patch("fastdet.nn.necks.takes_cpu_form", lambda _: False),
         mock.patch("fastdet.nn.folding.takes_cpu_form", lambda _: False),
         mock.patch.object(torch, "cudnn_convolution_add_relu", _convolve),
         mock.patch.object(torch, "cudnn_convolution_relu", lambda x, w, *rest: _convolve(x, w, None, 0, *rest)),
