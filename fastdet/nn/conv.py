@@ -64,7 +64,11 @@ class Conv(nn.Conv2d):
             weight, bias = (self.weight, self.bias) if norm is None else self.folded(norm)
             if not residuals and pool is None:
                 return self._convolve_on_cpu(input, weight, bias, relu)
-            return finish(self._convolve_on_cpu(input, weight, bias, False), relu=relu, residuals=residuals, pool=pool)
+            output = self._convolve_on_cpu(input, weight, bias, False)
+            if len(residuals) == 1 and residuals[0].shape == output.shape:
+                # Two passes in place cost a CPU less than one into fresh memory.
+                return finish(output.add_(residuals[0]), relu=relu, pool=pool)
+            return finish(output, relu=relu, residuals=residuals, pool=pool)
         one_sum = len(residuals) < 2 and all(x.shape[2:] == input.shape[2:] for x in residuals)
         if self._fused_by_cudnn and relu and one_sum and norm is None and pool is None:
             return self._convolve_in_cudnn(input, residuals)
