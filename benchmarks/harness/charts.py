@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from harness.case import COMPILED, COPY, FLOOR, OURS
+from harness.case import COMPILED, COPY, FLOOR, ONNX, OURS
 from harness.measure import Record
 from harness.tables import name_of, row_title
 
@@ -17,6 +17,7 @@ STYLES = {
     "torchvision": ("#0072B2", "o"),
     "mmcv": ("#D55E00", "s"),
     "mmdet": ("#E69F00", "P"),
+    ONNX: ("#56B4E9", "v"),
     "eager": ("#009E73", "^"),
     COMPILED: ("#CC79A7", "D"),
     COPY: ("#999999", "x"),
@@ -47,7 +48,7 @@ def draw_speedups(results: Sequence[Record], caption: str, path: Path) -> None:
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     handles = dict(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
-    figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=6, frameon=False)
+    figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=4, frameon=False)
     figure.suptitle(caption, fontsize=10, parse_math=False)
     figure.savefig(path, dpi=110)
 

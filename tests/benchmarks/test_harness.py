@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from harness import checks, inputs, tables
-from harness.case import COPY, OURS, Case, Setting, Target, Work
+from harness import charts, checks, inputs, tables
+from harness.case import COPY, OURS, PEERS, Case, Setting, Target, Work
 from harness.checks import Mismatch, Tolerance, check_same_detections
 from harness.machine import Ceilings
 from harness.measure import measure
@@ -124,3 +124,7 @@ def test_wrong_and_broken_peers_are_not_timed_and_targets_are_judged(monkeypatch
     assert row["times_floor"] == pytest.approx(2)
     assert "8× eager: **missed**; 8× eager NCHW: met" in tables.summary([result])
     assert len(tables.problems([result])) == 2
+
+
+def test_every_peer_has_a_look_of_its_own_in_the_charts():
+    assert len({charts.STYLES[peer] for peer in PEERS}) == len(PEERS)
