@@ -9,7 +9,8 @@ import pytest
 
 import fastdet
 
-MODULES = ["fastdet", "fastdet.plugins", *(f"fastdet.{name}" for name in fastdet.__all__ if name != "load")]
+PACKAGES = [name for name in fastdet.__all__ if name not in ("load", "patch", "unpatch")]
+MODULES = ["fastdet", "fastdet.plugins", *(f"fastdet.{name}" for name in PACKAGES)]
 
 
 def is_ours(value):

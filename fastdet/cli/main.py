@@ -3,9 +3,12 @@
 import os
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
+from fastdet._version import __version__
+from fastdet.cli import run
 from fastdet.cli.check import check
 from fastdet.cli.data import data
 from fastdet.cli.dehaze import dehaze, train_dehazer
@@ -22,16 +25,23 @@ from fastdet.plugins import load_plugins
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"fastdet {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _fastdet() -> None:
+def _fastdet(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Prints the version.")] = False,
+) -> None:
     """Fast kernels for object detection, and detectors built on them."""
     load_plugins()
 
 
 app.command()(info)
 app.command()(check)
-
-
+app.command(context_settings=run.SETTINGS)(run.run)
 app.command()(train)
 app.command()(detect)
 app.command("eval")(eval_command)
