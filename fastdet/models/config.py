@@ -4,7 +4,9 @@ import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from itertools import pairwise
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
+
+from annotated_types import Interval
 
 from fastdet.errors import FastdetError
 from fastdet.fields import Count, Fraction, Positive, check_fields
@@ -12,6 +14,8 @@ from fastdet.fields import Count, Fraction, Positive, check_fields
 Suppression = Literal["hard", "linear", "gaussian"]
 
 Config = TypeVar("Config", bound="DetectorConfig")
+
+_SMALLEST_TILE = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +35,9 @@ class DetectorConfig:
         nms_iou: The IoU threshold of suppression.
         nms_sigma: The width of gaussian Soft-NMS.
         nms_min_score: Soft-NMS drops what decays below both this and `score_threshold`.
-        max_detections: Kept in each image.
+        max_detections: Kept in each image, or with `tile` in each tile.
+        tile: `predict` cuts a larger image into tiles of this side, in the image's own pixels. 0 is off.
+        tile_overlap: The least share of their side that neighbouring tiles have in common.
     """
 
     num_classes: Count = 20
@@ -45,9 +51,13 @@ class DetectorConfig:
     nms_sigma: Positive = 0.5
     nms_min_score: Fraction = 1e-3
     max_detections: Count = 200
+    tile: Annotated[int, Interval(ge=0, le=1_000_000)] = 0
+    tile_overlap: Annotated[float, Interval(ge=0.05, le=0.5)] = 0.2
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if 0 < self.tile < _SMALLEST_TILE:
+            raise FastdetError(f"tile is a side in pixels: at least {_SMALLEST_TILE}, or 0 for none, got {self.tile}")
 
     def input_size(self, height: int, width: int) -> tuple[int, int]:
         """The `(height, width)` that an image of `height` and `width` is resized to. A family must define it."""
