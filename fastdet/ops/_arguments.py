@@ -3,11 +3,20 @@
 import torch
 from torch import Tensor
 
+from fastdet.ops._script import script_form
+
 
 def choice(name: str, value: str, options: tuple[str, ...]) -> int:
     """The number by which the kernels know a string option."""
     if value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
+    return options.index(value)
+
+
+@script_form(choice)
+def _script_choice(name: str, value: str, options: list[str]) -> int:
+    if value not in options:
+        raise ValueError(f"{name} must be one of {options}, got '{value}'")
     return options.index(value)
 
 

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.jit._builtins import _register_builtin
 
 OUT_OF_MEMORY = ": out of memory on "  # as csrc/common/binding.cpp words it
 
@@ -18,6 +19,7 @@ class Op:
         self.overload = getattr(torch.ops.fastdet, name).default
         self.backward: Callable[..., Any] | None = None
         self.setup_context: Callable[..., None] | None = None
+        _register_builtin(self, f"fastdet::{name}")  # TorchScript then compiles a call of this object as the op
 
     def __call__(self, *arguments: Any) -> Any:
         if torch.compiler.is_compiling():
