@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from fastdet.errors import FastdetError
-from fastdet.inference.batching import predict_images
 from fastdet.inference.checks import check_batch
 from fastdet.inference.cuda_graph import GraphCache
 from fastdet.inference.forms import default_form, fastest, in_form, try_forms
+from fastdet.inference.predict import predict_images
 from fastdet.inference.protocol import Network
 from fastdet.nn.boxes import Candidates, Detections
 

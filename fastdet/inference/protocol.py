@@ -1,12 +1,14 @@
 """What inference needs of a model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from fastdet.nn.boxes import Candidates, Detections
+
+Detect = Callable[[Tensor, Tensor], Detections]
 
 
 class Network(Protocol):

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from fastdet import ops
 from fastdet.devices import convolution_dtype, preferred_layout
 from fastdet.errors import FastdetError
-from fastdet.inference.batching import evaluating, predict_images
+from fastdet.inference.batching import evaluating
 from fastdet.inference.checks import check_batch, checked_targets
 from fastdet.inference.optimized import OptimizedDetector
+from fastdet.inference.predict import predict_images
 from fastdet.models.config import DetectorConfig
 from fastdet.models.transfer import transfer_weights
 from fastdet.nn.backbones import Backbone

@@ -1,12 +1,9 @@
 """torchvision: suppression, pooling, overlaps and losses, as its detectors and their users call them."""
 
-import functools
-import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fastdet import ops
