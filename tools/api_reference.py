@@ -14,7 +14,8 @@ OUT = Path(__file__).resolve().parent.parent / "build" / "api"
 
 def main() -> None:
     warnings.filterwarnings("error", module="pdoc")  # such as for an export that it cannot find
-    vars(fastdet)["load"] = fastdet.load  # pdoc does not ask a module's __getattr__
+    # pdoc does not ask a module's __getattr__
+    vars(fastdet).update(load=fastdet.load, patch=fastdet.patch, unpatch=fastdet.unpatch)
     shutil.rmtree(OUT, ignore_errors=True)
     pdoc.render.configure(docformat="google", footer_text=f"fastdet {fastdet.__version__}")
     # Some ops have the name of their module, which would otherwise get a page of its own.

@@ -1,6 +1,5 @@
 """Routes the hot calls of torchvision, MMDetection, Ultralytics and transformers to fastdet's ops."""
 
-import importlib
 import importlib.util
 from collections.abc import Sequence
 
@@ -60,7 +59,7 @@ def patch(*hosts: str) -> Patch:
     """
     result = Patch(installed(hosts))
     for name in hosts:
-        importlib.import_module(HOSTS[name])
+        _hosts.active[name].import_parts()
     return result
 
 

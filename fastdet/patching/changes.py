@@ -25,6 +25,9 @@ class Change(Protocol):
     def undo(self) -> None: ...
 
 
+Part = Callable[[ModuleType], Iterable[Change]]
+
+
 def require_version(package: ModuleType, versions: str) -> None:
     if not SpecifierSet(versions).contains(str(package.__version__), prereleases=True):
         raise Misfit(f"it needs {package.__name__}{versions}, and {package.__version__} is installed")

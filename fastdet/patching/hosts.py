@@ -1,24 +1,30 @@
 """Patches a host as its modules are imported: wholly, or not at all.
 
-The module `fastdet.patching.<host>` has `PARTS`, which maps a module's name to a function. Once that module is imported,
-the function gets it and returns its changes. This file imports neither torch nor a host, so a script can still set up its
-environment before they load.
+The module `fastdet.patching.<host>` has `PARTS`, which maps a module's name to a function. Once that module is
+imported, the function gets it and returns its changes. This file imports neither torch nor a host, so a script can
+still set up its environment before they load.
 """
 
+import contextlib
 import functools
 import importlib
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 from wrapt import register_post_import_hook
 
 if TYPE_CHECKING:
-    from fastdet.patching.changes import Change
+    from fastdet.patching.changes import Change, Part
 
 # Each host, and the package whose import starts its patch.
-HOSTS = {"mmdet": "mmcv", "torchvision": "torchvision", "transformers": "transformers", "ultralytics": "ultralytics"}
+HOSTS = {
+    "mmdet": "mmengine",
+    "torchvision": "torchvision",
+    "transformers": "transformers",
+    "ultralytics": "ultralytics",
+}
 
 
 class Host:
@@ -38,12 +44,21 @@ class Host:
         while self.changes:
             self.changes.pop().undo()
 
-    def _follow_parts(self, package: ModuleType) -> None:
-        if not self.stopped:
-            for name, part in importlib.import_module(f"fastdet.patching.{self.name}").PARTS.items():
-                register_post_import_hook(functools.partial(self._apply, part), name)
+    def import_parts(self) -> None:
+        importlib.import_module(HOSTS[self.name])
+        for name in self._parts():
+            if not self.stopped:
+                with contextlib.suppress(ModuleNotFoundError):  # not every version has every part
+                    importlib.import_module(name)
 
-    def _apply(self, part: "Callable[[ModuleType], Iterable[Change]]", module: ModuleType) -> None:
+    def _parts(self) -> "dict[str, Part]":
+        return importlib.import_module(f"fastdet.patching.{self.name}").PARTS
+
+    def _follow_parts(self, package: ModuleType) -> None:
+        for name, part in ({} if self.stopped else self._parts()).items():
+            register_post_import_hook(functools.partial(self._apply, part), name)
+
+    def _apply(self, part: "Part", module: ModuleType) -> None:
         from fastdet.patching.changes import Misfit
 
         try:

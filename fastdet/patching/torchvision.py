@@ -1,13 +1,17 @@
 """torchvision: suppression, pooling, overlaps and losses, as its detectors and their users call them."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastdet import ops
-from fastdet.patching.changes import Change, Route, require_version
+from fastdet.patching.changes import Change, Route, covered, require_version
+
+_OVERLAPS = ("generalized_box_iou", "distance_box_iou", "complete_box_iou")
 
 
 def _changes(torchvision: ModuleType) -> Iterator[Change]:
@@ -17,16 +21,89 @@ def _changes(torchvision: ModuleType) -> Iterator[Change]:
     yield Route(host, "batched_nms", ops.batched_nms)
     yield Route(host, "roi_align", _roi_align)
     yield Route(host.poolers, "_multiscale_roi_align", _multiscale_roi_align)
+    yield Route(host, "box_iou", _box_iou)
+    for name in _OVERLAPS:
+        yield Route(host, name, _overlap(getattr(ops, name)))
+        yield Route(host, f"{name}_loss", _box_loss(getattr(ops, f"{name}_loss")))
+    yield Route(host, "sigmoid_focal_loss", _focal_loss)
+    yield Route(torchvision.models.detection.ssd.SSD, "postprocess_detections", _ssd_detections)
 
 
-def _roi_align(input: Tensor, boxes: Tensor | Sequence[Tensor], **sampling: Any) -> Tensor:
-    return ops.roi_align(input, boxes, **sampling).contiguous()
+def _roi_align(
+    input: Tensor, boxes: Any, output_size: Any, spatial_scale: float, sampling_ratio: int, aligned: bool
+) -> Tensor:
+    return ops.roi_align(input, boxes, output_size, spatial_scale, sampling_ratio, aligned).contiguous()
 
 
 def _multiscale_roi_align(
     x_filtered: list[Tensor], boxes: list[Tensor], output_size: list[int], sampling_ratio: int, scales: Any, mapper: Any
 ) -> Tensor:
-    return NotImplemented
+    if type(mapper).__name__ != "LevelMapper" or len(x_filtered) != mapper.k_max - mapper.k_min + 1:
+        return NotImplemented  # its loop over the levels still reaches our roi_align
+    strides, finest = [1 / scale for scale in scales], mapper.s0 * 2.0 ** (mapper.k_min - mapper.lvl0)
+    return ops.multiscale_roi_align(
+        x_filtered, boxes, output_size, strides, sampling_ratio=sampling_ratio, aligned=False, finest_scale=finest
+    ).contiguous()
+
+
+def _box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str) -> Tensor:
+    if fmt not in ("xyxy", "xywh", "cxcywh"):
+        return NotImplemented
+    return _overlap(ops.box_iou)(boxes1, boxes2, fmt=fmt)
+
+
+def _overlap(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(op)
+    def overlap(boxes1: Tensor, boxes2: Tensor, **options: Any) -> Tensor:
+        if boxes1.dim() < 2 or boxes2.dim() < 2 or not boxes1.shape[-1] == boxes2.shape[-1] == 4:
+            return NotImplemented
+        result, dtype = op(boxes1, boxes2, **options), torch.promote_types(boxes1.dtype, boxes2.dtype)
+        return result.to(dtype) if dtype.is_floating_point else result
+
+    return overlap
+
+
+def _box_loss(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def loss(boxes1: Tensor, boxes2: Tensor, reduction: str, eps: float) -> Tensor:
+        return _as_inputs(op(*torch.broadcast_tensors(boxes1, boxes2), reduction, eps), boxes1, boxes2)
+
+    return loss
+
+
+def _focal_loss(inputs: Tensor, targets: Tensor, alpha: float, gamma: float, reduction: Any) -> Tensor:
+    if targets.requires_grad or targets.shape != inputs.shape or not targets.is_floating_point():
+        return NotImplemented
+    return _as_inputs(ops.sigmoid_focal_loss(inputs, targets, alpha, gamma, reduction), inputs, targets)
+
+
+def _as_inputs(loss: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """Our losses are at least fp32, and torchvision's have their inputs' dtype unless autocast widens them."""
+    dtype = torch.promote_types(first.dtype, second.dtype)
+    return loss.to(dtype) if dtype.is_floating_point and not torch.is_autocast_enabled(loss.device.type) else loss
+
+
+def _ssd_detections(
+    self: Any, head_outputs: dict[str, Tensor], image_anchors: list[Tensor], image_shapes: list[tuple[int, int]]
+) -> list[dict[str, Tensor]]:
+    from torchvision.ops import clip_boxes_to_image
+
+    deltas, logits = head_outputs["bbox_regression"], head_outputs["cls_logits"]
+    if not covered([deltas]) or deltas.requires_grad or logits.requires_grad:  # the original's results have gradients
+        return NotImplemented
+    images = zip(deltas, image_anchors, image_shapes, strict=True)
+    boxes = [clip_boxes_to_image(self.box_coder.decode_single(own, anchors), shape) for own, anchors, shape in images]
+    *padded, counts = ops.multiclass_nms(
+        torch.stack(boxes),
+        logits.softmax(-1)[..., 1:],
+        score_threshold=self.score_thresh,
+        iou_threshold=self.nms_thresh,
+        max_detections=self.detections_per_img,
+        top_k=self.topk_candidates,
+    )
+    return [
+        {"boxes": boxes[:count], "scores": scores[:count], "labels": labels[:count] + 1}
+        for boxes, scores, labels, count in zip(*padded, counts.tolist(), strict=True)
+    ]
 
 
 PARTS = {"torchvision": _changes}

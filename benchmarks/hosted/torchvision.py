@@ -1,0 +1,78 @@
+"""torchvision's six detectors as they ship, on one image, with random weights that act like trained ones."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchvision.models import detection
+
+from baselines.shipped import TorchvisionSsd
+from harness.inputs import generated_image, object_boxes
+from harness.weights import background_shift, rescale_layers
+from hosted import OBJECTS, Setting, Work, same_detections, shift_to_pass, training_step
+
+RCNN_CANDIDATES, DENSE_CANDIDATES = 300, 3000  # scores above the model's threshold
+
+
+def _outputs(model: Any, image: Tensor, heads: dict[Any, float], watched: Any) -> Tensor:
+    """Rescales the model's layers on `image`, and returns all that the `watched` module then gives."""
+    rescale_layers(model.eval(), lambda: model([image]), heads)
+    outputs: list[Tensor] = []
+    with watched.register_forward_hook(lambda _, __, output: outputs.append(output)):
+        model([image])
+    return torch.cat(outputs, 1)
+
+
+@torch.no_grad()
+def _build(name: str, image: Tensor) -> Any:
+    if name == "ssd300_vgg16":
+        return TorchvisionSsd(image).model.requires_grad_()
+    model = getattr(detection, name)(weights=None, weights_backbone=None).to(image.device)
+    if "rcnn" in name:
+        rpn, predictor = model.rpn.head, model.roi_heads.box_predictor
+        heads = {rpn.cls_logits: 1.0, rpn.bbox_pred: 0.2, predictor.cls_score: 3.0, predictor.bbox_pred: 1.0}
+        logits = _outputs(model, image, heads, predictor.cls_score)
+        predictor.cls_score.bias[0] += background_shift(logits, 0, model.roi_heads.score_thresh, RCNN_CANDIDATES)
+        return model
+    classes, boxes = model.head.classification_head, model.head.regression_head
+    logits = _outputs(model, image, {classes.cls_logits: 1.0, boxes.bbox_reg: 0.2}, classes)
+    threshold = model.score_thresh
+    if "fcos" in name:  # its score is the geometric mean of class and centredness, and its boxes are distances
+        threshold = 2 * threshold**2
+        boxes.bbox_reg.bias += 3
+    classes.cls_logits.bias += shift_to_pass(logits, threshold, DENSE_CANDIDATES)
+    return model
+
+
+def _inference(name: str, setting: Setting, target: float | None = None) -> Work:
+    image = generated_image().to(setting.device) / 255
+    model = _build(name, image)
+    return Work(torch.inference_mode()(lambda: model([image])), same_detections, target)
+
+
+def _training(name: str, setting: Setting) -> Work:
+    image = generated_image().to(setting.device) / 255
+    model, boxes = _build(name, image), object_boxes(OBJECTS, *image.shape[1:])
+    masks = torch.zeros(OBJECTS, *image.shape[1:], dtype=torch.uint8)
+    for mask, (x1, y1, x2, y2) in zip(masks, boxes.long().tolist(), strict=True):
+        mask[y1:y2, x1:x2] = 1
+    truth = {"boxes": boxes, "labels": torch.randint(1, 81, (OBJECTS,)), "masks": masks}
+    targets = [{key: value.to(setting.device) for key, value in truth.items()}]
+    work = training_step(model, lambda: sum(model([image], targets).values()), setting)
+    for norm in model.modules():  # frozen, as with pretrained weights
+        if isinstance(norm, torch.nn.BatchNorm2d):
+            norm.eval().requires_grad_(False)
+    return work
+
+
+WORKS = {
+    "Faster R-CNN inference": partial(_inference, "fasterrcnn_resnet50_fpn"),
+    "Mask R-CNN inference": partial(_inference, "maskrcnn_resnet50_fpn", target=1.4),
+    "Keypoint R-CNN inference": partial(_inference, "keypointrcnn_resnet50_fpn"),
+    "RetinaNet inference": partial(_inference, "retinanet_resnet50_fpn"),
+    "FCOS inference": partial(_inference, "fcos_resnet50_fpn"),
+    "SSD300 inference": partial(_inference, "ssd300_vgg16"),
+    "Mask R-CNN training step": partial(_training, "maskrcnn_resnet50_fpn"),
+    "RetinaNet training step": partial(_training, "retinanet_resnet50_fpn"),
+}

@@ -1,0 +1,82 @@
+"""transformers' matcher alone, and Deformable DETR and RT-DETR on one image, with random weights."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.loss.loss_deformable_detr import DeformableDetrHungarianMatcher
+
+from harness.checks import Mismatch, check_close
+from harness.inputs import generated_image, object_boxes
+from harness.weights import rescale_layers
+from hosted import OBJECTS, Setting, Work, training_step
+
+CLASSES = 80
+
+
+def _centred_boxes(count: int, device: torch.device) -> Tensor:
+    low, high = object_boxes(count, 1, 1).to(device).split(2, 1)
+    return torch.cat([(low + high) / 2, high - low], 1)
+
+
+def _targets(images: int, device: torch.device) -> list[dict[str, Tensor]]:
+    return [
+        {"boxes": _centred_boxes(OBJECTS, device), "class_labels": torch.randint(CLASSES, (OBJECTS,), device=device)}
+        for _ in range(images)
+    ]
+
+
+def _matcher(setting: Setting) -> Work:
+    def check(ours: Any, theirs: Any) -> str:
+        if [[side.tolist() for side in pair] for pair in ours] != [[side.tolist() for side in pair] for pair in theirs]:
+            raise Mismatch("the matches differ")
+        return f"{OBJECTS} objects"
+
+    boxes = _centred_boxes(16 * 900, setting.device).view(16, 900, 4)
+    outputs = {"logits": torch.randn(16, 900, CLASSES, device=setting.device) - 3, "pred_boxes": boxes}
+    return Work(partial(DeformableDetrHungarianMatcher(2, 5, 2), outputs, _targets(16, setting.device)), check, 2)
+
+
+def _model(name: str, setting: Setting) -> tuple[Any, Tensor]:
+    if name == "RTDetr":
+        config, size = transformers.RTDetrConfig(num_labels=CLASSES), (640, 640)
+    else:
+        backbone = transformers.ResNetConfig(out_features=["stage2", "stage3", "stage4"])
+        config = transformers.DeformableDetrConfig(backbone_config=backbone, num_labels=CLASSES, auxiliary_loss=True)
+        size = 800, 1333
+    model = getattr(transformers, f"{name}ForObjectDetection")(config).to(setting.device).eval()
+    batch = generated_image(*size)[None].to(setting.device) / 255
+    for layer in model.modules():  # some start at zero, so that every query would sample alike
+        if isinstance(layer, torch.nn.Linear) and not layer.weight.any():
+            torch.nn.init.normal_(layer.weight, std=0.02)
+    rescale_layers(torch.nn.ModuleList(_convolutions(model)), lambda: model(batch), {})
+    return model, batch
+
+
+def _convolutions(model: torch.nn.Module) -> list[torch.nn.Module]:
+    return [layer for layer in model.modules() if isinstance(layer, torch.nn.Conv2d)]
+
+
+def _inference(name: str, setting: Setting) -> Work:
+    def check(ours: Any, theirs: Any) -> str:
+        check_close([ours.logits, ours.pred_boxes], [theirs.logits, theirs.pred_boxes], setting.tolerance)
+        return f"{ours.logits.shape[1]} queries"
+
+    model, batch = _model(name, setting)
+    return Work(torch.inference_mode()(lambda: model(batch)), check)
+
+
+def _training(name: str, setting: Setting) -> Work:
+    (model, batch), targets = _model(name, setting), _targets(1, setting.device)
+    return training_step(model, lambda: model(batch, labels=targets).loss, setting)
+
+
+WORKS = {
+    "Matcher alone, 16 images of 900 queries": _matcher,
+    "Deformable DETR inference": partial(_inference, "DeformableDetr"),
+    "RT-DETR inference": partial(_inference, "RTDetr"),
+    "Deformable DETR training step": partial(_training, "DeformableDetr"),
+    "RT-DETR training step": partial(_training, "RTDetr"),
+}

@@ -1,0 +1,143 @@
+"""torchvision's six detectors and its ops give the same results patched and unpatched."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torchvision import ops
+from torchvision.models import detection
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+
+import fastdet
+from harness.inputs import object_boxes
+from tests.ops.test_torchvision_detectors import CLASSES, FEW_ROIS, Pyramid, small_faster_rcnn, small_ssd
+from tests.patching.watching import OpNames, both_ways, gradients
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:.*quantized")
+SIZES = [[24], [48], [96], [192]]
+RCNN = {"batched_nms", "multiscale_roi_align", "pairwise_iou"}
+
+
+def rcnn(kind, **heads):
+    anchors = AnchorGenerator(SIZES, [[0.5, 1, 2]] * 4)
+    return kind(Pyramid(8), CLASSES, 160, 192, rpn_anchor_generator=anchors, **FEW_ROIS, **heads)
+
+
+def mask_rcnn():
+    head, predictor = detection.mask_rcnn.MaskRCNNHeads(8, [8], 1), detection.mask_rcnn.MaskRCNNPredictor(8, 8, CLASSES)
+    return rcnn(detection.MaskRCNN, mask_head=head, mask_predictor=predictor, box_detections_per_img=10)
+
+
+def keypoint_rcnn():
+    head = detection.keypoint_rcnn.KeypointRCNNHeads(8, [8])
+    predictor = detection.keypoint_rcnn.KeypointRCNNPredictor(8, 2)
+    return rcnn(detection.KeypointRCNN, keypoint_head=head, keypoint_predictor=predictor, box_detections_per_img=10)
+
+
+def dense(kind, ratios):
+    anchors = AnchorGenerator(SIZES, [ratios] * 4)
+    model = kind(Pyramid(32), CLASSES, 96, 128, anchor_generator=anchors, score_thresh=0.001, detections_per_img=20)
+    torch.nn.init.normal_(model.head.classification_head.cls_logits.weight, std=0.1)
+    return model
+
+
+def scene(device):
+    images = [torch.rand(3, 160, 192).to(device), torch.rand(3, 160, 170).to(device)]
+    boxes = torch.tensor([[8.3, 11.2, 47.9, 60.1], [55.4, 20.7, 166.2, 151.6]])
+    truth = {
+        "boxes": boxes,
+        "labels": torch.tensor([1, 3]),
+        "keypoints": torch.cat([boxes.view(2, 2, 2).lerp(boxes.view(2, 2, 2).flip(1), 0.3), torch.ones(2, 2, 1)], 2),
+    }
+    masks = [(torch.rand(2, *image.shape[1:]) > 0.5).byte() for image in images]
+    return images, [{key: value.to(device) for key, value in (truth | {"masks": own}).items()} for own in masks]
+
+
+@pytest.mark.parametrize(
+    ("build", "ran"),
+    [
+        (small_faster_rcnn, RCNN),
+        (mask_rcnn, RCNN | {"roi_align"}),
+        (keypoint_rcnn, RCNN),
+        (lambda: dense(detection.RetinaNet, [0.5, 1, 2]), {"batched_nms", "pairwise_iou", "sigmoid_focal_loss"}),
+        (lambda: dense(detection.FCOS, [1]), {"batched_nms", "sigmoid_focal_loss", "generalized_box_iou_loss"}),
+        (small_ssd, {"multiclass_nms", "pairwise_iou"}),
+    ],
+    ids=["faster", "mask", "keypoint", "retinanet", "fcos", "ssd"],
+)
+def test_detections_losses_and_gradients(backend, monkeypatch, build, ran):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model = build().to(backend.device)  # before the patch
+    images, targets = scene(backend.device)
+
+    def work():
+        with torch.no_grad():
+            detections = model.eval()(images)
+        assert all(len(found["boxes"]) > 5 for found in detections)
+        losses = model.train()(images, targets)
+        return detections, losses, gradients(model, sum(losses.values()))
+
+    assert_close(*both_ways("torchvision", work, ran), rtol=1e-3, atol=2e-5)
+
+
+def test_ssds_detections_keep_their_gradient():
+    model, (images, _) = small_ssd().eval(), scene("cpu")
+    assert_close(*both_ways("torchvision", lambda: gradients(model, model(images)[0]["scores"].sum()), ["batched_nms"]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64])
+@pytest.mark.parametrize("name", ["", "generalized_", "distance_", "complete_"])
+def test_overlaps_and_their_losses_keep_the_hosts_dtype(name, dtype):
+    first, second = (object_boxes(9, 100, 100).round().to(dtype) for _ in range(2))
+    tolerance = {"rtol": 0, "atol": 0.05} if dtype == torch.bfloat16 else {"rtol": 0, "atol": 1e-5}
+    overlap = getattr(ops, f"{name}box_iou")
+    assert_close(*both_ways("torchvision", lambda: overlap(first, second[:4]), ["pairwise_iou"]), **tolerance)
+    if name:
+        loss = getattr(ops, f"{name}box_iou_loss")
+        assert_close(*both_ways("torchvision", lambda: loss(first, second), [f"{name}box_iou_loss"]), **tolerance)
+
+
+@pytest.mark.parametrize(
+    "pool", [ops.RoIAlign(3, 0.5, 2), ops.MultiScaleRoIAlign(["0", "1"], 3, 2, canonical_scale=60)]
+)
+def test_pooled_maps_can_be_viewed_flat(pool):
+    maps = {str(i): torch.rand(1, 4, 32 >> i, 32 >> i).to(memory_format=torch.channels_last) for i in range(2)}
+    boxes, single = [object_boxes(30, 64, 64)], isinstance(pool, ops.RoIAlign)
+    arguments = (maps["0"], boxes) if single else (maps, boxes, [(64, 64)])
+    ran = ["roi_align" if single else "multiscale_roi_align"]
+    assert_close(*both_ways("torchvision", lambda: pool(*arguments).view(30, -1), ran))
+
+
+def test_what_fastdet_lacks_goes_to_torchvision():
+    boxes, scores = object_boxes(9, 100, 100), torch.rand(9)
+    quantized = (
+        torch.quantize_per_tensor(boxes, 1, 0, torch.quint8),
+        torch.quantize_per_tensor(scores, 0.01, 0, torch.quint8),
+    )
+    rotated = torch.cat([boxes, torch.rand(9, 1) * 90], 1)
+
+    def work():
+        return ops.nms(*quantized, 0.1), ops.box_iou(rotated, rotated, fmt="cxcywhr")
+
+    expected = work()
+    with fastdet.patch("torchvision"), OpNames() as seen:
+        assert_close(work(), expected)
+    assert seen.names and not any(name.startswith("fastdet") for name in seen.names)
+
+
+@pytest.mark.parametrize("build", [small_faster_rcnn, small_ssd])
+def test_a_model_scripted_under_the_patch_needs_no_fastdet(build):
+    model, (images, _) = build().eval(), scene("cpu")
+    with fastdet.patch("torchvision"), torch.no_grad():
+        scripted = torch.jit.script(model)
+        assert "fastdet::" not in str(scripted.inlined_graph)
+        assert_close(scripted(images)[1], model(images), rtol=1e-3, atol=1e-5)
+
+
+def test_traced_and_exported_graphs_keep_torchvisions_ops_and_compiled_ones_get_ours():
+    pool, arguments = ops.RoIAlign(3, 1.0, 2), (torch.rand(1, 2, 9, 9), torch.tensor([[0.0, 1, 1, 7, 8]]))
+    graphs = []
+    with fastdet.patch("torchvision"):
+        assert "torchvision::roi_align" in str(torch.jit.trace(pool, arguments).inlined_graph)
+        assert "torchvision.roi_align" in torch.export.export(pool, arguments).graph_module.code
+        torch.compile(pool, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)(*arguments)
+    assert "fastdet.roi_align" in graphs[0].code

@@ -1,0 +1,115 @@
+"""Ultralytics gives the same results patched and unpatched."""
+
+import pytest
+import torch
+import yaml
+from PIL import Image
+from torch.testing import assert_close
+
+import fastdet
+from harness.inputs import clustered_boxes, distinct_scores, generated_image, read_ssd_outputs
+from harness.weights import rescale_layers
+from tests.patching.watching import OpNames, both_ways, gradients, require_host
+
+ultralytics = require_host("ultralytics")
+from ultralytics.nn.modules.transformer import MSDeformAttn  # noqa: E402
+from ultralytics.utils.nms import non_max_suppression  # noqa: E402
+
+
+def prediction(boxes, scores, extras=0):
+    low, high = boxes.split(2, 2)
+    return torch.cat([(low + high) / 2, high - low, scores, torch.rand(*boxes.shape[:2], extras)], 2).mT.contiguous()
+
+
+def compare(raw, **options):
+    expected = non_max_suppression(raw.clone(), **options)
+    with fastdet.patch("ultralytics"), OpNames() as seen:
+        found = non_max_suppression(raw, **options)
+    assert seen.names and all(name.startswith("fastdet") for name in seen.names)
+    if options.get("return_idxs"):
+        assert [own.tolist() for own in found[1]] == [own.tolist() for own in expected[1]]
+        found, expected = found[0], expected[0]
+    assert_close(found, expected, rtol=0, atol=0)
+    return found
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+@pytest.mark.parametrize(
+    ("extras", "options"),
+    [
+        (0, {}),
+        (0, {"agnostic": True}),
+        (0, {"classes": [0, 2, 7]}),
+        (0, {"max_det": 7}),
+        (0, {"max_det": 10**9}),
+        (0, {"max_nms": 40}),
+        (0, {"return_idxs": True}),
+        (5, {"agnostic": True, "max_det": 30}),
+        (5, {"return_idxs": True, "classes": [1], "max_nms": 40}),
+    ],
+)
+def test_suppression(backend, multi_label, extras, options):
+    boxes = torch.stack([clustered_boxes(200, 320, 320, objects=8)[0] for _ in range(3)])
+    scores = distinct_scores(3 * 200 * 3).view(3, 200, 3) * torch.tensor([1, 0.1, 0.6])[:, None, None]
+    raw = prediction(boxes, scores, extras).to(backend.device)
+    found = compare(raw, nc=3, multi_label=multi_label, **options)
+    assert len(found[0]) > 5 and len(found[1]) == 0
+
+
+def test_suppression_of_one_class():
+    assert len(compare(prediction(clustered_boxes(200)[0][None], distinct_scores(200).view(1, 200, 1)))[0]) > 5
+
+
+def test_suppression_of_real_outputs(shared_data):
+    raw = prediction(*read_ssd_outputs(shared_data / "ssd_outputs.npz"))
+    found = compare(raw, conf_thres=0.001, iou_thres=0.7, multi_label=True, max_time_img=100)
+    assert [len(image) for image in found] == [300] * 4
+
+
+def test_rotated_and_end_to_end_outputs_go_to_the_original():
+    raw, rows = torch.rand(1, 8, 50) * 9, torch.rand(1, 20, 6)
+
+    def work():
+        return non_max_suppression(raw.clone(), nc=3, rotated=True), non_max_suppression(rows)
+
+    assert_close(*both_ways("ultralytics", work, []))
+
+
+def test_prediction_and_validation_of_a_model(tmp_path, monkeypatch):
+    monkeypatch.setattr("ultralytics.data.utils.check_font", lambda name: None)  # which downloads one
+    image = generated_image(96, 96)
+    model = ultralytics.YOLO("yolo11n.yaml")
+    network = model.model.eval()
+    head = network.model[-1]
+    head.dfl.conv.weight.data, distribution = head.dfl.conv.weight.clone(), head.dfl.conv.weight.data
+    rescale_layers(network, lambda: network(image[None] / 255), {branch[-1]: 1.0 for branch in [*head.cv2, *head.cv3]})
+    head.dfl.conv.weight.data = distribution
+    for folder in ("images", "labels"):
+        (tmp_path / folder).mkdir()
+    Image.fromarray(image.permute(1, 2, 0).numpy()).save(file := tmp_path / "images/one.png")
+    options = {"imgsz": 96, "verbose": False, "device": "cpu", "project": str(tmp_path)}
+
+    found, expected = both_ways("ultralytics", lambda: model.predict(file, **options)[0].boxes, ["batched_nms"])
+    assert len(found) > 5
+    assert_close(found.data, expected.data)
+
+    rows = [" ".join(map(str, [int(box.cls), *box.xywhn[0].tolist()])) for box in expected[::2]]
+    (tmp_path / "labels/one.txt").write_text("\n".join(rows))
+    (data := tmp_path / "data.yaml").write_text(yaml.safe_dump({"train": "images", "val": "images", "nc": 80}))
+
+    def validate():
+        return model.val(data=str(data), plots=False, workers=0, rect=False, **options).results_dict
+
+    found, expected = both_ways("ultralytics", validate, ["multiclass_nms"])
+    assert found == expected and found["metrics/mAP50(B)"] > 0
+
+
+def test_rt_detrs_attention(backend):
+    layer = MSDeformAttn(16, 2, 2, 3).to(backend.device)
+    queries, boxes, value = (torch.rand(shape).to(backend.device) for shape in [(2, 5, 16), (2, 5, 1, 4), (2, 30, 16)])
+
+    def work():
+        output = layer(queries, boxes, value, [[4, 6], [2, 3]])
+        return output, gradients(layer, output.square().sum())
+
+    assert_close(*both_ways("ultralytics", work, ["deformable_attention"]), rtol=1e-3, atol=1e-5)
