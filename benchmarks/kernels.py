@@ -78,7 +78,7 @@ def main() -> int:
     rows = []
     for case in cases:
         command = [str(programs[case.source]), case.name, *flags]
-        with ssd_image.offered(args.ssd_outputs) if case.name == ssd_image.CASE else contextlib.nullcontext():
+        with ssd_image.offered(args.ssd_outputs) if case.name in ssd_image.CASES else contextlib.nullcontext():
             result = model.run(command, case.gpu) if model else simulator.run_program(command)
         if args.logs:
             (args.logs / f"{case.name}.log").write_text(result.stdout, "utf-8")

@@ -177,16 +177,21 @@ struct Outputs {
   Box<float> box(int index) const { return boxes[has_box_per_class() ? index : index / classes]; }
 };
 
-void one_image(Bench& bench, const Outputs& image, float iou_threshold, float score_threshold, int top_k, int limit) {
-  std::vector<Pick> picks;
+void one_image(Bench& bench, const Outputs& image, float iou_threshold, float score_threshold, int top_k, int limit,
+               bool class_agnostic = false) {
+  std::vector<std::vector<Pick>> lists(image.classes);
   for (int label = 0; label < image.classes; ++label) {
     std::vector<Pick> passed;
     for (int i = label; i < image.rows * image.classes; i += image.classes) {
       if (image.scores[i] > score_threshold) passed.push_back({image.scores[i], i});
     }
     std::sort(passed.begin(), passed.end());
-    passed.resize(std::min<size_t>(passed.size(), top_k));
-    for (const Pick& pick : picks_of(passed, [&](int i) { return image.box(i); }, hard(iou_threshold)))
+    std::vector<Pick>& list = lists[class_agnostic ? 0 : label];
+    list.insert(list.end(), passed.begin(), passed.begin() + std::min<size_t>(passed.size(), top_k));
+  }
+  std::vector<Pick> picks;
+  for (const std::vector<Pick>& list : lists) {
+    for (const Pick& pick : picks_of(list, [&](int i) { return image.box(i); }, hard(iou_threshold)))
       picks.push_back(pick);
   }
   std::sort(picks.begin(), picks.end());
@@ -207,6 +212,7 @@ void one_image(Bench& bench, const Outputs& image, float iou_threshold, float sc
                                         .score_threshold = score_threshold,
                                         .top_k = std::min(top_k, image.rows),
                                         .max_detections = limit,
+                                        .class_agnostic = class_agnostic,
                                         .best_boxes = best_boxes.data(),
                                         .best_scores = best_scores.data(),
                                         .labels = labels.data(),
@@ -262,10 +268,10 @@ Outputs read_ssd_outputs(const char* path) {
   return image;
 }
 
-void ssd(Bench& bench) {
+void ssd(Bench& bench, bool class_agnostic) {
   const char* path = std::getenv("FASTDET_SSD_IMAGE");
   std::printf("\n@input %s\n", path ? "a real SSD's outputs" : "generated outputs");
-  one_image(bench, path ? read_ssd_outputs(path) : generated_ssd_outputs(), 0.45f, 0.01f, 400, 200);
+  one_image(bench, path ? read_ssd_outputs(path) : generated_ssd_outputs(), 0.45f, 0.01f, 400, 200, class_agnostic);
 }
 
 }  // namespace
@@ -273,7 +279,8 @@ void ssd(Bench& bench) {
 FASTDET_CASE("nms-1000", kWholeGpu, one_list(bench, clustered_boxes(1000, 50, 1), hard(0.7)));
 FASTDET_CASE("nms-5000", kWholeGpu, one_list(bench, clustered_boxes(5000, 50, 1), hard(0.7)));
 FASTDET_CASE("rpn-nms", kWholeGpu, rpn(bench));
-FASTDET_CASE("ssd-nms", kWholeGpu, ssd(bench));
+FASTDET_CASE("ssd-nms", kWholeGpu, ssd(bench, false));
+FASTDET_CASE("ssd-nms-agnostic", kWholeGpu, ssd(bench, true));
 FASTDET_CASE("soft-nms-1000", kWholeGpu, one_list(bench, clustered_boxes(1000, 50, 1), soft(Method::kLinear)));
 FASTDET_CASE("soft-nms-gaussian", kOneSm, one_list(bench, clustered_boxes(1000, 50, 1), soft(Method::kGaussian)));
 // The worst case: every pick lowers every other score, and no box ever goes.

@@ -12,7 +12,7 @@ import numpy as np
 
 from programs import BenchmarkError
 
-CASE = "ssd-nms"
+CASES = ("ssd-nms", "ssd-nms-agnostic")
 
 
 @contextlib.contextmanager

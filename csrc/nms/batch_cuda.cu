@@ -1,6 +1,7 @@
 // A batch on a GPU, with no wait. Each image and class is a list, and the last launch takes each image's best picks.
 // Usually the whole GPU deals the few scores that pass into the lists, and a block suppresses each. A few long lists of
 // which much is wanted, such as an RPN's levels, would leave most of the GPU idle that way, so they go in strips.
+// Where classes suppress each other, one more launch joins an image's lists into one, whose rows are its candidates.
 #include "nms/hard.h"
 #include "nms/soft.h"
 #include "nms/strips.h"
@@ -25,23 +26,37 @@ struct Batch {
     return {&image.box(0, label), image.scores(0) + label * params.class_stride, nullptr, image.box_stride(),
             params.row_stride};
   }
+  // Blocks have the scores in their ranks, and read only boxes.
+  __device__ Rows<T, S> rows_in_blocks(unsigned list) const {
+    if (!params.class_agnostic) return rows(list);
+    const unsigned rows_per_box = params.box_per_class ? 1 : params.classes;
+    return {&Image<T, S>{params, list}.box(0, 0), nullptr, nullptr, 1, 0, rows_per_box};
+  }
   __device__ bool admits(const Box<T>& box, S score) const { return score > threshold && rule.admits(box, score); }
 };
 
 // In no order, and indexed by row.
 template <class S>
 struct Candidates {
-  Rank<S>* ranks;  // [images, classes, rows]
-  int* counts;     // [images, classes]
+  Rank<S>* ranks;  // [lists, room]
+  int* counts;     // [lists]
+  int room, top_k;
+
+  __device__ Rank<S>* of_list(int64_t list) const { return ranks + list * room; }
 };
+
+template <class S>
+__device__ __forceinline__ Rank<S> indexed_in_image(Rank<S> rank, int classes, int label) {
+  return pack_rank<S>(score_bits_of<S>(rank), index_of(rank) * classes + label);
+}
 
 template <class S>
 struct Picks {
   Rank<S>* of_lists;   // [images, classes, limit], indexed by row
   Rank<S>* of_images;  // [images, classes × limit], in no order, indexed by row × classes + class
   int* counts;         // [images]
-  int classes;
-  int limit;  // the most that one class can contribute
+  int classes;         // 1 where they are joined
+  int limit;           // the most that one class can contribute
 
   __device__ Rank<S>* of_list(unsigned list) const { return of_lists + int64_t{list} * limit; }
   __device__ Rank<S>* of_image(unsigned image) const { return of_images + int64_t{image} * classes * limit; }
@@ -60,9 +75,7 @@ struct Picks {
     if (threadIdx.x == 0) shared_first = atomicAdd(&counts[list / classes], count);
     __syncthreads();
     for (int i = threadIdx.x; i < count; i += blockDim.x) {
-      const Rank<S> rank = of_list(list)[i];
-      of_image(list / classes)[shared_first + i] =
-          pack_rank<S>(score_bits_of<S>(rank), index_of(rank) * classes + list % classes);
+      of_image(list / classes)[shared_first + i] = indexed_in_image<S>(of_list(list)[i], classes, list % classes);
     }
   }
 };
@@ -86,8 +99,27 @@ __global__ void __launch_bounds__(kDealThreads)
   for (int i = 0; i < kScoresPerThread; ++i) {
     if (!(scores[i] > batch.threshold) || !batch.admits(Box<T>(image.box(rows[i], labels[i])), scores[i])) continue;
     const int64_t list = image.number * params.classes + labels[i];
-    candidates.ranks[list * params.rows + atomicAdd(&candidates.counts[list], 1)] = make_rank(scores[i], rows[i]);
+    candidates.of_list(list)[atomicAdd(&candidates.counts[list], 1)] = make_rank(scores[i], rows[i]);
   }
+}
+
+struct JoinShared {
+  SelectShared select;
+  int next;
+};
+
+// A block adds the best of one class to its image's list.
+template <class S>
+__global__ void __launch_bounds__(kSelectThreads) join_kernel(Candidates<S> apart, int classes, Candidates<S> joined) {
+  auto& shared = shared_memory<JoinShared>();
+  const int count = apart.counts[blockIdx.x], image = blockIdx.x / classes, label = blockIdx.x % classes;
+  if (count == 0) return;
+  if (threadIdx.x == 0) shared.next = atomicAdd(&joined.counts[image], min(count, apart.top_k));
+  __syncthreads();
+  const Rank<S> floor = floor_of_best(apart.of_list(blockIdx.x), count, apart.top_k, shared.select);
+  for_each_rank(apart.of_list(blockIdx.x), count, [&](Rank<S> rank) {
+    if (rank >= floor) joined.of_list(image)[atomicAdd(&shared.next, 1)] = indexed_in_image<S>(rank, classes, label);
+  });
 }
 
 // Two blocks fit an SM with 64 registers for each thread, which is too few for fp64.
@@ -116,13 +148,13 @@ __global__ void __launch_bounds__(kSelectThreads, kResidentLists<T, S>)
   constexpr int kFewest = 448;  // the slack saves a pass of the selection
   auto& shared = shared_memory<ListShared<hard::Shared<T, S>>>();
   const unsigned list = blockIdx.x;
-  const int count = candidates.counts[list], total = min(count, batch.params.top_k);
+  const int count = candidates.counts[list], total = min(count, candidates.top_k);
   const int useful_blocks = ceil_div(hard::tiles_before(ceil_div(min(total, kSelectThreads), kWarpSize)), kSelectWarps);
   int team_size = min(useful_blocks, static_cast<int>(gridDim.y));
   if (static_cast<int>(blockIdx.y) >= team_size) return;
   const hard::Test<T> test(batch.rule.iou_threshold);
-  const Rank<S>* ranks = candidates.ranks + int64_t{list} * batch.params.rows;
-  const Rows<T, S> rows = batch.rows(list);
+  const Rank<S>* ranks = candidates.of_list(list);
+  const Rows<T, S> rows = batch.rows_in_blocks(list);
   Rank<S> ceiling = ~Rank<S>{0};
   int picked = 0;
   for (int done = 0; done < total && picked < picks.limit;) {
@@ -148,9 +180,9 @@ __global__ void __launch_bounds__(kSelectThreads, kResidentLists<T, S>)
   const unsigned list = blockIdx.x;
   const int count = candidates.counts[list];
   if (count == 0) return;
-  Rank<S>* ranks = candidates.ranks + int64_t{list} * batch.params.rows;
-  soft::Pool<T, S, 1> pool(batch.rows(list), ranks, count,
-                           floor_of_best(ranks, count, batch.params.top_k, shared.select));
+  Rank<S>* ranks = candidates.of_list(list);
+  soft::Pool<T, S, 1> pool(batch.rows_in_blocks(list), ranks, count,
+                           floor_of_best(ranks, count, candidates.top_k, shared.select));
   const auto emit = [&](int number, Rank<S> rank) { picks.keep(list, number, rank); };
   picks.finish(list, soft::suppress(pool, picks.limit, batch.rule, reach, emit, shared.suppression), shared.first_pick);
 }
@@ -180,22 +212,33 @@ __global__ void __launch_bounds__(kSelectThreads) output_kernel(BatchParams para
   if (slot == 0) params.counts[image.number] = total;
 }
 
+// In this order: each image's picks, each class's candidates and finished blocks, and each image's joined candidates.
+int64_t counter_count(const BatchParams& params) { return 2 * params.images * (1 + params.classes); }
+
 template <class T, class S>
 void suppress_in_blocks(const Batch<T, S>& batch, const Picks<S>& picks, Context& context) {
   const BatchParams& params = batch.params;
-  const int64_t lists = params.images * params.classes;
-  const Candidates<S> candidates{context.scratch<Rank<S>>(lists * params.rows), picks.counts + params.images};
-  fill_bytes(context, picks.counts, 0, (params.images + 2 * lists) * sizeof(int));
+  const int64_t class_lists = params.images * params.classes, lists = params.images * picks.classes;
+  int* counters = picks.counts + params.images;
+  Candidates<S> candidates{context.scratch<Rank<S>>(class_lists * params.rows), counters, params.rows, params.top_k};
+  fill_bytes(context, picks.counts, 0, counter_count(params) * sizeof(int));
   if (picks.limit == 0) return;
   const unsigned blocks_per_image = blocks_for(params.rows * params.classes, kDealThreads * kScoresPerThread);
   launch(context, deal_kernel<T, S>, blocks_for(params.images * blocks_per_image, 1), kDealThreads, 0, batch,
          candidates, blocks_per_image);
+  if (params.class_agnostic) {
+    const int room = params.top_k * params.classes;
+    const Candidates<S> joined{context.scratch<Rank<S>>(lists * room), counters + 2 * class_lists, room, room};
+    launch(context, join_kernel<S>, blocks_for(class_lists, 1), kSelectThreads, sizeof(JoinShared), candidates,
+           params.classes, joined);
+    candidates = joined;
+  }
   if (batch.rule.method != Method::kHard) {
     return launch(context, soft_class_kernel<T, S>, blocks_for(lists, 1), kSelectThreads,
                   sizeof(ListShared<soft::Shared<T, S>>), batch, Reach<T>(batch.rule), candidates, picks);
   }
   const int team_size = std::clamp<int64_t>(kResidentLists<T, S> * context.multiprocessors / lists, 1, kMaxTeam);
-  const Teams teams{context.scratch<unsigned>(team_size > 1 ? lists * hard::kTileWords : 0), candidates.counts + lists};
+  const Teams teams{context.scratch<unsigned>(team_size > 1 ? lists * hard::kTileWords : 0), counters + class_lists};
   launch(context, hard_class_kernel<T, S>, dim3(blocks_for(lists, 1), team_size), kSelectThreads,
          sizeof(ListShared<hard::Shared<T, S>>), batch, teams, candidates, picks);
 }
@@ -203,19 +246,21 @@ void suppress_in_blocks(const Batch<T, S>& batch, const Picks<S>& picks, Context
 // Strips sort every row and test every pair, so they pay only where a block would need several turns for each list, and
 // the lists are too few to fill the GPU.
 bool suits_strips(const BatchParams& params, int limit, const Context& context) {
-  return params.settings.method == Method::kHard && params.top_k > kSelectThreads && params.rows <= 4 * limit &&
-         params.images * params.classes <= 2 * context.multiprocessors;
+  return params.settings.method == Method::kHard && !params.class_agnostic && params.top_k > kSelectThreads &&
+         params.rows <= 4 * limit && params.images * params.classes <= 2 * context.multiprocessors;
 }
 
 template <class T, class S>
 void suppress_batch(const BatchParams& params, const Rule<T, S>& rule, Context& context) {
   const Batch<T, S> batch{params, rule, static_cast<S>(params.score_threshold)};
-  const int64_t lists = params.images * params.classes;
-  const int limit = std::min({params.rows, params.top_k, params.max_detections});
+  const int classes = params.class_agnostic ? 1 : params.classes;
+  const int64_t lists = params.images * classes;
+  const int limit = std::min(std::min(params.rows, params.top_k) * (params.class_agnostic ? params.classes : 1),
+                             params.max_detections);
   const Picks<S> picks{.of_lists = context.scratch<Rank<S>>(lists * limit),
                        .of_images = context.scratch<Rank<S>>(lists * limit),
-                       .counts = context.scratch<int>(params.images + 2 * lists),  // the lists' two counters follow
-                       .classes = params.classes,
+                       .counts = context.scratch<int>(counter_count(params)),
+                       .classes = classes,
                        .limit = limit};
   if (suits_strips(params, limit, context)) {
     const strips::Shape shape{

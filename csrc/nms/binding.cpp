@@ -36,8 +36,10 @@ std::tuple<std::optional<Tensor>, Tensor> suppress_list(Call& call, const Settin
   const int64_t count = boxes.size(0), limit = std::min(count, max_output);
   call.require(count <= kMaxBoxes, "boxes may have at most ", kMaxBoxes, " rows, got ", count);
   call.require_shape("scores", scores, {count});
+  // Labels are only compared, so float64 ones go by their bits.
+  const Dtype label_dtype = idxs && idxs->scalar_type() == Dtype::Double ? Dtype::Double : Dtype::Long;
   if (idxs) {
-    call.require_integer("idxs", *idxs);
+    if (label_dtype == Dtype::Long) call.require_integer("idxs", *idxs);
     call.require_shape("idxs", *idxs, {count});
   }
 
@@ -49,7 +51,7 @@ std::tuple<std::optional<Tensor>, Tensor> suppress_list(Call& call, const Settin
       .settings = settings,
       .boxes = call.dense(boxes, settings.box_dtype).const_data_ptr(),
       .scores = call.dense(scores, settings.score_dtype).const_data_ptr(),
-      .labels = idxs ? static_cast<const int64_t*>(call.dense(*idxs, Dtype::Long).const_data_ptr()) : nullptr,
+      .labels = idxs ? static_cast<const int64_t*>(call.dense(*idxs, label_dtype).const_data_ptr()) : nullptr,
       .count = static_cast<int>(count),
       .limit = static_cast<int>(limit),
       .keep = static_cast<int64_t*>(keep.data_ptr()),
@@ -84,8 +86,8 @@ std::tuple<Tensor, Tensor> soft_nms(Tensor boxes, Tensor scores, double iou_thre
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> multiclass_nms(Tensor boxes, Tensor scores, double score_threshold,
                                                           double iou_threshold, int64_t max_detections, int64_t method,
-                                                          double sigma, double min_score,
-                                                          std::optional<int64_t> top_k) {
+                                                          double sigma, double min_score, std::optional<int64_t> top_k,
+                                                          bool class_agnostic) {
   Call call("multiclass_nms", boxes);
   const Settings settings = checked_settings(call, boxes, scores, method, iou_threshold, sigma, min_score);
   call.require_shape("scores", scores, {kAny, kAny, kAny});
@@ -122,6 +124,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> multiclass_nms(Tensor boxes, Tensor s
                   .score_threshold = score_threshold,
                   .top_k = static_cast<int>(std::min(top_k.value_or(rows), rows)),
                   .max_detections = static_cast<int>(max_detections),
+                  .class_agnostic = class_agnostic && classes > 1,
                   .best_boxes = best_boxes.data_ptr(),
                   .best_scores = best_scores.data_ptr(),
                   .labels = static_cast<int64_t*>(labels.data_ptr()),

@@ -17,8 +17,12 @@ struct Rows {
   const int64_t* labels;  // or null for one class
   int box_stride;
   int64_t score_stride;
+  unsigned rows_per_box = 1;  // neighbouring rows that share a box
 
-  __device__ __forceinline__ Box<T> box(int row) const { return boxes[row * box_stride]; }
+  __device__ __forceinline__ Box<T> box(int row) const {
+    if (rows_per_box > 1) row /= rows_per_box;
+    return boxes[row * box_stride];
+  }
   __device__ __forceinline__ S score(int row) const { return scores[row * score_stride]; }
   __device__ __forceinline__ int64_t label(int row) const { return labels ? labels[row] : 0; }
 };

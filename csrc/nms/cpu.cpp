@@ -76,7 +76,7 @@ class Shortlist {
       const int row = index_of(rank) / params.classes, label = index_of(rank) % params.classes;
       if (room_[label] == 0) continue;
       --room_[label];
-      candidates.push_back({image_.box(row, label), rank, label});
+      candidates.push_back({image_.box(row, label), rank, params.class_agnostic ? 0 : label});
     }
   }
 

@@ -40,6 +40,7 @@ struct BatchParams {
   int rows, classes;
   double score_threshold;
   int top_k, max_detections;  // top_k ≤ rows
+  bool class_agnostic;        // candidates of different classes suppress each other too
   void* best_boxes;           // [images, max_detections, 4]
   void* best_scores;          // [images, max_detections]
   int64_t* labels;            // [images, max_detections]

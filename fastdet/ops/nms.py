@@ -1,6 +1,6 @@
 """Non-maximum suppression: hard and soft, of one list of boxes or of a whole batch."""
 
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from fastdet.ops import reference
 from fastdet.ops._arguments import choice, constant, require_one_device
 from fastdet.ops._library import define, has_kernels, library
+from fastdet.ops._script import script_form
 from fastdet.ops.reference.boxes import box_precision
 from fastdet.ops.reference.nms import SoftMethod, SuppressionMethod, result_type
 
@@ -26,7 +27,7 @@ _soft_nms = define(
 )
 _multiclass_nms = define(
     "multiclass_nms(Tensor boxes, Tensor scores, float score_threshold, float iou_threshold, SymInt max_detections, "
-    "int method, float sigma, float min_score, SymInt? top_k) "
+    "int method, float sigma, float min_score, SymInt? top_k, bool class_agnostic=False) "
     "-> (Tensor boxes, Tensor scores, Tensor labels, Tensor counts)"
 )
 # Their float results have no gradient.
@@ -47,7 +48,7 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     Returns:
         `[K]` int64 indices, best first. Equal scores go by index.
     """
-    if not has_kernels(boxes):
+    if not torch.jit.is_scripting() and not has_kernels(boxes):
         return reference.nms(boxes, scores, iou_threshold)
     return _nms(constant(boxes), constant(scores, torch.float64), iou_threshold)
 
@@ -64,9 +65,10 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
     Returns:
         `[K]` int64 indices, best first over all classes. Equal scores go by index.
     """
-    if boxes.shape == (0,):  # as from torch.tensor([]), which torchvision takes
-        boxes = boxes.reshape(0, 4)
-    if not has_kernels(boxes):
+    # torchvision takes `torch.tensor([])` for no boxes, and then looks at no other argument.
+    if (boxes.dim() == 1 or scores is None or idxs is None or iou_threshold is None) and boxes.numel() == 0:
+        return boxes.new_empty(0, dtype=torch.int64)
+    if not torch.jit.is_scripting() and not has_kernels(boxes):
         return reference.batched_nms(boxes, scores, idxs, iou_threshold)
     return _batched_nms(constant(boxes), constant(scores, torch.float64), _labels(idxs), iou_threshold)
 
@@ -101,19 +103,35 @@ def soft_nms(
         `dets` and `keep`, in the order picked. `dets` is `[K, 5]`, each box and its score when it was picked, with no
         gradient. Its dtype holds both, and integers count as fp32. `keep` is `[K]` int64 indices.
     """
-    number = 1 + choice("method", method, METHODS[1:])
-    corners, values = constant(_tensor(boxes)), _tensor(scores)
     classes = None if idxs is None else _tensor(idxs)
-    if has_kernels(corners):
-        ranked, labels = constant(values, torch.float64), None if classes is None else _labels(classes)
-        decayed, keep = _soft_nms(corners, ranked, iou_threshold, sigma, min_score, number, offset, labels, max_output)
-        dtype = torch.promote_types(corners.dtype, result_type(values))
-        dets = torch.cat([corners.index_select(0, keep).to(dtype), decayed[:, None].to(dtype)], dim=1)
-    else:
-        dets, keep = reference.soft_nms(
-            corners, values, iou_threshold, sigma, min_score, method, offset, idxs=classes, max_output=max_output
-        )
+    dets, keep = _soft_form(
+        _tensor(boxes), _tensor(scores), iou_threshold, sigma, min_score, method, offset, classes, max_output
+    )
     return (dets, keep) if isinstance(boxes, Tensor) else (dets.numpy(), keep.numpy())
+
+
+@script_form(soft_nms)
+def _soft_form(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float = 0.3,
+    sigma: float = 0.5,
+    min_score: float = 1e-3,
+    method: str = "linear",
+    offset: int = 0,
+    idxs: Tensor | None = None,
+    max_output: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    number = 1 + choice("method", method, ("linear", "gaussian", "naive"))
+    if not torch.jit.is_scripting() and not has_kernels(boxes):
+        name = cast(SoftMethod, method)
+        return reference.soft_nms(
+            boxes, scores, iou_threshold, sigma, min_score, name, offset, idxs=idxs, max_output=max_output
+        )
+    corners, ranked, labels = constant(boxes), constant(scores, torch.float64), None if idxs is None else _labels(idxs)
+    decayed, keep = _soft_nms(corners, ranked, iou_threshold, sigma, min_score, number, offset, labels, max_output)
+    dtype = torch.promote_types(corners.dtype, result_type(scores))
+    return torch.cat([corners.index_select(0, keep).to(dtype), decayed[:, None].to(dtype)], dim=1), keep
 
 
 def multiclass_nms(
@@ -127,8 +145,9 @@ def multiclass_nms(
     sigma: float = 0.5,
     min_score: float = 1e-3,
     top_k: int | None = None,
+    class_agnostic: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Turns a batch's predictions into detections of a static shape, by suppression within each class.
+    """Turns a batch's predictions into detections of a static shape, by suppression within or across classes.
 
     Args:
         boxes: `[B, N, 4]`, or `[B, N, C, 4]` with a box for each class, as `(x1, y1, x2, y2)`, float or integer.
@@ -140,6 +159,7 @@ def multiclass_nms(
         sigma: As for `soft_nms`.
         min_score: As for `soft_nms`. `"hard"` ignores it.
         top_k: Only each class's best so many take part. By default all do.
+        class_agnostic: Candidates of different classes suppress each other too, even two of one row.
 
     Returns:
         `boxes [B, M, 4]`, `scores [B, M]` after any decay, int64 `labels [B, M]` from 0, and int64 `counts [B]`. Rows
@@ -158,10 +178,11 @@ def multiclass_nms(
             sigma=sigma,
             min_score=min_score,
             top_k=top_k,
+            class_agnostic=class_agnostic,
         )
     corners, values = constant(boxes), constant(scores, torch.float64)
     best_boxes, best_scores, labels, counts = _multiclass_nms(
-        corners, values, score_threshold, iou_threshold, max_detections, number, sigma, min_score, top_k
+        corners, values, score_threshold, iou_threshold, max_detections, number, sigma, min_score, top_k, class_agnostic
     )
     return best_boxes.to(corners.dtype), best_scores.to(result_type(scores)), labels, counts
 
@@ -171,8 +192,8 @@ def _tensor(values: "Tensor | np.ndarray") -> Tensor:
 
 
 def _labels(idxs: Tensor) -> Tensor:
-    """An int64 for each class. Float classes, as in YOLO's rows, go by their bits; adding 0 turns -0 into 0."""
-    return (idxs.detach().double() + 0.0).view(torch.int64) if idxs.is_floating_point() else idxs.long()
+    """The ops compare float classes, as in YOLO's rows, by their bits. Adding 0 turns -0 into 0."""
+    return idxs.detach().double() + 0.0 if idxs.is_floating_point() else idxs.long()
 
 
 def _fake_keep(boxes: Tensor, scores: Tensor, idxs: Tensor | None) -> Tensor:

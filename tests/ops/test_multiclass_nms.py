@@ -17,9 +17,11 @@ PLAIN = {"score_threshold": 0.0, "iou_threshold": 0.5, "max_detections": 10}
 
 @pytest.mark.parametrize("method", ["hard", "linear", "gaussian", "naive"])
 @pytest.mark.parametrize("box_shape", [(2, 300), (2, 300, 3)], ids=["shared", "per-class"])
-def test_multiclass_nms_matches_the_float64_reference(backend, box_shape, method):
+@pytest.mark.parametrize("agnostic", [False, True])
+def test_multiclass_nms_matches_the_float64_reference(backend, agnostic, box_shape, method):
     boxes, scores = clustered_boxes(*box_shape), torch.rand(2, 300, 3)
     options = {"score_threshold": 0.3, "iou_threshold": 0.4, "max_detections": 70, "method": method, "top_k": 150}
+    options["class_agnostic"] = agnostic
     expected = reference.multiclass_nms(boxes.double(), scores.double(), **options)
     assert_close(
         call(backend, "multiclass_nms", boxes, scores, **options),
@@ -57,6 +59,36 @@ def test_top_k_cuts_each_class_before_suppression(backend, top_k, method):
     )
     options = {"score_threshold": 0.0, "iou_threshold": 0.2, "max_detections": 60, "min_score": 0.1}
     check(backend, "multiclass_nms", boxes, scores, top_k=top_k, method=method, **options)
+
+
+@pytest.mark.parametrize("per_class", [False, True])
+def test_class_agnostic_is_nms_of_every_candidate(backend, per_class):
+    boxes, scores = clustered_boxes(2, 700, 3, objects=30), torch.rand(2, 700, 3)
+    boxes = boxes if per_class else boxes[:, :, :1].expand(-1, -1, 3, -1)
+    options = {"score_threshold": 0.2, "iou_threshold": 0.5, "max_detections": 2100, "class_agnostic": True}
+    for image, (*found, count) in enumerate(
+        zip(*call(backend, "multiclass_nms", boxes, scores, **options), strict=True)
+    ):
+        rows, classes = (scores[image] > 0.2).nonzero(as_tuple=True)
+        candidates = boxes[image, rows, classes], scores[image, rows, classes], classes
+        kept = torchvision.ops.nms(*candidates[:2], 0.5)
+        assert_same([each[:count] for each in found], [each[kept] for each in candidates])
+
+
+@pytest.mark.parametrize("method", ["hard", "linear"])
+@pytest.mark.parametrize("top_k", [0, 1, 513, None])
+def test_class_agnostic_top_k_counts_for_each_class(backend, top_k, method):
+    scores = torch.rand(2, 700, 3).round(decimals=2) * torch.tensor([1, 0, 0.6])
+    options = PLAIN | {"max_detections": 60, "top_k": top_k, "method": method, "class_agnostic": True}
+    check(backend, "multiclass_nms", clustered_boxes(2, 700), scores, **options)
+
+
+def test_class_agnostic_gives_one_row_several_classes_only_by_decay(backend):
+    boxes, scores = disjoint_boxes(1)[None], torch.tensor([[[0.8, 0.9]]])
+    options = PLAIN | {"max_detections": 2, "class_agnostic": True}
+    assert call(backend, "multiclass_nms", boxes, scores, **options)[2].tolist() == [[1, -1]]
+    _, decayed, labels, _ = call(backend, "multiclass_nms", boxes, scores, method="gaussian", **options)
+    assert labels.tolist() == [[1, 0]] and decayed[0].tolist() == pytest.approx([0.9, 0.8 * np.exp(-2)])
 
 
 def test_rpn_proposals_from_logits_with_levels_as_classes(backend):
@@ -139,8 +171,10 @@ def test_boxes_expanded_over_classes(backend):
 
 
 @pytest.mark.parametrize("shape", [(0, 5, 3), (2, 0, 3), (2, 5, 0)])
-def test_empty_input_gives_padding(backend, shape):
-    _, _, labels, counts = check(backend, "multiclass_nms", torch.rand(*shape, 4), torch.rand(shape), **PLAIN)
+@pytest.mark.parametrize("agnostic", [False, True])
+def test_empty_input_gives_padding(backend, agnostic, shape):
+    options = PLAIN | {"class_agnostic": agnostic}
+    _, _, labels, counts = check(backend, "multiclass_nms", torch.rand(*shape, 4), torch.rand(shape), **options)
     assert labels.tolist() == [[-1] * 10] * shape[0]
     assert counts.tolist() == [0] * shape[0]
 
@@ -161,6 +195,7 @@ def test_empty_input_gives_padding(backend, shape):
             "max_detections": st.sampled_from([0, 1, 7, 33]),
             "min_score": st.sampled_from([0, 0.3]),
             "top_k": st.sampled_from([None, 2, 100]),
+            "class_agnostic": st.booleans(),
         }
     ),
 )
@@ -173,9 +208,11 @@ def test_any_input_gives_the_reference_result(backend, seed, rows, classes, per_
 
 
 @pytest.mark.parametrize("method", ["hard", "linear"])
-def test_a_batch_takes_four_launches_and_no_wait(emulator, method):
-    ops.multiclass_nms(clustered_boxes(3, 100), torch.rand(3, 100, 5)[..., 1:], method=method, **PLAIN)
-    assert (emulator.launches, emulator.reads) == (4, 0)
+@pytest.mark.parametrize(("agnostic", "launches"), [(False, 4), (True, 5)])
+def test_a_batch_takes_few_launches_and_no_wait(emulator, agnostic, launches, method):
+    options = PLAIN | {"method": method, "class_agnostic": agnostic}
+    ops.multiclass_nms(clustered_boxes(3, 100), torch.rand(3, 100, 5)[..., 1:], **options)
+    assert (emulator.launches, emulator.reads) == (launches, 0)
 
 
 @pytest.mark.parametrize(("count", "launches"), [(1000, 4), (2000, 5)])

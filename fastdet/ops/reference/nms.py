@@ -60,6 +60,7 @@ def multiclass_nms(
     sigma: float = 0.5,
     min_score: float = 1e-3,
     top_k: int | None = None,
+    class_agnostic: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """See `fastdet.ops.multiclass_nms`."""
     batch, _, classes = scores.shape
@@ -69,20 +70,23 @@ def multiclass_nms(
     boxes = (boxes if boxes.dim() == 4 else boxes[:, :, None]).detach().expand(-1, -1, classes, -1)
     scores = scores.detach().to(score_precision(scores))
     for image in range(batch):
-        final = torch.full_like(scores[image], torch.nan)  # NaN marks what was not kept
-        for label in range(classes):
-            class_boxes, class_scores = boxes[image, :, label], scores[image, :, label]
-            rows = _best_first(class_scores, (class_scores > score_threshold) & class_boxes.isfinite().all(1))
-            rows = rows[:top_k].sort().values
+        corners, values = boxes[image].flatten(0, 1), scores[image].flatten()  # indexed by row × classes + class
+        eligible = (values > score_threshold) & corners.isfinite().all(1)
+        lists = [
+            _best_first(values[label::classes], eligible[label::classes])[:top_k] * classes + label
+            for label in range(classes)
+        ]
+        final = torch.full_like(values, torch.nan)  # NaN marks what was not kept
+        for members in [torch.cat(lists)] if class_agnostic and lists else lists:
+            places = members.sort().values
             decayed, keep = _pick(
-                class_boxes[rows], class_scores[rows], None, method, iou_threshold, sigma, min_score, 0, max_detections
+                corners[places], values[places], None, method, iou_threshold, sigma, min_score, 0, max_detections
             )
-            final[rows[keep], label] = decayed
-        best = _best_first(final.flatten(), ~final.flatten().isnan())[:max_detections]
-        rows, columns = torch.unravel_index(best, final.shape) if len(best) else (best, best)
-        best_boxes[image, : len(best)] = boxes[image, rows, columns]
-        best_scores[image, : len(best)] = final[rows, columns]
-        labels[image, : len(best)] = columns
+            final[places[keep]] = decayed
+        best = _best_first(final, ~final.isnan())[:max_detections]
+        best_boxes[image, : len(best)] = corners[best]
+        best_scores[image, : len(best)] = final[best]
+        labels[image, : len(best)] = best % classes
     return best_boxes, best_scores, labels, (labels >= 0).sum(1)
 
 
