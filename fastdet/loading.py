@@ -1,6 +1,9 @@
 """`fastdet.load`: a detector from a checkpoint of ours or of another library, a run's folder, or a short name."""
 
+import math
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -8,11 +11,14 @@ from fastdet import interop
 from fastdet.devices import pick_device
 from fastdet.errors import FastdetError
 from fastdet.interop.coco import COCO_CLASSES, coco_classes_by_id
-from fastdet.models import Detector
+from fastdet.models import Detector, DetectorConfig
 from fastdet.models.checkpoint import load_model, read_header
 from fastdet.training.folder import RunFolder
 from fastdet.training.images import Seen
 from fastdet.training.migration import seen_by
+
+_FAR_LARGER = 2.5  # times, along a side
+_USUAL_SIZE = (480, 640)  # of COCO's images
 
 
 def load(source: str | Path, device: str | torch.device | None = "cpu") -> Detector:
@@ -30,8 +36,7 @@ def load(source: str | Path, device: str | torch.device | None = "cpu") -> Detec
 
 def category_ids(source: str | Path, class_names: list[str]) -> list[int | str] | None:
     """The ids that the classes of the detector in `source` had in its training data, where they are known."""
-    path = _locate(source)
-    header = (read_header(path) if path else None) or {}
+    header = _header(_locate(source))
     by_id = coco_classes_by_id()
     if "category_ids" not in header and tuple(class_names) in (COCO_CLASSES, by_id):
         return [by_id.index(name) + 1 for name in class_names]
@@ -43,14 +48,40 @@ def seen_images(source: str | Path, data: str, image_folder: str | None = None) 
 
     A run of fastdet 0.1.0 listed none. They are worked out from its data, which may have moved to `data`.
     """
-    path = _locate(source)
-    header = (read_header(path) if path else None) or {}
+    header = _header(path := _locate(source))
     if "trained_on" in header:
         return Seen.from_header(header)
     if not path or "step" not in header or not (folder := RunFolder(path.parent)).record.exists():
         return None
     listed = folder.read_images()
     return Seen.from_list(listed) if listed else seen_by(folder.read_record(), data, image_folder)
+
+
+def size_advice(source: str | Path, config: DetectorConfig) -> Callable[[int, int], str | None]:
+    """What to say after an image's name, for its height and width, if it is far too large for the detector in `source`.
+
+    Without a record of the training images' size, they are taken to be like COCO's, or as large as the model's input.
+    """
+    recorded = _header(_locate(source)).get("image_size")
+    known = recorded or max(_USUAL_SIZE, config.input_size(*_USUAL_SIZE), key=math.prod)
+    scale = math.sqrt(math.prod(config.input_size(*known)) / math.prod(known))
+    side = math.sqrt(math.prod(config.input_size(min(known), min(known))))
+    tile = 16 * max(2, round(side / scale / 16))  # shows objects as large as training did
+    origin = "this model was trained on" if recorded else "such a model is made for"
+
+    def advice(height: int, width: int) -> str | None:
+        if config.tile or height * width < _FAR_LARGER**2 * math.prod(known):
+            return None
+        return (
+            f"is {width}×{height}, far larger than the images of about {known[1]}×{known[0]} that {origin}. "
+            f"It is shrunk to fit, so small objects are missed. To find them, add --set tile={tile}"
+        )
+
+    return advice
+
+
+def _header(path: Path | None) -> dict[str, Any]:
+    return (read_header(path) if path else None) or {}
 
 
 def _locate(source: str | Path) -> Path | None:

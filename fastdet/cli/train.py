@@ -15,7 +15,10 @@ def train(
     model: Annotated[str, typer.Argument(help="Such as afe-ssd300, rmfe-ssd300 or hr-cascade-rcnn-w18.")],
     data: options.Data,
     out: Annotated[Path, typer.Option(help="The run's folder. One that holds a run is never overwritten.")],
-    recipe: Annotated[str | None, typer.Option(metavar="quick|paper", help="By default quick.")] = None,
+    recipe: Annotated[
+        str | None,
+        typer.Option(metavar="quick|full|paper", help="By default full on a GPU or a large set, and else quick."),
+    ] = None,
     weights: Annotated[str | None, typer.Option(help=f"Fine-tunes this. {options.CHECKPOINT_HELP}")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continues the run in --out exactly.")] = False,
     steps: Annotated[int | None, typer.Option(help="The run's length in optimiser steps.")] = None,

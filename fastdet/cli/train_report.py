@@ -18,13 +18,17 @@ class TrainingReport(ProgressBar, Reporter):
     def checked(self, title: str, summary: Summary) -> None:
         print_summary(summary, title)
 
+    def planned(self, text: str) -> None:
+        self.note(text)
+
     def started(self, step: int, settings: Settings) -> None:
         self._losses: deque[float] = deque(maxlen=_AVERAGED_LOSSES)
-        where = f", resuming after step {step:,}" if step else ""
-        self.note(
-            f"{settings.steps:,} steps of {settings.batch_size} images, {settings.optimizer} at {settings.lr:g}{where}"
-        )
+        if step:
+            self.note(f"  resuming after step {step:,}")
         self.start("Step", settings.steps, step)
+
+    def timed(self, seconds: float) -> None:
+        self.note(f"Expected time: about {_duration(seconds)}")
 
     def stepped(self, step: int, losses: Mapping[str, float]) -> None:
         if math.isfinite(losses["total"]):
@@ -39,3 +43,10 @@ class TrainingReport(ProgressBar, Reporter):
 
     def note(self, text: str) -> None:
         self.console.print(text)
+
+
+def _duration(seconds: float) -> str:
+    """In the largest unit of which it has two."""
+    units = {"days": 86_400, "hours": 3600, "minutes": 60}
+    unit = next((name for name, length in units.items() if seconds >= 2 * length), "seconds")
+    return f"{max(2, round(seconds / units.get(unit, 1))):,} {unit}"

@@ -12,7 +12,7 @@ from fastdet.data.dataset import Target
 from fastdet.data.samples import as_columns, as_pixels
 from fastdet.errors import FastdetError
 
-AugmentationName = Literal["ssd", "light", "flip", "none"]
+AugmentationName = Literal["ssd", "medium", "light", "flip", "none"]
 Transform = Callable[[tv_tensors.Image, dict[str, Tensor]], tuple[Any, Any]]
 
 _MEAN_COLOUR = (124, 116, 104)  # ImageNet's, which the models normalise to zero
@@ -23,6 +23,12 @@ _STEPS: dict[str, Callable[[], list[v2.Transform]]] = {
         v2.RandomPhotometricDistort(),
         v2.RandomZoomOut(fill=_MEAN_COLOUR),
         v2.RandomIoUCrop(),
+        v2.RandomHorizontalFlip(),
+    ],
+    "medium": lambda: [
+        v2.ColorJitter(brightness=0.25, contrast=0.25, saturation=0.25),
+        v2.RandomZoomOut(fill=_MEAN_COLOUR, side_range=(1.0, 2.0)),
+        v2.RandomIoUCrop(min_scale=0.5, sampler_options=[0.0, 0.0, 0.0, 1.0]),
         v2.RandomHorizontalFlip(),
     ],
     "light": lambda: [
@@ -42,10 +48,10 @@ class Augmentation:
     The result is a uint8 image of any size, and the objects that remain in it.
 
     Args:
-        name: `ssd` is SSD's photometric distortion, zoom-out to 4×, minimum-IoU crop and flip. `light` is a mild
-            version for short runs, `flip` only mirrors, and `none` does nothing. It may also be a
-            `torchvision.transforms.v2` transform, or any callable that maps an image and a dict of `boxes` and `labels`
-            as those do. Only these two columns then come back.
+        name: `ssd` is SSD's photometric distortion, zoom-out to 4×, minimum-IoU crop and flip. `medium` keeps the
+            hues and zooms 2× either way, `light` is milder still, `flip` only mirrors, and `none` does nothing.
+            It may also be a `torchvision.transforms.v2` transform, or any callable that maps an image and a dict of
+            `boxes` and `labels` as those do. Only these two columns then come back.
     """
 
     def __init__(self, name: AugmentationName | Transform = "ssd") -> None:

@@ -55,10 +55,6 @@ class Batches(torch.utils.data.Dataset[list[Batch] | Exception]):
         self.dataset = dataset.with_effect(Fog(probability=settings.fog)) if settings.fog else dataset
         self.settings = settings
         self.config = config
-        if (settings.augmentation == "custom") != (transform is not None):
-            raise FastdetError(
-                "a custom augmentation is a transform, passed to train() at the start and on each resume"
-            )
         self.augment = Augmentation(transform or cast(AugmentationName, settings.augmentation))
         self.max_boxes = max(len(record.labels) for record in dataset.records)  # one shape for the whole run
         self.part_size = settings.images_per_pass(distributed.processes())
@@ -109,6 +105,13 @@ class Batches(torch.utils.data.Dataset[list[Batch] | Exception]):
         image, target = self.dataset.sample(view.image, seed)
         single = ~target["iscrowd"]  # a crowd's box is no object's
         return resized(self.config, *self.augment(image, {name: column[single] for name, column in target.items()}))
+
+
+def require_batches(settings: Settings, transform: Transform | None) -> None:
+    """Raises if no data set could give the batches that `settings` ask for."""
+    if (settings.augmentation == "custom") != (transform is not None):
+        raise FastdetError("a custom augmentation is a transform, passed to train() at the start and on each resume")
+    settings.images_per_pass(distributed.processes())
 
 
 @lru_cache(maxsize=2)

@@ -27,6 +27,11 @@ def processes() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
+def local_processes() -> int:
+    """Those that share this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
 @contextmanager
 def joined(device_name: str | None) -> Iterator[torch.device]:
     """Joins the group that torchrun describes in the environment, if any, and gives this process's device."""

@@ -41,7 +41,7 @@ class RunFolder:
         """
         paper = False
         with suppress(FastdetError, OSError):
-            paper = self.read_record().get("recipe") == "paper"
+            paper = str(self.read_record().get("recipe")).startswith("paper")
         for file in [self.last] if paper else [self.best, self.last]:
             if file.exists():
                 return file

@@ -15,8 +15,10 @@ from fastdet.models.checkpoint import save_model
 from fastdet.training import distributed
 from fastdet.training.batches import Batch, Batches
 from fastdet.training.folder import RunFolder
+from fastdet.training.forecast import Forecast
 from fastdet.training.images import Seen
 from fastdet.training.reporter import Reporter
+from fastdet.training.survey import large_size
 from fastdet.training.trainer import EXPLODED_LOSS, Trainer
 from fastdet.training.validation import validate
 
@@ -40,7 +42,8 @@ class Loop:
     ) -> None:
         self.trainer, self.model, self.settings = trainer, trainer.model, trainer.settings
         self.batches, self.val_set, self.folder, self.reporter, self.stop = batches, val_set, folder, reporter, stop
-        self.facts = {"category_ids": batches.dataset.category_ids, **seen.for_header()}
+        dataset = batches.dataset
+        self.facts = {"category_ids": dataset.category_ids, "image_size": large_size(dataset), **seen.for_header()}
         self.scores = distributed.on_first(folder.read_scores)
         self.saved_at = time.monotonic()
         self.skipped = int(trainer.skipped)
@@ -54,10 +57,14 @@ class Loop:
         if settings.validates_after(first_step) and all(score["step"] != first_step for score in self.scores):
             self._validate(first_step)
         report_every = 1 if self.model.device.type == "cpu" else _GPU_STEPS_PER_REPORT
+        forecast = Forecast(self.trainer, len(self.batches.dataset), self.val_set, first_step)
         with closing(self.batches.load(first_step, self.model.device)) as batches:
             for step, parts in enumerate(batches, first_step + 1):
                 losses = self.trainer.step(step - 1, parts)
-                milestone = step == settings.steps or settings.validates_after(step)
+                forecast.stepped(step)
+                if step == forecast.step:
+                    self.reporter.timed(forecast.seconds_left(parts[0]))
+                milestone = settings.is_milestone(step)
                 if milestone or step % report_every == 0:
                     self._report(step, losses)
                     if milestone:
@@ -108,10 +115,10 @@ class Loop:
             self._validate(step)
 
     def _validate(self, step: int) -> None:
-        distributed.copy_from_first(self.trainer.statistics)
-        scores = validate(self.model, self.val_set, lambda: self._stop(step) if self.stop.is_set() else None)
+        self.trainer.share_result()
+        scores = validate(self.trainer.result, self.val_set, lambda: self._stop(step) if self.stop.is_set() else None)
         score = {"step": step, **scores}
-        best = all(score["ap50"] >= earlier["ap50"] for earlier in self.scores)
+        best = all(score[self.settings.best_by] >= earlier[self.settings.best_by] for earlier in self.scores)
         if best:
             distributed.on_first(lambda: self._save(self.folder.best, step))
         self._plot(
@@ -122,7 +129,7 @@ class Loop:
         self.reporter.validated(score, best)
 
     def _save(self, path: Path, step: int, state: dict[str, Tensor] | None = None) -> None:
-        save_model(self.model, path, state, step=step, **self.facts)
+        save_model(self.trainer.result, path, state, step=step, **self.facts)
         self.folder.saved.touch()
 
     def _plot(self, step: int, scalars: dict[str, float]) -> None:

@@ -14,15 +14,19 @@ from fastdet.data import Dataset
 from fastdet.errors import FastdetError
 from fastdet.evaluation.coco import COCO_CAP, detection_cap
 from fastdet.fields import convert_all, field_types
-from fastdet.models import Detector, DetectorConfig, Survey
+from fastdet.models import Detector, DetectorConfig
 from fastdet.models.checkpoint import saved_options
+from fastdet.models.recipes import MOST_QUICK_IMAGES
 from fastdet.models.registry import entry_of
 from fastdet.training import distributed
+from fastdet.training.crops import crops_of
 from fastdet.training.seeds import Draw, seed_for
 from fastdet.training.settings import FREE_ON_RESUME, Settings
-from fastdet.training.survey import survey_of
+from fastdet.training.survey import large_size, passes_for, survey_of
 
 _EPOCHS_PER_VIEW = 3  # in a quick run, which makes a view worth caching
+_FEWEST_VAL_IMAGES = 5
+_FITTED = ("quick", "full")  # the recipes that fit the model to the data
 _Epochs = Annotated[float, Interval(gt=0, le=1e9)]
 
 
@@ -47,10 +51,10 @@ class Plan:
         pretrained = self.settings.pretrained
         return models.create(self.model, pretrained_backbone=pretrained, class_names=class_names, **vars(self.config))
 
-    def resumed(self, overrides: Mapping[str, Any], images: int) -> "Plan":
+    def resumed(self, overrides: Mapping[str, Any], dataset: Dataset) -> "Plan":
         """This plan again. Overrides may repeat it, and change only what leaves the weights the same."""
         changes, options = split_overrides(self.model, overrides)
-        changes = _with_steps(changes, self.settings.batch_size, images)
+        changes = _with_steps(changes, self.settings.batch_size, len(crops_of(dataset, self.config.tile)))
         recorded = {**vars(self.config), **vars(self.settings)}
         for name, value in {**changes, **options}.items():
             if name not in FREE_ON_RESUME and value != recorded[name]:
@@ -63,32 +67,41 @@ class Plan:
 
 def make_plan(
     model: str | Detector,
-    recipe: str,
+    recipe: str | None,
     dataset: Dataset,
     overrides: Mapping[str, Any],
     weights: Detector | None,
     device: torch.device,
 ) -> Plan:
     """For a name, the recipe sets the model's options too. A detector that is already built keeps its own."""
-    if recipe not in ("quick", "paper"):
-        raise FastdetError(f"the recipe must be quick or paper, not {recipe!r}")
+    if recipe is None:
+        if device.type == "cpu" and len(dataset) <= MOST_QUICK_IMAGES:
+            quick = make_plan(model, "quick", dataset, overrides, weights, device)
+            if len(crops_of(dataset, quick.config.tile)) <= MOST_QUICK_IMAGES:
+                return quick
+        recipe = "full"
     name = model.name if isinstance(model, Detector) else model
     recipes = entry_of(name).recipes
+    if recipe not in (known := [*_FITTED, "paper", *recipes.paper_variants]):
+        raise FastdetError(f"the recipe of {name} must be {', '.join(known[:-1])} or {known[-1]}, not {recipe!r}")
     changes, options = split_overrides(name, overrides)
-    survey = survey_of(dataset) if recipe == "quick" else None
     if isinstance(model, Detector):
         if odd := [key for key, value in options.items() if value != getattr(model.config, key)]:
             raise FastdetError(f"{odd[0]} is an option of the model: give it to create() or with_options()")
         config = model.config
     else:
-        config = _configured(name, dataset, survey, options, weights)
+        config = _configured(name, recipe, dataset, options, weights)
         if weights is None and not changes.get("pretrained", True):
             config = config.updated(recipes.from_scratch)
         config = config.updated(options)
-    chosen = recipes.quick_settings(config, survey) if survey else recipes.paper_settings(config, len(dataset))
-    settings = _overridden(Settings(**{"workers": _default_workers(device), **chosen}), changes, len(dataset), recipe)
-    if survey and "views" not in changes:
-        views = max(2, settings.steps * settings.batch_size // (len(dataset) * _EPOCHS_PER_VIEW))
+    samples = crops_of(dataset, config.tile)
+    chosen = Settings(**{"workers": _default_workers(device), **_settings(name, recipe, config, samples, device)})
+    if recipe == "quick" and config.tile and chosen.val_images:  # as much work as so many whole images would be
+        val_images = chosen.val_images // passes_for(config, large_size(dataset))
+        chosen = replace(chosen, val_images=max(val_images, _FEWEST_VAL_IMAGES))
+    settings = _overridden(chosen, changes, len(samples), recipe)
+    if recipe == "quick" and "views" not in changes:
+        views = max(2, settings.steps * settings.batch_size // (len(samples) * _EPOCHS_PER_VIEW))
         settings = replace(settings, views=views)
     return Plan(name, recipe, config, settings)
 
@@ -104,32 +117,52 @@ def split_overrides(name: str, overrides: Mapping[str, Any]) -> tuple[dict[str, 
 
 
 def _configured(
-    name: str, dataset: Dataset, survey: Survey | None, options: dict[str, Any], weights: Detector | None
+    name: str, recipe: str, dataset: Dataset, options: dict[str, Any], weights: Detector | None
 ) -> DetectorConfig:
-    """The published model, or that of `weights`, for the set's classes; with a `survey`, fitted to it."""
+    """The published model, or that of `weights`, for the set's classes. `quick` and `full` fit it to the set."""
     recipes = entry_of(name).recipes
     inherited = (
         {key: value for key, value in vars(weights.config).items() if key not in recipes.procedure} if weights else {}
     )
     config = models.configure(name, **{**inherited, "num_classes": len(dataset.class_names)})
-    if survey is None:
+    if recipe not in _FITTED:
         return config
-    config = config.updated(recipes.quick_options)
+    config = config.updated(recipes.quick_options if recipe == "quick" else recipes.full_options)
+    keeps_heads = weights is not None and weights.class_names == dataset.class_names  # and so their scale and priors
+    fit_size = recipes.fit_image_size if recipe == "quick" else recipes.fit_full_image_size
+
+    def sized(survey: models.Survey) -> DetectorConfig:
+        return config.updated({**({} if keeps_heads else fit_size(survey, options)), **options})
+
+    survey = survey_of(dataset)
+    config = sized(survey)
+    if "tile" not in options and not (keeps_heads and config.tile):
+        config = config.updated({"tile": recipes.fit_tile(config, survey)})
+    if config.tile:
+        dataset = crops_of(dataset, config.tile)
+        config = sized(survey := survey_of(dataset))
     if (cap := detection_cap(max(len(record.labels) for record in dataset.records))) > COCO_CAP:
         config = config.updated({key: max(cap * share, vars(config)[key]) for key, share in recipes.box_limits.items()})
-    if weights and weights.class_names == dataset.class_names:  # heads that are kept keep their priors
+    if keeps_heads:
         return config
-    config = config.updated({**recipes.fit_image_size(survey, options), **options})
     with torch.device("meta"):
         model = models.create(name, **vars(config))
-    resized = torch.tensor([model.input_size(*size) for size in survey.image_sizes.tolist()])
-    return config.updated(model.fit_priors((survey.box_sizes * resized / survey.image_sizes).flip(1), survey.labels))
+    return config.updated(model.fit_priors(survey.resized_boxes(config).flip(1), survey.labels))
+
+
+def _settings(name: str, recipe: str, config: DetectorConfig, samples: Dataset, device: torch.device) -> dict[str, Any]:
+    recipes = entry_of(name).recipes
+    if recipe == "quick":
+        return recipes.quick_settings(config, survey_of(samples))
+    if recipe == "full":
+        return recipes.full_settings(config, len(samples), device, distributed.processes())
+    return recipes.paper_settings(config, len(samples)) | recipes.paper_variants.get(recipe, {})
 
 
 def _overridden(settings: Settings, changes: Mapping[str, Any], images: int, recipe: str) -> Settings:
     """Another length keeps the schedule's shape, and another batch size keeps the number of images seen."""
     sized = replace(settings, **{name: changes[name] for name in ("batch_size", "accumulate") if name in changes})
-    if recipe == "quick" and "batch_size" not in changes:  # grows to give every process and part an equal share
+    if recipe in _FITTED and "batch_size" not in changes:  # grows to give every process and part an equal share
         parts = distributed.processes() * sized.accumulate
         sized = replace(sized, batch_size=parts * math.ceil(sized.batch_size / parts))
     changes = _with_steps(changes, sized.batch_size, images)
@@ -152,5 +185,5 @@ def _with_steps(changes: Mapping[str, Any], batch_size: int, images: int) -> dic
 
 
 def _default_workers(device: torch.device) -> int:
-    cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    cores = (os.cpu_count() or 1) // distributed.local_processes()
     return 1 if device.type == "cpu" else max(1, min(8, cores))

@@ -12,8 +12,14 @@ class Reporter:
     def checked(self, title: str, summary: Summary) -> None:
         """The data set called `title` has passed its check, and has this `summary`."""
 
+    def planned(self, text: str) -> None:
+        """`text` says in a few lines what the run will do."""
+
     def started(self, step: int, settings: Settings) -> None:
         """Training is about to go on from `step`, with these `settings`."""
+
+    def timed(self, seconds: float) -> None:
+        """The first few steps have been timed, and the rest of the run should take `seconds`."""
 
     def stepped(self, step: int, losses: Mapping[str, float]) -> None:
         """`step` steps are done, and `losses` has the latest value of each term."""

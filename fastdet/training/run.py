@@ -1,8 +1,9 @@
 """Starts or resumes a run."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,16 @@ from fastdet.files import write_json
 from fastdet.models import Detector
 from fastdet.models.checkpoint import load_model, load_state, require_loadable, saved_step
 from fastdet.training import distributed
-from fastdet.training.batches import Batches
+from fastdet.training.batches import Batches, require_batches
+from fastdet.training.crops import crops_of
+from fastdet.training.description import describe
 from fastdet.training.folder import RUN_FORMAT, RunFolder
 from fastdet.training.images import Seen, as_listed, fingerprint, list_of
 from fastdet.training.interruption import deferred_interrupts
 from fastdet.training.loop import Loop
 from fastdet.training.plan import Plan, make_plan
 from fastdet.training.reporter import Reporter
+from fastdet.training.scratch import decoded
 from fastdet.training.trainer import Trainer, choose_precision
 
 
@@ -44,7 +48,7 @@ def train(
     origin: Mapping[str, Any] | None = None,
     inherited: Iterable[str] = (),
 ) -> Detector:
-    """Trains a model into a run's folder, and returns it as the last step left it, in eval mode.
+    """Trains a model into a run's folder, and returns it as its last checkpoint holds it, in eval mode.
 
     Args:
         model: A registered name, whose options the recipe fits to the data. Or a `Detector`, which trains in place,
@@ -52,7 +56,8 @@ def train(
         train_set: Any map-style data set of `(image, {"boxes": [N, 4], "labels": [N]})`; see `fastdet.data.as_dataset`.
         val_set: The same, with the same classes.
         out: The run's folder.
-        recipe: `quick` or `paper`. By default `quick`, or on `resume` the run's own.
+        recipe: `quick`, `full`, `paper` or a model's variant of that. By default `full` on a GPU or for a large set,
+            and else `quick`. On `resume`, the run's own.
         overrides: Values for any of `Settings`, for `epochs`, or for a named model's options.
         class_names: One for each label, from 0. By default the training set's, or else those of `model` or `weights`.
         augmentation: In place of the recipe's: a `torchvision.transforms.v2` transform, or any such callable.
@@ -93,17 +98,19 @@ def train(
             reporter.note(f"{folder.path} holds no checkpoint yet, so the run starts at its first step.")
         facts = {"data": fingerprint(train_set, val_set), "fine_tuned": weights is not None}
         if record:
-            plan = _recorded_plan(folder, record, name, recipe, facts).resumed(overrides, len(train_set))
+            plan = _recorded_plan(folder, record, name, recipe, facts).resumed(overrides, train_set)
             if given and given.config != plan.config:
                 raise FastdetError(f"the run's model has other options than this one: see {folder.record}")
         else:
-            plan = make_plan(model, recipe or "quick", train_set, overrides, weights, own_device)
-        facts["machine"] = _machine(plan, own_device)
-        if record and record.get("machine") != facts["machine"]:
+            plan = make_plan(model, recipe, train_set, overrides, weights, own_device)
+        facts["machine"] = machine = _machine(plan, own_device)
+        if record and record.get("machine") != machine:
             reporter.note(f"The run began on {record.get('machine')}, so here its weights will round differently.")
-        batches = Batches(train_set, plan.config, plan.settings, augmentation)
+        require_batches(plan.settings, augmentation)
         val_images = _validation_images(val_set, plan)
         distributed.on_first(lambda: _check_data(train_set, val_set, reporter))  # last of the checks, as it is slowest
+        batches = Batches(_samples(train_set, plan, held), plan.config, plan.settings, augmentation)
+        reporter.planned(describe(plan, machine, len(train_set), len(batches.dataset), len(val_images), len(val_set)))
         trainer, step = _start(plan, folder, train_set.class_names, weights, given, own_device)
         seen = distributed.on_first(lambda: _list_images(folder, not record, train_set, val_set, inherited))
         if shared := len(seen.trained & seen.validated):
@@ -123,6 +130,7 @@ def train(
                 Loop(trainer, batches, val_images, folder, reporter, stop, seen).run(step)
             except torch.OutOfMemoryError:
                 raise FastdetError("the device ran out of memory; start again with a larger --accumulate") from None
+    trainer.model.load_state_dict(trainer.result.state_dict())
     return trainer.model.eval()
 
 
@@ -178,6 +186,13 @@ def _check_data(train_set: Dataset, val_set: Dataset, reporter: Reporter) -> Non
     reporter.checked("Validation", check_dataset(val_set))
 
 
+def _samples(train_set: Dataset, plan: Plan, held: ExitStack) -> Dataset:
+    if not plan.config.tile:
+        return train_set
+    images = decoded(replace(train_set, pixel_range=plan.config.pixel_range), plan.settings.scratch_gb)
+    return crops_of(held.enter_context(images), plan.config.tile)
+
+
 def _recorded_plan(
     folder: RunFolder, record: dict[str, Any], model: str, recipe: str | None, facts: dict[str, Any]
 ) -> Plan:
@@ -216,11 +231,17 @@ def _start(
 
 
 def _validation_images(val_set: Dataset, plan: Plan) -> Dataset:
-    if 0 < plan.settings.val_images < len(val_set):
-        val_set = val_set.subset(plan.settings.val_images)
-    if plan.settings.validations and all((record.difficult | record.iscrowd).all() for record in val_set.records):
+    if not plan.settings.validations:
+        return val_set
+    if not _has_objects(val_set):
         raise FastdetError("the validation images have no objects: give others, or train with --set validations=0")
-    return val_set
+    if not 0 < plan.settings.val_images < len(val_set):
+        return val_set
+    return next(filter(_has_objects, (val_set.subset(plan.settings.val_images, seed) for seed in itertools.count())))
+
+
+def _has_objects(dataset: Dataset) -> bool:
+    return not all((record.difficult | record.iscrowd).all() for record in dataset.records)
 
 
 def _machine(plan: Plan, device: torch.device) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from fastdet.errors import FastdetError
 from fastdet.fields import Fraction, check_fields
 
 # These change how fast a run goes but not its weights, so a resumed run may differ in them.
-FREE_ON_RESUME = frozenset({"workers", "save_seconds", "cache_gb"})
+FREE_ON_RESUME = frozenset({"workers", "save_seconds", "cache_gb", "scratch_gb"})
 
 _Steps = Annotated[int, Interval(ge=0, le=10**9)]
 _Images = Annotated[int, Interval(ge=1, le=65536)]
@@ -48,6 +48,9 @@ class Settings:
         workers: Loader processes.
         save_seconds: The time between checkpoints, beside those at validations.
         cache_gb: On a CPU with `views`, memory for the frozen stages' outputs.
+        scratch_gb: With tiles, the space in the temporary folder for decoded images.
+        average_decay: Of a moving average of the weights, which is then what is validated and saved. 0 keeps none.
+        best_by: The validation score that picks the best checkpoint: `ap50` or `ap`.
     """
 
     steps: Annotated[int, Interval(ge=1, le=10**9)]
@@ -74,6 +77,9 @@ class Settings:
     workers: Annotated[int, Interval(ge=0, le=256)] = 1
     save_seconds: _Amount = 300.0
     cache_gb: _Amount = 3.0
+    scratch_gb: _Amount = 20.0
+    average_decay: Annotated[float, Interval(ge=0, le=0.99999)] = 0.0
+    best_by: Literal["ap50", "ap"] = "ap50"
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -87,9 +93,17 @@ class Settings:
             return self.lr * (1 + math.cos(math.pi * progress)) / 2
         return self.lr * 0.1 ** sum(step >= drop for drop in self.drop_steps)
 
+    def validations_by(self, step: int) -> int:
+        """How many validations have been due once `step` steps are done."""
+        return min(step, step * self.validations // self.steps)
+
     def validates_after(self, step: int) -> bool:
         """Whether a validation is due once `step` steps are done."""
-        return step > 0 and step * self.validations // self.steps > (step - 1) * self.validations // self.steps
+        return step > 0 and self.validations_by(step) > self.validations_by(step - 1)
+
+    def is_milestone(self, step: int) -> bool:
+        """Whether the run validates or ends once `step` steps are done."""
+        return step == self.steps or self.validates_after(step)
 
     def images_per_pass(self, processes: int) -> int:
         """How many images each of `processes` sends through the model at once. An uneven share is an error."""

@@ -11,6 +11,7 @@ from fastdet.devices import fastest_dtype
 from fastdet.errors import FastdetError
 from fastdet.models import Detector
 from fastdet.training import distributed
+from fastdet.training.average import WeightAverage
 from fastdet.training.batches import Batch
 from fastdet.training.frozen_cache import FrozenCache
 from fastdet.training.optimizer import GuardedOptimizer
@@ -32,6 +33,8 @@ def choose_precision(precision: str, device: torch.device) -> str:
 
 
 class Trainer:
+    """Trains `model`. `result` is what gets validated and saved: the average of its weights, or else itself."""
+
     def __init__(self, model: Detector, settings: Settings) -> None:
         self.model, self.settings = model.train(), settings
         self.dtype = _DTYPES[choose_precision(settings.precision, model.device)]
@@ -41,7 +44,10 @@ class Trainer:
         norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d) and layer.training]
         self.statistics = [buffer for norm in norms for buffer in norm.buffers()]
         cached = settings.views > 0 and model.backbone.frozen_stages > 0 and model.device.type == "cpu"
-        self._inputs = FrozenCache(model, settings.cache_gb) if cached else Batch.images
+        self.cache = FrozenCache(model, settings.cache_gb) if cached else None
+        self._inputs = self.cache or Batch.images
+        self._average = WeightAverage(model, settings.average_decay) if settings.average_decay else None
+        self.result = self._average.model if self._average else model
         self._rehearse = distributed.processes() > 1
         self._shared: Any = DistributedDataParallel(model) if distributed.processes() > 1 else model
 
@@ -60,6 +66,8 @@ class Trainer:
         applied = self.optimizer.step(step, total.isfinite())
         for buffer, old in zip(self.statistics, before, strict=True):
             buffer.copy_(torch.where(applied, buffer, old))
+        if self._average:
+            self._average.update(step)
         sound = (total < EXPLODED_LOSS) & (applied | expected_overflow)
         self.strikes.add_(torch.where(sound, -_FORGIVEN_PER_GOOD_STEP, 1.0)).clamp_(min=0)
         self.skipped.add_(~applied)
@@ -76,8 +84,13 @@ class Trainer:
         return float(distributed.average(total))
 
     def state(self) -> dict[str, Tensor]:
-        """The live tensors that, with the model's, make up a run's state."""
-        return {"skipped": self.skipped, "strikes": self.strikes, **self.optimizer.state()}
+        """The live tensors that, with those of `result`, make up a run's state."""
+        weights = self._average.state() if self._average else {}
+        return {"skipped": self.skipped, "strikes": self.strikes, **self.optimizer.state(), **weights}
+
+    def share_result(self) -> None:
+        """Batch statistics are each process's own. This gives every `result` those of the first."""
+        distributed.copy_from_first(self._average.tensors if self._average else self.statistics)
 
     def _settle_buckets(self, step: int, part: Batch, statistics: list[Tensor]) -> None:
         """DDP regroups the gradients after its first pass, which changes their rounding. So that pass is discarded."""

@@ -217,7 +217,7 @@ def test_heatmap_writes_a_picture_for_each_layer(cli, run, learnt, tmp_path):
         ("train ssd-toy --data demo --out FILE", "file.txt"),
         ("train ssd-toy --data demo --out RUN", "already holds a run"),
         ("train ssd-toy --data demo --out OUT --split nope", "no split 'nope'"),
-        ("train ssd-toy --data demo --out OUT --recipe best", "quick or paper"),
+        ("train ssd-toy --data demo --out OUT --recipe best", "quick, full or paper"),
         ("train ssd-toy --data demo --out OUT --set lr", "NAME=VALUE"),
         ("train ssd-toy --data demo --out OUT --set lr=1 --lr 2", "twice"),
         ("train ssd-toy --data demo --out OUT --steps 0", "steps must be"),

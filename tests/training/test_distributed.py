@@ -78,6 +78,18 @@ def test_a_signal_to_one_process_stops_all_and_they_resume_exactly(tmp_path, lau
     assert toy.outcome(tmp_path / "run") == toy.outcome(tmp_path / "unbroken")
 
 
+def test_processes_validate_one_average_and_resume_it_exactly(tmp_path, launch):
+    data = (toy.sets(5)[0],) * 2
+    full = {"recipe": "full", "overrides": {"steps": 40, "batch_size": 4, "lr": 0.02, "validations": 2}}
+    assert launch(tmp_path / "unbroken", data, **full) == [0, 0]
+    assert launch(tmp_path / "run", data, stop_at=30, **full) == [130, 130]
+    assert launch(tmp_path / "run", data, resume=True, **full) == [0, 0]
+    assert toy.outcome(tmp_path / "run") == toy.outcome(tmp_path / "unbroken")
+    score = json.loads((tmp_path / "run/validation.json").read_text())[-1]["ap"]
+    saved = fastdet.load(tmp_path / "run/last.safetensors")
+    assert 0.01 < score == pytest.approx(fastdet.evaluation.evaluate(data[1], saved).ap, abs=1e-6)
+
+
 def test_a_mistake_ends_every_process(tmp_path, launch):
     assert launch(tmp_path, overrides={"batch_size": 3}) == [2, 2]
     toy.train(tmp_path)

@@ -31,8 +31,16 @@ def with_smaller_boxes(dataset, factor):
 )
 def test_the_paper_recipe_is_the_papers_schedule(name, steps, batch_size, rates):
     settings = Settings(**entry_of(name).recipes.paper_settings(models.configure(name), images=3200))
-    assert (settings.steps, settings.batch_size) == (steps, batch_size)
+    assert (settings.steps, settings.batch_size, settings.optimizer) == (steps, batch_size, "sgd")
     assert {step: settings.lr_at(step) for step in rates} == pytest.approx(rates)
+
+
+def test_rmfe_ssd_alone_has_an_aerial_schedule():
+    aerial, voc = (plan("rmfe-ssd300", recipe) for recipe in ("paper-aerial", "paper"))
+    assert aerial.settings == replace(voc.settings, steps=120_000, drop_steps=(80_000, 100_000))
+    assert (aerial.config, aerial.settings.momentum, aerial.settings.weight_decay) == (voc.config, 0.9, 5e-4)
+    with pytest.raises(FastdetError, match="quick, full or paper, not 'paper-aerial'"):
+        plan("ssd300", "paper-aerial")
 
 
 @pytest.mark.parametrize("name", models.NAMES)
