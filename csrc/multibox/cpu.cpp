@@ -2,30 +2,13 @@
 // zeros, since mining keeps few rows.
 #include "common/cpu.h"
 
+#include "common/simd_math.h"
 #include "multibox/multibox.h"
 
 namespace fastdet::multibox {
 namespace {
 
 constexpr int kLogitsPerThread = 1 << 15;
-
-// exp(x) for x ≤ 0, as 2^n × a series in what is left of x. NaN stays NaN.
-FASTDET_INLINE simd::Vec<float> exp_to_one(simd::Vec<float> x) {
-  using Words = simd::Vec<uint32_t>;
-  constexpr float kRounder = 0x1.8p23f, kLeast = -87;  // adding the first leaves n in the lowest bits
-  const auto bounded = simd::max(simd::broadcast(kLeast), x), shifted = bounded * 1.44269504f + kRounder;
-  const auto n = shifted - kRounder, rest = bounded - n * 0.693145752f - n * 1.42860677e-6f;  // ln 2, in two parts
-  auto series = simd::broadcast(1.0f / 5040);
-  for (const float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = simd::fma(series, rest, simd::broadcast(term));
-  }
-  return x < kLeast ? simd::Vec<float>{} : series * (simd::Vec<float>)(((Words)shifted + 127) << 23);
-}
-
-FASTDET_INLINE simd::Vec<double> exp_to_one(simd::Vec<double> x) {
-  for (int i = 0; i < simd::lanes<double>; ++i) x[i] = std::exp(x[i]);
-  return x;
-}
 
 template <class T>
 void forward_rows(const ForwardParams& params, int64_t first) {
@@ -43,8 +26,8 @@ void forward_rows(const ForwardParams& params, int64_t first) {
     const int count = std::min(kLanes, in.classes - column);
     const simd::Vec<T> before = peak;
     for (int i = 0; i < count; ++i) peak = simd::max(block[i], peak);
-    if (column > 0) total *= exp_to_one(before - peak);
-    for (int i = 0; i < count; ++i) total += exp_to_one(block[i] - peak);
+    if (column > 0) total *= simd::exp_to_one(before - peak);
+    for (int i = 0; i < count; ++i) total += simd::exp_to_one(block[i] - peak);
   }
   for (int i = 0; i < kLanes && first + i < in.rows; ++i) {
     const Row<T> row(in, first + i);

@@ -68,6 +68,14 @@ def _multibox_losses(ops: ModuleType, x: Inputs) -> Tensor:
     return torch.stack(ops.multibox_losses(x.features(2, 300, 4), x.features(2, 300, 21), *truth))
 
 
+def _focal_loss_of_labels(ops: ModuleType, x: Inputs) -> Tensor:
+    return ops.sigmoid_focal_loss(x.features(301, 21, scale=4), x.integers(22, 301), weight=x.uniform(301))
+
+
+def _focal_loss_of_soft_targets(ops: ModuleType, x: Inputs) -> Tensor:
+    return ops.sigmoid_focal_loss(x.features(301, 21, scale=4), x.leaf(x.uniform(301, 21)), 0.4, 1.5, "mean")
+
+
 def _multiscale_roi_align(ops: ModuleType, x: Inputs) -> Tensor:
     levels = [x.features(2, 24, 160 // stride, 168 // stride) for stride in (4, 8, 16)]
     return ops.multiscale_roi_align(levels, x.rois(30), 7, [4, 8, 16], finest_scale=12)
@@ -112,6 +120,8 @@ BOX_CASES: dict[str, Case] = {
     "match_priors, best": partial(_match_priors, force="best"),
     "hard_negative_mask": lambda ops, x: ops.hard_negative_mask(x.uniform(2, 3000), x.integers(21, 2, 3000) // 20 - 1),
     "complete_box_iou_loss": lambda ops, x: ops.complete_box_iou_loss(x.leaf(x.boxes(300)), x.leaf(x.boxes(300))),
+    "sigmoid_focal_loss, labels": _focal_loss_of_labels,
+    "sigmoid_focal_loss, soft targets": _focal_loss_of_soft_targets,
     "multibox_losses": _multibox_losses,
     "decode_boxes": _decode_boxes,
 }

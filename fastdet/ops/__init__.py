@@ -9,6 +9,7 @@ from fastdet.ops.conv3x3 import conv3x3, pack_conv3x3
 from fastdet.ops.decode import decode_boxes
 from fastdet.ops.dilated_chain import ChainImplementation, dilated_conv_chain
 from fastdet.ops.epilogue import conv_epilogue
+from fastdet.ops.focal_loss import sigmoid_focal_loss
 from fastdet.ops.matching import hard_negative_mask, match_priors
 from fastdet.ops.multibox import multibox_losses
 from fastdet.ops.nms import batched_nms, multiclass_nms, nms, soft_nms
@@ -40,6 +41,7 @@ __all__ = [
     "nms",
     "pack_conv3x3",
     "roi_align",
+    "sigmoid_focal_loss",
     "soft_nms",
     "upsample_concat",
 ]

@@ -5,6 +5,7 @@ from fastdet.ops.reference.conv3x3 import conv3x3 as conv3x3
 from fastdet.ops.reference.decode import decode_boxes as decode_boxes
 from fastdet.ops.reference.dilated_chain import dilated_conv_chain as dilated_conv_chain
 from fastdet.ops.reference.epilogue import conv_epilogue as conv_epilogue
+from fastdet.ops.reference.focal_loss import sigmoid_focal_loss as sigmoid_focal_loss
 from fastdet.ops.reference.matching import hard_negative_mask as hard_negative_mask
 from fastdet.ops.reference.matching import match_priors as match_priors
 from fastdet.ops.reference.multibox import multibox_losses as multibox_losses
