@@ -81,6 +81,12 @@ def _multiscale_roi_align(ops: ModuleType, x: Inputs) -> Tensor:
     return ops.multiscale_roi_align(levels, x.rois(30), 7, [4, 8, 16], finest_scale=12)
 
 
+def _deformable_attention(ops: ModuleType, x: Inputs) -> Tensor:
+    value, weights = x.features(2, 19 * 22 + 5 * 6, 3, 32), x.features(2, 70, 3, 2, 4)
+    locations = x.leaf(x.uniform(2, 70, 3, 2, 4, 2) * 1.2 - 0.1)
+    return ops.deformable_attention(value, [(19, 22), (5, 6)], locations, weights)
+
+
 def _decode_boxes(ops: ModuleType, x: Inputs) -> Tensor:
     return ops.decode_boxes(x.features(2, 300, 4), x.boxes(300), 60 + x.integers(80, 2, 2), stds=(0.1, 0.2))
 
@@ -130,6 +136,7 @@ BOX_CASES: dict[str, Case] = {
 FEATURE_CASES: dict[str, Case] = {
     "roi_align": lambda ops, x: ops.roi_align(x.features(2, 24, 40, 42), x.rois(30), 7, 0.25, 2),
     "multiscale_roi_align": _multiscale_roi_align,
+    "deformable_attention": _deformable_attention,
     "upsample_concat": lambda ops, x: ops.upsample_concat([x.features(2, 16, 19, 19), x.features(2, 24, 10, 10)]),
     "dilated_conv_chain, running statistics": partial(_chain, training=False),
     "dilated_conv_chain, batch statistics": partial(_chain, training=True),

@@ -7,6 +7,7 @@ Boxes are `(x1, y1, x2, y2)`, and a width is `x2 - x1`. "Float" is fp32, fp16, b
 from fastdet.ops.ciou import complete_box_iou_loss
 from fastdet.ops.conv3x3 import conv3x3, pack_conv3x3
 from fastdet.ops.decode import decode_boxes
+from fastdet.ops.deformable_attention import deformable_attention
 from fastdet.ops.dilated_chain import ChainImplementation, dilated_conv_chain
 from fastdet.ops.epilogue import conv_epilogue
 from fastdet.ops.focal_loss import sigmoid_focal_loss
@@ -32,6 +33,7 @@ __all__ = [
     "conv3x3",
     "conv_epilogue",
     "decode_boxes",
+    "deformable_attention",
     "dilated_conv_chain",
     "hard_negative_mask",
     "match_priors",

@@ -3,6 +3,7 @@
 from fastdet.ops.reference.ciou import complete_box_iou_loss as complete_box_iou_loss
 from fastdet.ops.reference.conv3x3 import conv3x3 as conv3x3
 from fastdet.ops.reference.decode import decode_boxes as decode_boxes
+from fastdet.ops.reference.deformable_attention import deformable_attention as deformable_attention
 from fastdet.ops.reference.dilated_chain import dilated_conv_chain as dilated_conv_chain
 from fastdet.ops.reference.epilogue import conv_epilogue as conv_epilogue
 from fastdet.ops.reference.focal_loss import sigmoid_focal_loss as sigmoid_focal_loss

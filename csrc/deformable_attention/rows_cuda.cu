@@ -1,0 +1,197 @@
+// The kernels that go through the rows: forward, and the gradients of locations and weights.
+//
+// A team of 8 lanes takes a row. Each lane locates one of 8 samples, and then the whole team reads each one's corners,
+// 16 bytes a lane in fp32. Blocks take one head after another, so that the caches hold one head's pixels at a time.
+#include "deformable_attention/tiles.h"
+
+namespace fastdet::attention {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kBlockRows = kThreads / kTeam;
+
+// Samples whose loads are issued together.
+constexpr int kBatch = 2;
+
+struct Row {
+  int64_t head;   // counted through the batch
+  int64_t index;  // among all rows
+  int64_t value;  // where the head's first pixel is
+  int query;
+  bool exists;
+};
+
+__device__ __forceinline__ Row own_row(const Params& p) {
+  const unsigned blocks = ceil_div(p.queries, kBlockRows), heads = p.heads;
+  const unsigned batch_head = blockIdx.x / blocks, image = batch_head / heads, head = batch_head % heads;
+  const int query = blockIdx.x % blocks * kBlockRows + threadIdx.x / kTeam;
+  return {batch_head, (int64_t{image} * p.queries + query) * heads + head,
+          int64_t{image} * p.image_stride() + head * p.channels, query, query < p.queries};
+}
+
+template <class V>
+__device__ __forceinline__ V from_member(V value, int member) {
+  return __shfl_sync(kFullWarp, value, member, kTeam);
+}
+
+// A lane's sample. Every lane of the warp must construct one, and call `load_corners`, together.
+template <class Real>
+struct Sample {
+  int64_t index;
+  bool exists;
+  int level_index = 0;
+  Level level{};
+  Cell<Real> cell;
+  Real weight = 0;
+  int offset, line;    // of corner 0, and from there to corner 2
+  unsigned on_map[4];  // for each corner, a bit for each member of the team
+
+  __device__ __forceinline__ Sample(const Params& p, const Row& row, int number)
+      : index(row.index * p.row_samples() + number), exists(row.exists && number < p.row_samples()) {
+    if (exists) {
+      const Pack<Real, 2> location = load_pack<2>(static_cast<const Real*>(p.locations) + 2 * index);
+      weight = static_cast<const Real*>(p.weights)[index];
+      level_index = static_cast<unsigned>(number) / p.points;
+      level = p.levels[level_index];
+      cell = locate(location[0], location[1], level);
+    }
+    line = level.width * p.pixel_stride();
+    offset = cell.y < -1 ? 0 : (level.first + cell.x) * p.pixel_stride() + cell.y * line;
+#pragma unroll
+    for (int corner = 0; corner < 4; ++corner) {
+      on_map[corner] = __ballot_sync(kFullWarp, cell.has(corner, level)) >> (threadIdx.x % kWarpSize / kTeam * kTeam);
+    }
+  }
+
+  // This lane's channels of the corners of kBatch members' samples. A lane that is not `active` has none.
+  template <class T, int N>
+  __device__ __forceinline__ void load_corners(const T* __restrict__ value, int pixel_stride, int first_member,
+                                               bool active, Pack<T, N> (&pixels)[kBatch][4]) const {
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) {
+      const unsigned first = from_member(offset, first_member + k), below = from_member(line, first_member + k);
+#pragma unroll
+      for (int corner = 0; corner < 4; ++corner) {
+        const bool wanted = on_map[corner] & (unsigned{active} << first_member << k);
+        pixels[k][corner] = load_if<N>(wanted, value, first + corner / 2 * below + corner % 2 * pixel_stride);
+      }
+    }
+  }
+};
+
+template <class T, int N>
+__global__ void __launch_bounds__(kThreads, 1) attend_kernel(const Forward p, const T* __restrict__ values) {
+  using Real = Math<T>;
+  const Row row = own_row(p);
+  const int self = threadIdx.x % kTeam;
+  for (int slice = 0; slice < p.channels; slice += kTeam * N) {
+    const int channel = slice + self * N;
+    const bool active = channel < p.channels;
+    Real sums[N] = {};
+    for (int first = 0; first < p.row_samples(); first += kTeam) {
+      const Sample<Real> own(p, row, first + self);
+      const Real own_top = own.weight * (1 - own.cell.down), own_bottom = own.weight * own.cell.down;
+#pragma unroll 1
+      for (int member = 0; member < kTeam && first + member < p.row_samples(); member += kBatch) {
+        Pack<T, N> pixels[kBatch][4];
+        own.load_corners(values + row.value + channel, p.pixel_stride(), member, active, pixels);
+#pragma unroll
+        for (int k = 0; k < kBatch; ++k) {
+          const Real top = from_member(own_top, member + k), bottom = from_member(own_bottom, member + k);
+          const Real right = from_member(own.cell.right, member + k);
+          const Real weights[] = {top * (1 - right), top * right, bottom * (1 - right), bottom * right};
+#pragma unroll
+          for (int corner = 0; corner < 4; ++corner) {
+#pragma unroll
+            for (int i = 0; i < N; ++i) sums[i] += weights[corner] * static_cast<Real>(pixels[k][corner][i]);
+          }
+        }
+      }
+    }
+    Pack<T, N> result;
+#pragma unroll
+    for (int i = 0; i < N; ++i) result[i] = static_cast<T>(sums[i]);
+    if (row.exists && active) store_pack(static_cast<T*>(p.output) + row.index * p.channels + channel, result);
+  }
+}
+
+// Leaves the team's sum of `parts[m % kBatch]` in `parts[0]` of each member m. A lane that holds several samples' parts
+// hands half of them over at each step.
+template <class Real>
+__device__ __forceinline__ void sum_over_team(Real (&parts)[kBatch][4]) {
+#pragma unroll
+  for (int half = kBatch / 2; half > 0; half /= 2) {
+    const bool upper = threadIdx.x & half;
+#pragma unroll
+    for (int i = 0; i < 4 * half; ++i) {
+      const Real low = parts[i / 4][i % 4], high = parts[i / 4 + half][i % 4];
+      parts[i / 4][i % 4] = (upper ? high : low) + __shfl_xor_sync(kFullWarp, upper ? low : high, half);
+    }
+  }
+#pragma unroll
+  for (int distance = kBatch; distance < kTeam; distance *= 2) {
+#pragma unroll
+    for (Real& part : parts[0]) part += __shfl_xor_sync(kFullWarp, part, distance);
+  }
+}
+
+template <class T, int N>
+__global__ void __launch_bounds__(kThreads, 1)
+    differentiate_kernel(const Backward p, const Tiles tiles, const T* __restrict__ values) {
+  using Real = Math<T>;
+  const Row row = own_row(p);
+  const int self = threadIdx.x % kTeam;
+  for (int first = 0; first < p.row_samples(); first += kTeam) {
+    const Sample<Real> own(p, row, first + self);
+    if (own.exists && tiles.marks) {
+      tiles.mark(row.head, own.level_index, own.level, row.query, first + self - own.level_index * p.points, own.cell);
+    }
+    Real dots[4] = {};
+    for (int slice = 0; slice < p.channels; slice += kTeam * N) {
+      const int channel = slice + self * N;
+      const bool active = row.exists && channel < p.channels;
+      const Pack<T, N> grad = load_if<N>(active, static_cast<const T*>(p.grad) + row.index * p.channels, channel);
+#pragma unroll 1
+      for (int member = 0; member < kTeam && first + member < p.row_samples(); member += kBatch) {
+        Pack<T, N> pixels[kBatch][4];
+        own.load_corners(values + row.value + channel, p.pixel_stride(), member, active, pixels);
+        Real parts[kBatch][4] = {};
+#pragma unroll
+        for (int j = 0; j < 4 * kBatch; ++j) {
+#pragma unroll
+          for (int i = 0; i < N; ++i)
+            parts[j / 4][j % 4] += static_cast<Real>(grad[i]) * static_cast<Real>(pixels[j / 4][j % 4][i]);
+        }
+        sum_over_team(parts);
+#pragma unroll
+        for (int corner = 0; corner < 4; ++corner)
+          dots[corner] += self / kBatch * kBatch == member ? parts[0][corner] : 0;
+      }
+    }
+    if (!own.exists) continue;
+    const SampleGradient<Real> gradient = sample_gradient(dots, own.cell, own.weight, own.level);
+    store_pack(static_cast<Real*>(p.grad_locations) + 2 * own.index, Pack<Real, 2>{gradient.x, gradient.y});
+    static_cast<Real*>(p.grad_weights)[own.index] = gradient.weight;
+  }
+}
+
+unsigned row_blocks(const Params& p) { return blocks_for(p.batch * p.heads * ceil_div(p.queries, kBlockRows), 1); }
+
+}  // namespace
+
+void run(const Forward& p, Context& context) {
+  dispatch_packs(p, [&]<class T>(T, auto pack) {
+    launch(context, attend_kernel<T, pack>, row_blocks(p), kThreads, 0, p, static_cast<const T*>(p.value));
+  });
+}
+
+void run(const Backward& p, Context& context) {
+  const Tiles tiles = p.grad_value ? make_tiles(p, context) : Tiles{};
+  dispatch_packs(p, [&]<class T>(T, auto pack) {
+    launch(context, differentiate_kernel<T, pack>, row_blocks(p), kThreads, 0, p, tiles,
+           static_cast<const T*>(p.value));
+  });
+  if (p.grad_value) spread(p, tiles, context);
+}
+
+}  // namespace fastdet::attention

@@ -1,0 +1,81 @@
+// How the GPU shares out the gradient of `value`, with no float atomics.
+//
+// Each map (one level of one head of one image) is cut into tiles, and its samples into groups of 32. A task is one
+// warp's work: a tile and the groups that touch it. It has a bit for each group, its "marks", which samples set in any
+// order and which the warp reads in a fixed one. A coarse level has few tiles for as many samples, so its groups are
+// dealt in turn to several tasks for each tile, the "parts", whose sums are added afterwards.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+
+#include "common/cuda.h"
+#include "deformable_attention/deformable_attention.h"
+
+namespace fastdet::attention {
+
+inline constexpr int kTileWidth = 8, kTileHeight = 8;
+
+// This many lanes share a head's channels, each taking `N` at a time: 4, or 1 if the channels are no multiple of 4.
+inline constexpr int kTeam = 8;
+
+// Calls `body(T{}, N)`.
+template <class Body>
+void dispatch_packs(const Params& params, const Body& body) {
+  dispatch_floating(params.dtype, [&](auto zero) {
+    params.channels % 4 == 0 ? body(zero, std::integral_constant<int, 4>{})
+                             : body(zero, std::integral_constant<int, 1>{});
+  });
+}
+
+// The pack at `source[offset]` if `wanted`, else zeros.
+template <int N, class T>
+__device__ __forceinline__ Pack<T, N> load_if(bool wanted, const T* __restrict__ source, int offset) {
+  Pack<T, N> pack{};
+  if (wanted) pack = load_pack<N>(source + offset);
+  return pack;
+}
+
+struct LevelTiles {
+  int across;      // tiles in a row
+  int part_bits;   // a tile has 2^part_bits parts
+  int words;       // of marks, for each task
+  int first_task;  // among a head's tasks
+  int64_t first_word;
+  int64_t first_partial;  // among an image's pixels of partial sums, if there are several parts
+};
+
+struct Tiles {
+  LevelTiles levels[kMaxLevels];
+  int point_bits;    // within its map, a sample's number is query << point_bits | point
+  int tasks;         // of each head
+  int64_t words;     // of each head
+  int64_t partials;  // pixels of each image
+  unsigned* marks;   // [batch, heads, words], or null if the gradient of `value` is not wanted
+
+  // Tells each tile that holds a corner of `cell` about the sample's group. `head` counts through the batch.
+  template <class Real>
+  __device__ __forceinline__ void mark(int64_t head, int level_index, const Level& level, int query, int point,
+                                       const Cell<Real>& cell) const {
+    const LevelTiles tiles = levels[level_index];
+    const unsigned group = static_cast<unsigned>(query << point_bits | point) / kWarpSize;
+    const unsigned part = group & ((1u << tiles.part_bits) - 1), bit = group >> tiles.part_bits;
+    unsigned* own = marks + head * words + tiles.first_word + bit / 32;
+#pragma unroll
+    for (int corner = 0; corner < 4; ++corner) {
+      const unsigned x = cell.x + corner % 2, y = cell.y + corner / 2;
+      const bool repeats = (corner % 2 && x % kTileWidth != 0) || (corner / 2 && y % kTileHeight != 0);
+      if (repeats || !cell.has(corner, level)) continue;
+      const unsigned task = (y / kTileHeight * tiles.across + x / kTileWidth) << tiles.part_bits | part;
+      atomicOr(own + int64_t{task} * tiles.words, 1u << bit % 32);
+    }
+  }
+};
+
+// The tiles of a call, with cleared marks.
+Tiles make_tiles(const Params& params, Context& context);
+
+// Writes `grad_value`, once all marks are set.
+void spread(const Backward& params, const Tiles& tiles, Context& context);
+
+}  // namespace fastdet::attention
