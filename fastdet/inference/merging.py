@@ -1,7 +1,10 @@
 """Makes one list of an image's objects from what was found in its overlapping windows.
 
 Two windows saw the same object if their boxes agree on the pixels that both hold. Unlike plain IoU, that also
-recognises the two halves of a cut object. Boxes so linked form a group, which becomes one box.
+recognises the two halves of a cut object. Boxes so linked form a group, which becomes one box. Only boxes of windows
+that overlap are compared, so the work is in proportion to the image.
+
+Below, `V` counts windows and `K` the boxes of each. `frames`, `[V, 4]`, are the windows as boxes.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,27 +14,32 @@ import torch
 from torch import Tensor
 
 from fastdet.inference.windows import Window
-from fastdet.nn.boxes import Detections, is_filled
+from fastdet.nn.boxes import Detections, has_area, is_filled, take_rows
 
-_MARGIN = 0.02
+# On mosaics of BCCD's validation split, AP50 stays within 0.005 for margins of 0.005 to 0.02 and IoUs of 0.3 to 0.7.
+# A margin of 0.04 costs 0.012. Higher IoUs leave more pieces of large objects behind.
+_MARGIN = 0.02  # of a window's side: a box that comes this near to its border may be cut
 _AGREEMENT = 0.3
+_LEAST_SHARE = 0.1  # of a coarse view's side. What is larger than a window of the level below has at least 1/8
 _COMPARISONS = 1 << 20  # of box with box at a time, which bounds the memory
 
 
-def merge(found: Detections, windows: Sequence[Window], class_agnostic: bool) -> dict[str, Tensor]:
-    """`found` has a row for each of `windows`, in the image's pixels. The last window is the whole image."""
-    longest = max(1, int(found.counts.max()))
-    boxes, scores, labels = (column[:, :longest] for column in found[:3])
+def merge(found: Detections, windows: Sequence[Window], class_agnostic: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The objects' boxes, scores and labels, best first.
+
+    `found` has a row for each of `windows`, in the image's pixels. The first is a tile, and the last the whole image.
+    """
+    length = max(1, int(found.counts.max()))
+    boxes, scores, labels = (column[:, :length] for column in found[:3])
     frames, pairs = boxes.new_tensor(windows), _neighbours(windows).to(boxes.device)
-    sides = (frames[:, 2:] - frames[:, :2]).amax(1)
-    cut = _cut_sides(boxes, frames, sides)
-    usable = is_filled(found.counts, longest) & _suits_level(boxes, sides) & ~_slivers(boxes, cut, frames, sides, pairs)
-    links = torch.cat(list(_links(boxes, scores * usable, labels * (not class_agnostic), frames, pairs)), 1)
-    groups = _groups(links, usable.numel())
-    rows = usable.flatten().nonzero()[:, 0]
-    rows = rows[scores.flatten()[rows].argsort(descending=True, stable=True)]
-    joined, leaders = _join(boxes.flatten(0, 1)[rows], cut.flatten(0, 1)[rows], groups[rows], len(groups))
-    return {"boxes": joined, "scores": scores.flatten()[rows[leaders]], "labels": labels.flatten()[rows[leaders]]}
+    cut = (_room(boxes, frames) <= _MARGIN) & (frames != frames[-1])[:, None]
+    usable = is_filled(found.counts, length) & _suits_level(boxes, frames) & ~_slivers(boxes, cut, frames, pairs)
+    links = _links(boxes, scores * usable, labels * (not class_agnostic), frames, pairs)
+    groups = _groups(torch.cat(list(links), 1), usable.numel()).view_as(usable)[usable].unique(return_inverse=True)[1]
+    boxes, scores, labels, cut = (column[usable] for column in (boxes, scores, labels, cut))
+    leaders = _best(scores[:, None], groups)[:, 0]
+    order = scores[leaders].argsort(descending=True, stable=True)
+    return _joined(boxes, scores, cut, groups)[order], scores[leaders[order]], labels[leaders[order]]
 
 
 def _neighbours(windows: Sequence[Window]) -> Tensor:
@@ -43,51 +51,61 @@ def _neighbours(windows: Sequence[Window]) -> Tensor:
     return torch.tensor(pairs, device="cpu")
 
 
+def _side(boxes: Tensor) -> Tensor:
+    return (boxes[..., 2:] - boxes[..., :2]).amax(-1)
+
+
 def _outward(boxes: Tensor) -> Tensor:
     """Negates the left and the top, so that a larger value lies further out on every side."""
     return torch.cat([-boxes[..., :2], boxes[..., 2:]], -1)
 
 
-def _cut_sides(boxes: Tensor, frames: Tensor, sides: Tensor) -> Tensor:
-    """`[V, K, 4]`: where a box reaches a border of its window that is not the image's."""
-    near = _outward(frames[:, None] - boxes) <= _MARGIN * sides[:, None, None]
-    return near & (frames != frames[-1])[:, None]
+def _room(boxes: Tensor, frames: Tensor) -> Tensor:
+    """`[V, K, 4]`: how far each side of a box lies inside its frame, as a share of the frame's longer side."""
+    return _outward(frames[:, None] - boxes) / _side(frames)[:, None, None]
 
 
-def _suits_level(boxes: Tensor, sides: Tensor) -> Tensor:
-    """A coarse view answers only for objects that are large in the level below, which sees the others better."""
-    levels = torch.cat([sides.new_zeros(1), sides.unique()])
-    return (boxes[..., 2:] - boxes[..., :2]).amax(-1) >= levels[torch.searchsorted(levels, sides) - 1, None] / 2
+def _suits_level(boxes: Tensor, frames: Tensor) -> Tensor:
+    """`[V, K]`: all of a tile's boxes, and those of a coarse view that are large enough in it to be trusted."""
+    sides = _side(frames)[:, None]
+    return (sides == sides[0]) | (_side(boxes) >= _LEAST_SHARE * sides)
 
 
-def _slivers(boxes: Tensor, cut: Tensor, frames: Tensor, sides: Tensor, pairs: Tensor) -> Tensor:
-    """`[V, K]`: the cut boxes that a neighbour of the same level holds whole, with what lies beyond the cut."""
-    pairs = pairs[sides[pairs[:, 0]] == sides[pairs[:, 1]]]
+def _slivers(boxes: Tensor, cut: Tensor, frames: Tensor, pairs: Tensor) -> Tensor:
+    """`[V, K]`: the cut boxes that a neighbour of the same level holds, along with what lies beyond the cut.
+
+    They must be well inside it. Otherwise two boxes of an object that fills the overlap could each yield to the other.
+    """
+    pairs = pairs[_side(frames[pairs[:, 0]]) == _side(frames[pairs[:, 1]])]
     votes = torch.zeros_like(cut[..., 0], dtype=torch.int32)
     for chunk in torch.cat([pairs, pairs.flip(1)]).split(max(1, _COMPARISONS // cut[0].numel())):
         own, other = chunk.T
-        further = _outward(frames[other] - frames[own])[:, None]
-        clear = _outward(frames[other, None] - boxes[own]) > _MARGIN * sides[own, None, None]
-        votes.index_add_(0, own, ((clear | (further >= 0)).all(-1) & (cut[own] & clear).any(-1)).int())
+        inside = _room(boxes[own], frames[other]) > 2 * _MARGIN
+        held = (inside | (_outward(frames[other] - frames[own]) >= 0)[:, None]).all(-1)
+        votes.index_add_(0, own, (held & (cut[own] & inside).any(-1)).int())
     return votes > 0
 
 
 def _links(boxes: Tensor, scores: Tensor, classes: Tensor, frames: Tensor, pairs: Tensor) -> Iterator[Tensor]:
     """`[2, L]` flat indices of the boxes that are each other's best match in a pair of windows."""
-    length = boxes.shape[1]
-    for chunk in pairs.split(max(1, _COMPARISONS // length**2)):
-        first, second = chunk.T
-        iou = _iou(_clipped(boxes[first], frames[second]), _clipped(boxes[second], frames[first]))
-        agree = (iou > _AGREEMENT) & (classes[first, :, None] == classes[second, None])
-        affinity = torch.where(agree, iou * scores[first, :, None] * scores[second, None], 0)
+    for chunk in pairs.split(max(1, _COMPARISONS // boxes.shape[1] ** 2)):
+        (ours, our_boxes), (theirs, their_boxes) = (
+            _seen_in(frames[other], own, boxes, scores) for own, other in (chunk.T, chunk.flip(1).T)
+        )
+        iou = _iou(our_boxes, their_boxes)
+        agree = (iou > _AGREEMENT) & (classes.take(ours)[:, :, None] == classes.take(theirs)[:, None])
+        affinity = torch.where(agree, iou * scores.take(ours)[:, :, None] * scores.take(theirs)[:, None], 0)
         strength, partners = affinity.max(2)
-        mutual = affinity.argmax(1).gather(1, partners) == torch.arange(length, device=boxes.device)
-        pair, row = (mutual & (strength > 0)).nonzero().T
-        yield torch.stack([first[pair] * length + row, second[pair] * length + partners[pair, row]])
+        mutual = affinity.max(1).indices.gather(1, partners) == torch.arange(ours.shape[1], device=ours.device)
+        yield torch.stack([ours, theirs.gather(1, partners)])[:, mutual & (strength > 0)]
 
 
-def _clipped(boxes: Tensor, frames: Tensor) -> Tensor:
-    return boxes.clamp(frames[:, None, :2].repeat(1, 1, 2), frames[:, None, 2:].repeat(1, 1, 2))
+def _seen_in(frames: Tensor, windows: Tensor, boxes: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+    """The flat indices and the parts in `frames` of the boxes of `windows`. Most that lie outside are left out."""
+    parts = boxes[windows].clamp(frames[:, None, :2].repeat(1, 1, 2), frames[:, None, 2:].repeat(1, 1, 2))
+    seen = has_area(parts) & (scores[windows] > 0)
+    rows = seen.byte().argsort(dim=1, descending=True, stable=True)[:, : max(1, int(seen.sum(1).max()))]
+    return windows[:, None] * boxes.shape[1] + rows, take_rows(parts, rows)
 
 
 def _iou(first: Tensor, second: Tensor) -> Tensor:
@@ -106,17 +124,16 @@ def _groups(links: Tensor, count: int) -> Tensor:
     return groups
 
 
-def _join(boxes: Tensor, cut: Tensor, groups: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Each group's box, and the index of its best member. `boxes` and the results are best first.
+def _joined(boxes: Tensor, scores: Tensor, cut: Tensor, groups: Tensor) -> Tensor:
+    """Each group's box. A side comes from the best member that is not cut there, or else from the one furthest out."""
+    trust = torch.where(cut.any(1), scores / 2, scores)
+    witnesses = _best(torch.where(cut, -1, trust[:, None]), groups)
+    return boxes.gather(0, torch.where(cut.gather(0, witnesses), _best(_outward(boxes), groups), witnesses))
 
-    A side comes from the best member that is not cut there, or else from the one that reaches furthest.
-    """
-    ranks, members = torch.arange(len(boxes), device=boxes.device), groups[:, None].expand(-1, 4)
 
-    def least(values: Tensor) -> Tensor:
-        return values.new_zeros(count, 4).scatter_reduce_(0, members, values, "amin", include_self=False)[groups]
-
-    leaders = least(ranks[:, None].expand(-1, 4))[:, 0] == ranks
-    witnesses = least(ranks[:, None] + len(boxes) * cut)[leaders]
-    furthest = _outward(-least(-_outward(boxes))[leaders])
-    return torch.where(witnesses < len(boxes), boxes.gather(0, witnesses % max(1, len(boxes))), furthest), leaders
+def _best(values: Tensor, groups: Tensor) -> Tensor:
+    """`[G, C]`: for each group and each column of `values`, `[N, C]`, the first member with the greatest value."""
+    order = values.argsort(dim=0, descending=True, stable=True)
+    order = order.gather(0, groups[order].argsort(dim=0, stable=True))
+    sizes = groups.bincount()
+    return order[sizes.cumsum(0) - sizes]

@@ -7,6 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from fastdet import ops
 from fastdet.inference.batching import default_batch_size, pad_batch, resize
 from fastdet.inference.merging import merge
 from fastdet.inference.protocol import Detect, Network
@@ -20,8 +21,13 @@ def predict_tiled(model: Network, detect: Detect, image: Tensor, batch_size: int
     config, (height, width) = model.config, image.shape[1:]
     sides = level_sides(height, width, config.tile)
     windows = [window for side in sides for window in grid(height, width, side, config.tile_overlap)]
-    merged = merge(_detect_windows(model, detect, image, windows, batch_size), windows, False)
-    return {name: column.to(image.device) for name, column in merged.items()}
+    found = _detect_windows(model, detect, image, windows, batch_size)
+    boxes, scores, labels = merge(found, windows, config.class_agnostic)
+    # `nms_iou` then holds between windows too. Soft-NMS would lower the scores a second time.
+    classes = labels * (not config.class_agnostic)
+    kept = ops.batched_nms(boxes, scores, classes, config.nms_iou) if config.nms == "hard" else slice(None)
+    columns = {"boxes": boxes, "scores": scores, "labels": labels}
+    return {name: column[kept].to(image.device) for name, column in columns.items()}
 
 
 def _detect_windows(

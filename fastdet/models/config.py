@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from itertools import pairwise
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from annotated_types import Interval
 
@@ -35,10 +35,17 @@ class DetectorConfig:
         nms_iou: The IoU threshold of suppression.
         nms_sigma: The width of gaussian Soft-NMS.
         nms_min_score: Soft-NMS drops what decays below both this and `score_threshold`.
+        class_agnostic: Boxes of different classes suppress each other too.
         max_detections: Kept in each image, or with `tile` in each tile.
         tile: `predict` cuts a larger image into tiles of this side, in the image's own pixels. 0 is off.
         tile_overlap: The least share of their side that neighbouring tiles have in common.
+        detection_options: The names of the options that may change after training. A family adds its own.
     """
+
+    detection_options: ClassVar[tuple[str, ...]] = (
+        *("score_threshold", "nms", "nms_iou", "nms_sigma", "nms_min_score", "class_agnostic", "max_detections"),
+        *("tile", "tile_overlap", "pixel_range"),
+    )
 
     num_classes: Count = 20
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
@@ -50,6 +57,7 @@ class DetectorConfig:
     nms_iou: Fraction = 0.45
     nms_sigma: Positive = 0.5
     nms_min_score: Fraction = 1e-3
+    class_agnostic: bool = False
     max_detections: Count = 200
     tile: Annotated[int, Interval(ge=0, le=1_000_000)] = 0
     tile_overlap: Annotated[float, Interval(ge=0.05, le=0.5)] = 0.2

@@ -138,6 +138,7 @@ class Detector(nn.Module):
             sigma=config.nms_sigma,
             min_score=min(config.nms_min_score, config.score_threshold),
             top_k=self.top_k,
+            class_agnostic=config.class_agnostic,
         )
         return Detections(*found)
 

@@ -29,7 +29,12 @@ class ResidualBlock(nn.Module):
 
 
 class HighResolutionModule(nn.Module):
-    """Runs each branch's blocks, then adds to every branch a path from each of the others."""
+    """Runs each branch's blocks, then adds to every branch a path from each of the others.
+
+    A coarser branch is upsampled to the nearest value, as for the ImageNet weights, unless `bilinear` is set.
+    """
+
+    bilinear = False
 
     def __init__(self, module: Any) -> None:
         super().__init__()
@@ -46,6 +51,8 @@ class HighResolutionModule(nn.Module):
 
     def _fuse(self, index: int, maps: list[Tensor]) -> Tensor:
         others = [path(maps[source]) for source, path in enumerate(self.fuse_layers[index]) if source != index]
+        if self.bilinear:
+            others[index:] = [ops.upsample_concat([other], maps[index].shape[2:]) for other in others[index:]]
         bias = None if self.biases is None else self.biases[index]
         return ops.conv_epilogue(maps[index], bias, residuals=others, relu=True)
 

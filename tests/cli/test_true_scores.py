@@ -103,7 +103,7 @@ def test_skipped_images_are_recorded(cli, train, tmp_path):
 
 def as_first_release(run):
     """Takes from a run's folder what fastdet 0.1.0 did not write."""
-    new_options = ("pixel_range", "nms_sigma", "nms_min_score", "tile", "tile_overlap")
+    new_options = ("pixel_range", "nms_sigma", "nms_min_score", "class_agnostic", "tile", "tile_overlap")
     record = json.loads((run / "run.json").read_text())
     record["config"] = {key: value for key, value in record["config"].items() if key not in new_options}
     record["origin"] = {k: v for k, v in record["origin"].items() if k not in ("format", "skip_bad_images", "version")}

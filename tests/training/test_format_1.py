@@ -66,6 +66,6 @@ def test_what_is_written_is_format_1(tmp_path):
         assert set(file.keys()) == {*model.state_dict(), "training/strikes"}
         header = json.loads(file.metadata()["fastdet"])
     config = SSD | {"frozen_bn": False, "pixel_range": "used", "nms_sigma": 0.5, "nms_min_score": 0.001}
-    config |= {"tile": 0, "tile_overlap": 0.2}
+    config |= {"class_agnostic": False, "tile": 0, "tile_overlap": 0.2}
     assert (header.pop("module"), header.pop("package")) == ("tests.training.toy", None)  # only for outside models
     assert header == {"format": 1, "model": "ssd-toy", "config": config, "class_names": ["a", "b"], "step": 7}

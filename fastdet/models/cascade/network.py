@@ -18,6 +18,7 @@ from fastdet.nn.cascade import STAGES, CascadeHead
 from fastdet.nn.losses import Normalizer
 from fastdet.nn.necks import FPN, HRFPN
 from fastdet.nn.priors import Shapes, Sizes, anchor_shapes, fit_sizes
+from fastdet.nn.residual import HighResolutionModule
 from fastdet.nn.rpn import RegionProposalNetwork
 from fastdet.nn.timm_features import TimmFeatures, statistics_of
 
@@ -27,8 +28,14 @@ _FUSED = {"hrnet_w18": HRNet, "hrnet_w32": HRNet, "hrnet_w40": HRNet, "resnet50"
 
 @dataclass(frozen=True, kw_only=True)
 class CascadeConfig(DetectorConfig):
+    detection_options = (
+        *DetectorConfig.detection_options,
+        *("short_side", "long_side", "test_proposals", "level_proposals", "proposal_iou"),
+    )
+
     num_classes: Count = 80
     backbone: str = "hrnet_w40"  # or any timm model. All but the papers' three HRNets get an FPN
+    upsampling: Literal["nearest", "bilinear"] = "nearest"  # between HRNet's branches
     frozen_stages: Annotated[int, Interval(ge=0, le=4)] = 0
     frozen_bn: bool = True  # keeps the backbone's running statistics; its scales and shifts still train
     short_side: Count = 800
@@ -56,6 +63,9 @@ class CascadeConfig(DetectorConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_rising("anchor_sizes", self.anchor_sizes, len(STRIDES))
+        if self.upsampling != "nearest" and _FUSED.get(self.backbone) is not HRNet:
+            hrnets = ", ".join(name for name, kind in _FUSED.items() if kind is HRNet)
+            raise FastdetError(f"upsampling={self.upsampling} is for the backbones {hrnets}, not {self.backbone}")
         if self.short_side > self.long_side:
             raise FastdetError(f"short_side ({self.short_side}) must not exceed long_side ({self.long_side})")
 
@@ -88,6 +98,9 @@ class CascadeRCNN(Detector):
         super().__init__(name, config)
         self.backbone = _FUSED.get(config.backbone, TimmFeatures)(config.backbone, pretrained_backbone)
         self.backbone.freeze(config.frozen_stages, config.frozen_bn)
+        for layer in self.backbone.modules():
+            if isinstance(layer, HighResolutionModule):
+                layer.bilinear = config.upsampling == "bilinear"
         neck = HRFPN if isinstance(self.backbone, HRNet) else FPN
         self.neck = neck(self.backbone.channels, config.neck_channels)
         self.rpn = RegionProposalNetwork(config.neck_channels, self._shapes(config.anchor_sizes), STRIDES)

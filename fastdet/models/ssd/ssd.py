@@ -29,6 +29,8 @@ _EXTRAS = {300: [(3, 2, 1)] * 2 + [(3, 1, 0)] * 2, 512: [(3, 2, 1)] * 4 + [(4, 1
 
 @dataclass(frozen=True, kw_only=True)
 class SSDConfig(DetectorConfig):
+    detection_options = (*DetectorConfig.detection_options, "top_k")
+
     size: Literal[300, 512] = 300
     frozen_stages: Annotated[int, Interval(ge=0, le=6)] = 0  # 4 reaches conv4_3, 6 conv7
     prior_sizes: Positives = (30, 60, 111, 162, 213, 264, 315)  # one per map, and one to close the range
