@@ -5,13 +5,13 @@ import importlib.util
 import json
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastdet.errors import FastdetError
 from fastdet.files import write_atomically
@@ -19,58 +19,67 @@ from fastdet.models import Detections, Detector
 from fastdet.nn import DilatedConvChain
 from fastdet.nn.folding import fold_batch_norms
 
+OPSET = 18
 MAX_PIXELS = 1 << 28  # in a batch
 
 
 def export_onnx(
-    model: Detector, path: str | Path, size: tuple[int, int] | None = None, batch: int = 1
-) -> dict[str, list[int]]:
-    """Writes a detector as one ONNX file in fp32, with static shapes.
+    model: Detector, path: str | Path, size: tuple[int, int] | None = None, batch: int | None = 1
+) -> dict[str, list[int | str]]:
+    """Writes a detector as one ONNX file in fp32, for images of one size.
 
     The inputs and outputs are those of `model(images, image_sizes)`. A model that stretches its images, as an SSD does,
-    takes no `image_sizes`.
+    takes no `image_sizes`. The graph cannot cut and merge tiles, so a model with `tile` is refused.
 
     Args:
         model: The detector, which is left as it is.
         path: The file to write, whose name ends in `.onnx`.
         size: The images' `(height, width)`. By default the largest landscape input that `model.predict` makes.
-        batch: The number of images in a call.
+        batch: The number of images in a call, or None for any number.
 
     Returns:
-        The shape of each of the graph's inputs, by name.
+        The shape of each of the graph's inputs, by name. A number of images that is left open is `"batch"`.
     """
     path = Path(path)
+    _check_tile(model)
     _check_destination(path)
     if missing := [name for name in ("onnx", "onnxscript") if importlib.util.find_spec(name) is None]:
         raise FastdetError(f"export needs packages that are not installed: pip install {' '.join(missing)}")
-    inputs = _example_inputs(model, size, batch)
-    exported = to_onnx(_for_tracing(model), inputs, Detections._fields)
+    inputs = _example_inputs(model, size, 2 if batch is None else batch)  # torch.export takes a size of 1 as fixed
+    exported = _to_onnx(_for_tracing(model), inputs, {0: "batch"} if batch is None else None)
     for key, value in {"model": model.name, "class_names": json.dumps(model.class_names)}.items():
         exported.metadata_props.add(key=key, value=value)
     write_atomically(path, exported.SerializeToString())
-    return {name: list(tensor.shape) for name, tensor in inputs.items()}
+    return {name: [batch or "batch", *tensor.shape[1:]] for name, tensor in inputs.items()}
 
 
-def to_onnx(module: nn.Module, inputs: dict[str, Tensor], output_names: Sequence[str]) -> Any:
-    """The `onnx.ModelProto` of a module that may call the ops in `onnx_ops`."""
+def _to_onnx(model: Detector, inputs: dict[str, Tensor], open_axes: dict[int, str] | None) -> Any:
+    """The `onnx.ModelProto`."""
     from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
-
-    from fastdet.interop.onnx_ops import OPSET, TRANSLATIONS
 
     with _quiet():
         program = torch.onnx.export(
-            module,
+            model,
             tuple(inputs.values()),
             input_names=list(inputs),
-            output_names=list(output_names),
+            output_names=list(Detections._fields),
             opset_version=OPSET,
-            custom_translation_table=TRANSLATIONS,
+            dynamic_shapes=open_axes and tuple(open_axes for _ in inputs),
             dynamo=True,
             verbose=False,
         )
     assert program is not None
     ClearMetadataAndDocStringPass()(program.model)  # every node's stack trace, with the paths of this machine
     return program.model_proto
+
+
+def _check_tile(model: Detector) -> None:
+    if tile := model.config.tile:
+        raise FastdetError(
+            f"this model detects in tiles of {tile} pixels, and an ONNX graph cannot cut and merge them. Export the "
+            f"detector of one tile with `--set tile=0`, or `model.with_options(tile=0)`, and give it {tile}×{tile} "
+            "windows of your images, each resized as an image would be"
+        )
 
 
 def _check_destination(path: Path) -> None:

@@ -4,6 +4,7 @@ Boxes are `(x1, y1, x2, y2)`, and a width is `x2 - x1`. "Float" is fp32, fp16, b
 `IGNORED` (-2) are what `match_priors` gives a prior with no box. The pages in docs/ops have definitions and limits.
 """
 
+from fastdet.ops import _onnx
 from fastdet.ops.ciou import complete_box_iou_loss
 from fastdet.ops.conv3x3 import conv3x3, pack_conv3x3
 from fastdet.ops.decode import decode_boxes
@@ -47,3 +48,5 @@ __all__ = [
     "soft_nms",
     "upsample_concat",
 ]
+
+_onnx.register()

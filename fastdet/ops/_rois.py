@@ -6,24 +6,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastdet.ops._script import script_form
+
 
 def as_rois(boxes: Tensor | Sequence[Tensor], features: Tensor, name: str) -> Tensor:
     """Rows of `(batch index, x1, y1, x2, y2)`, from such rows or from one `[L, 4]` tensor per image.
 
     They are fp64 beside fp64 features and otherwise fp32: half precision holds neither coordinates nor indices.
     """
+    return _rois_form(boxes if isinstance(boxes, Tensor) else list(boxes), features, name)
+
+
+@script_form(as_rois)
+def _rois_form(boxes: Tensor | list[Tensor], features: Tensor, name: str) -> Tensor:
     dtype = torch.float64 if features.dtype == torch.float64 else torch.float32
     if isinstance(boxes, Tensor):
         _check(boxes, 5, name)
         return boxes.to(dtype)
-    for image_boxes in boxes:
-        _check(image_boxes, 4, f"each tensor in {name}")
-    rows = [F.pad(image_boxes.to(dtype), (1, 0), value=index) for index, image_boxes in enumerate(boxes)]
-    return torch.cat(rows) if rows else features.new_empty((0, 5), dtype=dtype)
+    else:
+        for image_boxes in boxes:
+            _check(image_boxes, 4, f"each tensor in {name}")
+        rows = [F.pad(image_boxes.to(dtype), (1, 0), value=float(index)) for index, image_boxes in enumerate(boxes)]
+        return torch.cat(rows) if rows else features.new_empty((0, 5), dtype=dtype)
 
 
 def _check(boxes: Tensor, columns: int, name: str) -> None:
-    if not isinstance(boxes, Tensor) or not boxes.is_floating_point():
-        raise TypeError(f"{name} must be a floating-point tensor, got {getattr(boxes, 'dtype', type(boxes).__name__)}")
+    if not isinstance(boxes, Tensor):
+        raise TypeError(f"{name} must be a floating-point tensor, got {type(boxes).__name__}")
+    if not boxes.is_floating_point():
+        raise TypeError(f"{name} must be a floating-point tensor, got {boxes.dtype}")
     if boxes.dim() != 2 or boxes.shape[1] != columns:
         raise ValueError(f"{name} must have shape [K, {columns}], got {list(boxes.shape)}")

@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit.annotations import BroadcastingList2
 
 from fastdet.ops import reference
 from fastdet.ops._feature_maps import as_pair, empty_map, is_channels_last, promoted
 from fastdet.ops._library import define, has_kernels
 from fastdet.ops._rois import as_rois
+from fastdet.ops._script import script_form
 
 _align = define(
     "roi_align(Tensor input, Tensor boxes, float spatial_scale, SymInt height, SymInt width, int sampling_ratio, "
@@ -55,6 +57,19 @@ def roi_align(
     height, width = as_pair(output_size, "output_size")
     rois = as_rois(boxes, input, "boxes")
     return _align(input, rois, spatial_scale, height, width, sampling_ratio, aligned)
+
+
+@script_form(roi_align)
+def _align_form(
+    input: Tensor,
+    boxes: Tensor | list[Tensor],
+    output_size: BroadcastingList2[int],
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+) -> Tensor:
+    height, width = output_size
+    return _align(input, as_rois(boxes, input, "boxes"), spatial_scale, height, width, sampling_ratio, aligned)
 
 
 def multiscale_roi_align(
@@ -114,7 +129,7 @@ class RoIAlign(nn.Module):
         self.sampling_ratio = sampling_ratio
         self.aligned = aligned
 
-    def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
+    def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
         """Pools `input`, `[N, C, H, W]`, to `[K, C, height, width]`. `rois` are the `boxes` of `roi_align`."""
         return roi_align(input, rois, self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned)
 

@@ -1,0 +1,39 @@
+"""Registers the forms with the default exporter, which is built on `torch.export` and ONNX Script."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from onnxscript import opset18
+from torch.onnx._internal.exporter._torchlib._torchlib_registry import onnx_impl
+
+from fastdet.ops._onnx import resampling, suppression
+from fastdet.ops._onnx.graph import DOUBLE, Value
+
+FORMS = (
+    suppression.nms,
+    suppression.batched_nms,
+    suppression.soft_nms,
+    suppression.multiclass_nms,
+    resampling.roi_align,
+    resampling.multiscale_roi_align,
+    resampling.upsample_concat,
+)
+
+
+class _Graph:
+    opset = 18  # the exporter converts it to the one that was asked for
+
+    def __getattr__(self, name: str) -> Callable[..., Value]:
+        return getattr(opset18, name)
+
+    def is_double(self, value: Value) -> bool:
+        return value.dtype == DOUBLE
+
+    def call(self, function: Any, *inputs: Value) -> tuple[Value, ...]:
+        return function(*inputs)
+
+
+for form in FORMS:
+    onnx_impl(getattr(torch.ops.fastdet, form.__name__).default, no_compile=True)(partial(form, _Graph()))

@@ -1,0 +1,61 @@
+"""Registers the drop-in ops' forms with the exporter that is built on TorchScript (`dynamo=False`)."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.onnx import register_custom_op_symbolic, symbolic_helper
+
+from fastdet.ops._onnx import resampling, suppression
+from fastdet.ops._onnx.graph import Value
+
+# Each with the first opset that has its operators.
+FORMS: dict[Callable[..., Any], int] = {
+    suppression.nms: 13,
+    suppression.batched_nms: 13,
+    suppression.soft_nms: 18,
+    resampling.roi_align: 16,
+}
+_OUTPUTS = {"TopK": 2, "Unique": 4}
+_KINDS = {int: "i", float: "f", str: "s", list: "i"}
+
+
+class _Graph:
+    def __init__(self, context: Any) -> None:
+        self.context, self.opset = context, context.opset
+
+    def __getattr__(self, name: str) -> Callable[..., Value]:
+        def add(*inputs: Value, **attributes: Any) -> Value:
+            typed = {f"{key}_{_KINDS[type(value)]}": value for key, value in attributes.items()}
+            return self.context.op(name, *map(self._value, inputs), outputs=_OUTPUTS.get(name, 1), **typed)
+
+        return add
+
+    def is_double(self, value: Value) -> bool:
+        return value.type().scalarType() == "Double"
+
+    def call(self, function: Any, *inputs: Value) -> tuple[Value, ...]:
+        outputs = len(function.to_function_proto().output)
+        return self.context.onnxscript_op(function, *map(self._value, inputs), outputs=outputs)
+
+    def _value(self, value: Value) -> Value:
+        return value if isinstance(value, torch.Value) else self.context.op("Constant", value_t=torch.tensor(value))
+
+
+def _translate(form: Callable[..., Any], context: Any, *values: Value) -> Value:
+    if context.opset < FORMS[form]:
+        raise ValueError(f"fastdet's {form.__name__} needs opset_version={FORMS[form]} or more, got {context.opset}")
+    declared = getattr(torch.ops.fastdet, form.__name__).default._schema.arguments
+    return form(_Graph(context), *map(_argument, declared, values))
+
+
+def _argument(declared: torch.Argument, value: Value) -> Any:
+    """A tensor as it is, and anything else as the Python constant that it must be."""
+    if symbolic_helper._is_none(value):
+        return None
+    return value if "Tensor" in str(declared.type) else symbolic_helper._get_const(value, "t", declared.name).item()
+
+
+for form in FORMS:
+    register_custom_op_symbolic(f"fastdet::{form.__name__}", partial(_translate, form), 9)
