@@ -112,6 +112,13 @@ def upright(image: Image.Image) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
+def to_bytes(image: Image.Image | np.ndarray, pixel_range: PixelRange) -> np.ndarray:
+    """A Pillow image as upright RGB, or an array of more than 8 bits, scaled as by `read_image`."""
+    if isinstance(image, Image.Image):
+        return np.asarray(_to_rgb(upright(image), pixel_range))
+    return _stretched(image) if pixel_range == "used" else _scaled(image)
+
+
 def _orientation(image: Image.Image) -> int:
     # The base class reads the header alone, where PNG's override decodes every pixel. Pillow turns TIFFs itself.
     return 1 if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
@@ -119,8 +126,7 @@ def _orientation(image: Image.Image) -> int:
 
 def _to_rgb(image: Image.Image, pixel_range: PixelRange) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion clips these at 255
-        values = np.asarray(image)
-        image = Image.fromarray(_stretched(values) if pixel_range == "used" else _scaled(values))
+        image = Image.fromarray(to_bytes(np.asarray(image), pixel_range))
     elif image.mode == "P":
         image = image.convert("RGBA")  # going straight to RGB warns about a palette with transparency
     return image.convert("RGB")

@@ -1,6 +1,8 @@
 """Reads images and targets as users' own code holds them."""
 
 from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,29 @@ from torch import Tensor
 from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional as F
 
+from fastdet.data.images import PixelRange, read_image, to_bytes
 from fastdet.errors import FastdetError
+
+
+def read_any(image: object, pixel_range: PixelRange, where: str) -> Tensor:
+    """uint8 `[3, H, W]` from a path, a PIL image or a NumPy array, as `read_image` would give it from a file."""
+    if isinstance(image, str | PathLike):
+        return read_image(Path(image).expanduser(), pixel_range)
+    if isinstance(image, Image.Image):
+        try:
+            image = to_bytes(image, pixel_range)
+        except (OSError, ValueError, SyntaxError) as error:  # Pillow decodes only now
+            raise FastdetError(f"{where}: cannot read the image: {error}") from error
+    if not isinstance(image, np.ndarray):
+        raise FastdetError(
+            f"{where} must be a path, a PIL image, a NumPy array or a tensor, got a {type(image).__name__}"
+        )
+    if image.ndim not in (2, 3) or not image.size or np.atleast_3d(image).shape[2] > 4:
+        raise FastdetError(f"{where}: an array must be [H, W], or [H, W, C] with 1 to 4 channels, got {[*image.shape]}")
+    if image.dtype.name not in ("uint8", "uint16", "float16", "float32", "float64"):
+        raise FastdetError(f"{where}: an array must hold uint8, uint16 or floats in 0 to 1, got {image.dtype}")
+    colours = image[..., : 3 if image.shape[2] > 2 else 1] if image.ndim == 3 else image  # without any alpha
+    return as_pixels(to_bytes(colours, pixel_range) if image.dtype.name == "uint16" else colours, where)
 
 
 def as_pixels(image: Any, where: str) -> Tensor:

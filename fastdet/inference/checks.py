@@ -1,6 +1,6 @@
 """Checks of what a caller hands to a detector. None of them waits for the device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -52,13 +52,10 @@ def checked_targets(targets: object, images: int, num_classes: int, device: torc
     return Targets(targets.boxes.float(), labels, counts)
 
 
-def check_images(images: Sequence[Tensor]) -> None:
-    if isinstance(images, Tensor) and images.ndim != 4:
-        raise FastdetError(f"images must be a list of images, got one tensor, {describe(images)}. Pass [image]")
-    for index, image in enumerate(images):
-        shaped = isinstance(image, Tensor) and image.ndim == 3 and image.shape[0] == 3 and image.numel() > 0
-        if not shaped or image.dtype != torch.uint8:
-            raise FastdetError(f"image {index} must be a uint8 RGB tensor [3, H, W], got {describe(image)}")
+def check_image(image: Tensor, name: str) -> None:
+    shaped = isinstance(image, Tensor) and image.ndim == 3 and image.shape[0] == 3 and image.numel() > 0
+    if not shaped or image.dtype != torch.uint8:
+        raise FastdetError(f"{name} must be a uint8 RGB tensor [3, H, W], got {describe(image)}")
 
 
 def _is_one_images(target: object) -> bool:

@@ -21,6 +21,7 @@ from fastdet.nn.boxes import Detections, has_area, is_filled, take_rows
 _MARGIN = 0.02  # of a window's side: a box that comes this near to its border may be cut
 _AGREEMENT = 0.3
 _LEAST_SHARE = 0.1  # of a coarse view's side. What is larger than a window of the level below has at least 1/8
+_ROUNDS = 2  # of matching. The second removes 5% of the boxes, and further ones under 2%
 _COMPARISONS = 1 << 20  # of box with box at a time, which bounds the memory
 
 
@@ -87,7 +88,7 @@ def _slivers(boxes: Tensor, cut: Tensor, frames: Tensor, pairs: Tensor) -> Tenso
 
 
 def _links(boxes: Tensor, scores: Tensor, classes: Tensor, frames: Tensor, pairs: Tensor) -> Iterator[Tensor]:
-    """`[2, L]` flat indices of the boxes that are each other's best match in a pair of windows."""
+    """`[2, L]` flat indices of the boxes that match in a pair of windows."""
     for chunk in pairs.split(max(1, _COMPARISONS // boxes.shape[1] ** 2)):
         (ours, our_boxes), (theirs, their_boxes) = (
             _seen_in(frames[other], own, boxes, scores) for own, other in (chunk.T, chunk.flip(1).T)
@@ -95,9 +96,18 @@ def _links(boxes: Tensor, scores: Tensor, classes: Tensor, frames: Tensor, pairs
         iou = _iou(our_boxes, their_boxes)
         agree = (iou > _AGREEMENT) & (classes.take(ours)[:, :, None] == classes.take(theirs)[:, None])
         affinity = torch.where(agree, iou * scores.take(ours)[:, :, None] * scores.take(theirs)[:, None], 0)
-        strength, partners = affinity.max(2)
-        mutual = affinity.max(1).indices.gather(1, partners) == torch.arange(ours.shape[1], device=ours.device)
-        yield torch.stack([ours, theirs.gather(1, partners)])[:, mutual & (strength > 0)]
+        pair, row, column = _matched(affinity).nonzero().T
+        yield torch.stack([ours[pair, row], theirs[pair, column]])
+
+
+def _matched(affinity: Tensor) -> Tensor:
+    """Pairs off the rows and columns of each matrix that are each other's best, and then those of the rest."""
+    matched = torch.zeros_like(affinity, dtype=torch.bool)
+    for _ in range(_ROUNDS):
+        best = [torch.zeros_like(matched).scatter_(dim, affinity.max(dim, True).indices, True) for dim in (1, 2)]
+        matched |= best[0] & best[1] & (affinity > 0)
+        affinity = affinity.masked_fill(matched.any(1, True) | matched.any(2, True), 0)
+    return matched
 
 
 def _seen_in(frames: Tensor, windows: Tensor, boxes: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:

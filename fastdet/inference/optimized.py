@@ -1,6 +1,6 @@
 """A detector prepared for inference: folded, in the form that suits its device, and on a GPU one CUDA graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import NoReturn
 
@@ -11,6 +11,7 @@ from fastdet.errors import FastdetError
 from fastdet.inference.checks import check_batch
 from fastdet.inference.cuda_graph import GraphCache
 from fastdet.inference.forms import default_form, fastest, in_form, try_forms
+from fastdet.inference.inputs import Images
 from fastdet.inference.predict import predict_images
 from fastdet.inference.protocol import Network
 from fastdet.nn.boxes import Candidates, Detections
@@ -57,8 +58,8 @@ class OptimizedDetector:
             run = self._model if self._graphs is None or len(batch) == 0 else self._graphs
             return Detections(*run(*inputs))
 
-    def predict(self, images: Sequence[Tensor], batch_size: int | None = None) -> list[dict[str, Tensor]]:
-        """As `Detector.predict`: a dict for each of the uint8 `[3, H, W]` `images`, run `batch_size` at a time."""
+    def predict(self, images: Images, batch_size: int | None = None) -> list[dict[str, Tensor]]:
+        """As `Detector.predict`: a dict for each of the `images`, run `batch_size` at a time."""
         return predict_images(self._model, self, images, batch_size)
 
     def network(self, batch: Tensor, image_sizes: Tensor | None = None) -> Candidates:

@@ -1,28 +1,23 @@
 """`predict`: from a caller's images to each one's detections, in its own pixels."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 from torch import Tensor
 
 from fastdet.errors import FastdetError
 from fastdet.inference.batching import default_batch_size, make_batch
-from fastdet.inference.checks import check_images
+from fastdet.inference.inputs import Images, as_tensors
 from fastdet.inference.protocol import Detect, Network
 from fastdet.inference.tiling import predict_tiled
 
 
-def predict_images(
-    model: Network, detect: Detect, images: Sequence[Tensor], batch_size: int | None
-) -> list[dict[str, Tensor]]:
+def predict_images(model: Network, detect: Detect, images: Images, batch_size: int | None) -> list[dict[str, Tensor]]:
     """Batches images of one padded size, since extra padding would make a result depend on the other images."""
-    images = images if isinstance(images, Tensor) else list(images)
-    check_images(images)
     if batch_size is not None and batch_size < 1:
         raise FastdetError(f"batch_size must be at least 1, got {batch_size}")
     results: dict[int, dict[str, Tensor]] = {}
     waiting: dict[tuple[int, int], dict[int, Tensor]] = defaultdict(dict)
-    for index, image in enumerate(images):
+    for index, image in enumerate(as_tensors(model, images)):
         if 0 < model.config.tile < max(image.shape[1:]):
             results[index] = predict_tiled(model, detect, image, batch_size)
             continue

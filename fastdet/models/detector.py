@@ -11,6 +11,7 @@ from fastdet.devices import convolution_dtype, preferred_layout
 from fastdet.errors import FastdetError
 from fastdet.inference.batching import evaluating
 from fastdet.inference.checks import check_batch, checked_targets
+from fastdet.inference.inputs import Images
 from fastdet.inference.optimized import OptimizedDetector
 from fastdet.inference.predict import predict_images
 from fastdet.models.config import DetectorConfig
@@ -142,16 +143,21 @@ class Detector(nn.Module):
         )
         return Detections(*found)
 
-    def predict(self, images: Sequence[Tensor], batch_size: int | None = None) -> list[dict[str, Tensor]]:
+    def predict(self, images: Images, batch_size: int | None = None) -> list[dict[str, Tensor]]:
         """Detects in images of any sizes. It works in either mode, and leaves the mode as it was.
 
+        With the option `tile`, an image larger than that is cut into tiles, whose detections are merged.
+
         Args:
-            images: Each uint8 `[3, H, W]` RGB, on any device.
-            batch_size: How many are resized and run at a time. By default up to 8, and fewer of large inputs.
+            images: One image or several. Each is a uint8 RGB tensor `[3, H, W]` on any device, a file's path, a PIL
+                image, or a NumPy array `[H, W]` or `[H, W, C]` of uint8, uint16 or floats in 0 to 1, with colours in
+                the order RGB. Rotation, grey, alpha and 16 bits are treated as by `fastdet.data.read_image`.
+            batch_size: How many images or tiles run at a time. By default up to 8, and fewer of large inputs.
 
         Returns:
-            A dict for each image, on its device: `boxes [N, 4]` in its own pixels, `scores [N]` and int64 `labels [N]`,
-            best first. Boxes and scores are fp32, or fp64 from an fp64 model.
+            A list with a dict for each image: `boxes [N, 4]` in its own upright pixels, `scores [N]` and int64
+            `labels [N]`, best first. They are on a tensor's device, and otherwise on the CPU. Boxes and scores are
+            fp32, or fp64 from an fp64 model.
         """
         with evaluating(self):
             return predict_images(self, self, images, batch_size)

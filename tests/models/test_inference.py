@@ -1,8 +1,10 @@
 import copy
 
 import pytest
+import timm
 import torch
 from torch.testing import assert_close
+from torchvision.ops import box_iou
 
 from fastdet.errors import FastdetError
 from fastdet.models import Detections, Detector
@@ -142,8 +144,6 @@ def test_predict_on_a_training_model_changes_neither_its_modes_nor_its_statistic
         (lambda m: m.predict([image(8, 8), torch.rand(3, 8, 8)]), r"image 1 must be a uint8.*float32 \[3, 8, 8\]"),
         (lambda m: m.predict([image(8, 8).permute(1, 2, 0)]), r"\[3, H, W\], got uint8 \[8, 8, 3\]"),
         (lambda m: m.predict([image(0, 8)]), "image 0"),
-        (lambda m: m.predict(["photo.jpg"]), "got a str"),
-        (lambda m: m.predict(image(8, 8)), r"Pass \[image\]"),
         (lambda m: m.predict([image(8, 8)], batch_size=0), "batch_size"),
         (lambda m: m(image(8, 8)[None]), "float tensor.*got uint8"),
         (lambda m: m([torch.rand(3, 8, 8)]), "got a list"),
@@ -166,3 +166,30 @@ def test_a_model_built_on_the_meta_device_takes_its_weights_and_keeps_its_consta
     (empty if assign else empty.to_empty(device="cpu")).load_state_dict(model.state_dict(), assign=assign)
     batch = small.batch_for(model)
     torch.testing.assert_close(empty(batch), model(batch), atol=0, rtol=0)
+
+
+def test_class_agnostic_suppression_leaves_no_overlap_between_classes():
+    candidates = small.shared(CASCADE).network(small.batch_for(small.shared(CASCADE)))
+    for class_agnostic in (False, True):
+        found = small.create(CASCADE, nms="hard", class_agnostic=class_agnostic).postprocess(candidates)
+        boxes = found.boxes[0, : found.counts]
+        assert len(boxes) > 1 and (box_iou(boxes, boxes).triu(1).max() <= 0.5) == class_agnostic
+
+
+def test_bilinear_upsampling_equals_timms_hrnet_with_its_layers_set_so():
+    model = small.create(CASCADE, upsampling="bilinear").eval()
+    theirs = timm.create_model("hrnet_w18_small", features_only=True, feature_location="", out_indices=(1, 2, 3, 4))
+    theirs.eval().load_state_dict(model.backbone.state_dict())
+    for layer in theirs.modules():
+        if isinstance(layer, torch.nn.Upsample):
+            layer.mode = "bilinear"
+    batch = small.batch_for(model)
+    ours, wanted = model.backbone([batch]), theirs(batch)
+    assert_close(ours, wanted, atol=1e-4, rtol=1e-4)
+    gradients = [
+        torch.autograd.grad(x[0].square().sum(), m.conv1.weight) for x, m in [(ours, model.backbone), (wanted, theirs)]
+    ]
+    assert_close(*gradients, atol=1e-2, rtol=1e-3)
+    assert_close(model.optimize().network(batch).logits, model.network(batch).logits, atol=1e-3, rtol=1e-3)
+    with pytest.raises(FastdetError, match=r"upsampling=bilinear is for the backbones hrnet_w18.*not resnet50"):
+        small.create("cascade-rcnn-r50", upsampling="bilinear")
