@@ -79,7 +79,7 @@ def test_an_object_is_found_once_and_whole_wherever_the_borders_cut_it(nms):
         for start in range(40, 72, 3):
             assert_finds(model, (166, 166), [[start, 110 - start, start + side, 110 - start + side]])
     for start in range(20, 60, 4):
-        assert_finds(model, (700, 115), [[start, start, start + 45, start + 45]], atol=4)  # a coarse pixel
+        assert_finds(model, (500, 115), [[start, start, start + 45, start + 45]])
 
 
 def test_hundreds_of_objects_are_not_cut_down_to_one_tiles_limit(monkeypatch):
