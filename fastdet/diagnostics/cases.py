@@ -68,6 +68,14 @@ def _multibox_losses(ops: ModuleType, x: Inputs) -> Tensor:
     return torch.stack(ops.multibox_losses(x.features(2, 300, 4), x.features(2, 300, 21), *truth))
 
 
+def _overlaps(ops: ModuleType, x: Inputs, name: str) -> Tensor:
+    return getattr(ops, name)(x.leaf(x.boxes(2, 300)), x.leaf(x.boxes(2, 37)))
+
+
+def _overlap_loss(ops: ModuleType, x: Inputs, name: str) -> Tensor:
+    return getattr(ops, name)(x.leaf(x.boxes(300)), x.leaf(x.boxes(300)))
+
+
 def _focal_loss_of_labels(ops: ModuleType, x: Inputs) -> Tensor:
     return ops.sigmoid_focal_loss(x.features(301, 21, scale=4), x.integers(22, 301), weight=x.uniform(301))
 
@@ -115,6 +123,8 @@ def _chain(ops: ModuleType, x: Inputs, training: bool) -> Tensor:
     return ops.dilated_conv_chain(x.features(2, 40, 9, 10), layers, x.features(40, 76, 1, 1, scale=0.1), x.features(40))
 
 
+_PENALISED = ("generalized_box_iou", "distance_box_iou", "complete_box_iou")
+
 # Their reference runs in float32 too, since which box passes a threshold depends on the precision.
 BOX_CASES: dict[str, Case] = {
     "nms": lambda ops, x: ops.nms(x.boxes(1500), x.uniform(1500), 0.5),
@@ -125,7 +135,8 @@ BOX_CASES: dict[str, Case] = {
     "match_priors, bipartite": partial(_match_priors, force="bipartite"),
     "match_priors, best": partial(_match_priors, force="best"),
     "hard_negative_mask": lambda ops, x: ops.hard_negative_mask(x.uniform(2, 3000), x.integers(21, 2, 3000) // 20 - 1),
-    "complete_box_iou_loss": lambda ops, x: ops.complete_box_iou_loss(x.leaf(x.boxes(300)), x.leaf(x.boxes(300))),
+    **{name: partial(_overlaps, name=name) for name in ("box_iou", *_PENALISED)},
+    **{f"{name}_loss": partial(_overlap_loss, name=f"{name}_loss") for name in _PENALISED},
     "sigmoid_focal_loss, labels": _focal_loss_of_labels,
     "sigmoid_focal_loss, soft targets": _focal_loss_of_soft_targets,
     "multibox_losses": _multibox_losses,

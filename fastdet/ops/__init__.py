@@ -5,13 +5,14 @@ Boxes are `(x1, y1, x2, y2)`, and a width is `x2 - x1`. "Float" is fp32, fp16, b
 """
 
 from fastdet.ops import _onnx
-from fastdet.ops.ciou import complete_box_iou_loss
+from fastdet.ops.box_iou import box_iou, complete_box_iou, distance_box_iou, generalized_box_iou
 from fastdet.ops.conv3x3 import conv3x3, pack_conv3x3
 from fastdet.ops.decode import decode_boxes
 from fastdet.ops.deformable_attention import deformable_attention
 from fastdet.ops.dilated_chain import ChainImplementation, dilated_conv_chain
 from fastdet.ops.epilogue import conv_epilogue
 from fastdet.ops.focal_loss import sigmoid_focal_loss
+from fastdet.ops.iou_loss import complete_box_iou_loss, distance_box_iou_loss, generalized_box_iou_loss
 from fastdet.ops.matching import hard_negative_mask, match_priors
 from fastdet.ops.multibox import multibox_losses
 from fastdet.ops.nms import batched_nms, multiclass_nms, nms, soft_nms
@@ -30,12 +31,18 @@ __all__ = [
     "FrozenNorm",
     "RoIAlign",
     "batched_nms",
+    "box_iou",
+    "complete_box_iou",
     "complete_box_iou_loss",
     "conv3x3",
     "conv_epilogue",
     "decode_boxes",
     "deformable_attention",
     "dilated_conv_chain",
+    "distance_box_iou",
+    "distance_box_iou_loss",
+    "generalized_box_iou",
+    "generalized_box_iou_loss",
     "hard_negative_mask",
     "match_priors",
     "multibox_losses",

@@ -11,6 +11,10 @@ from fastdet.ops import reference
 
 NAN, INF = float("nan"), float("inf")
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+# Ordinary, flat, points, nested and inverted.
+ODD_BOXES = torch.tensor(
+    [[0, 0, 10, 10], [2, 5, 8, 5], [5, 2, 5, 8], [5, 5, 5, 5], [0, 0, -0.0, -0.0], [4, 4, 6, 6], [9, 8, 1, 2]]
+)
 
 
 def clustered_boxes(*shape, objects=8, extent=300):
@@ -89,6 +93,19 @@ def call(backend, name, *args, view=None, **kwargs):
 
     args, kwargs = tree_map_only(torch.Tensor, place, (args, kwargs))
     return tree_map_only(torch.Tensor, torch.Tensor.cpu, getattr(ops, name)(*args, **kwargs))
+
+
+def uneven_like(result):
+    return (torch.arange(result.numel()) % 5 + 2).reshape(result.shape).to(result) / 4
+
+
+def differentiate(function, boxes1, boxes2, *args, device="cpu", view=torch.clone, weight=None, **kwargs):
+    """The result and both gradients, on the CPU. Each pair gets a different gradient."""
+    leaves = [view(torch.as_tensor(boxes).to(device)).requires_grad_() for boxes in (boxes1, boxes2)]
+    if weight is not None:
+        kwargs["weight"] = view(weight.to(device))
+    result = function(*leaves, *args, **kwargs)
+    return [each.detach().cpu() for each in (result, *torch.autograd.grad(result, leaves, uneven_like(result)))]
 
 
 def assert_same(actual, expected):

@@ -23,8 +23,7 @@ def differentiate(function, inputs, targets, *args, weight=None, device="cpu", v
     if weight is not None:
         kwargs["weight"] = tensors[2]
     loss = function(*tensors[:2], *args, **kwargs)
-    grad = (torch.arange(loss.numel()) % 5 + 2).reshape(loss.shape).to(loss) / 4
-    return [each.detach().cpu() for each in (loss, *torch.autograd.grad(loss, leaves, grad))]
+    return [each.detach().cpu() for each in (loss, *torch.autograd.grad(loss, leaves, make.uneven_like(loss)))]
 
 
 def kernel(backend, *args, **kwargs):

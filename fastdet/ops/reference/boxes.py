@@ -9,6 +9,12 @@ def box_precision(*boxes: Tensor) -> torch.dtype:
     return torch.float64 if any(each.dtype == torch.float64 for each in boxes) else torch.float32
 
 
+def in_box_precision(boxes1: Tensor, boxes2: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in their `box_precision`, in a form that TorchScript reads."""
+    dtype = torch.float64 if torch.float64 in (boxes1.dtype, boxes2.dtype) else torch.float32
+    return boxes1.to(dtype), boxes2.to(dtype)
+
+
 def iou(a: Tensor, b: Tensor, offset: int = 0) -> Tensor:
     """IoU of boxes `[..., 4]`, broadcast. It is 0 where they share no area, or where either area is not finite."""
     overlap = (torch.minimum(a[..., 2:], b[..., 2:]) - torch.maximum(a[..., :2], b[..., :2]) + offset).clamp(min=0)

@@ -1,5 +1,5 @@
 // The complete IoU loss of each pair, and its gradient for the first box, against a copy of as many bytes.
-#include "ciou/ciou.h"
+#include "iou_loss/iou_loss.h"
 
 #include <array>
 #include <numbers>
@@ -53,11 +53,11 @@ void pairs(Bench& bench, bool backward) {
   }
   const Array boxes1(first), boxes2(second);
   const Array<float> one(std::vector{1.f}), output(expected.size());
-  const ciou::Pairs inputs{Dtype::Float, boxes1.data(), boxes2.data(), nullptr, count, 1e-7, 1};
+  const iou_loss::Pairs inputs{overlap::kComplete, Dtype::Float, boxes1.data(), boxes2.data(), nullptr, count, 1e-7, 1};
   bench.ours(
       [&] {
-        backward ? run(ciou::BackwardParams{inputs, one.data(), false, output.data(), nullptr}, bench)
-                 : run(ciou::ForwardParams{inputs, false, output.data()}, bench);
+        backward ? run(iou_loss::BackwardParams{inputs, one.data(), false, output.data(), nullptr}, bench)
+                 : run(iou_loss::ForwardParams{inputs, false, output.data()}, bench);
       },
       [&] { expect_close(backward ? "gradient" : "loss", output.read(), expected, 1e-5); });
   bench.against_copy(boxes1.bytes() + boxes2.bytes() + output.bytes());
