@@ -94,7 +94,7 @@ union BackwardShared {
 
 // Writes `[batch, own_count, slices]` sums.
 template <Kind K, class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 4)  // left to itself, ptxas spills doubles on sm_61
     backward_kernel(Side side, T eps, const T* __restrict__ grads, Box<T>* __restrict__ sums) {
   auto& shared = shared_memory<BackwardShared<T>>();
   const unsigned image = blockIdx.x / side.groups, lane = threadIdx.x & ((1 << side.lane_bits) - 1),

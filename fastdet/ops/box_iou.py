@@ -74,8 +74,9 @@ def complete_box_iou(boxes1: Tensor, boxes2: Tensor, eps: float = 1e-7) -> Tenso
 
 
 def _pairwise(boxes1: Tensor, boxes2: Tensor, kind: int, eps: float) -> Tensor:
-    if not torch.jit.is_scripting() and not has_kernels(boxes1):
-        return pairwise(boxes1, boxes2, kind, eps)
+    if not torch.jit.is_scripting():  # noqa: SIM102  # TorchScript would compile a condition joined to this one
+        if not has_kernels(boxes1) or torch.onnx.is_in_onnx_export():
+            return pairwise(boxes1, boxes2, kind, eps)
     boxes1, boxes2 = in_box_precision(boxes1, boxes2)
     if boxes1.dim() >= 2 and boxes2.dim() >= 2 and boxes1.shape[:-2] != boxes2.shape[:-2]:
         boxes1, boxes2 = _spread(boxes1, boxes2), _spread(boxes2, boxes1)

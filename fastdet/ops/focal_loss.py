@@ -46,7 +46,7 @@ def sigmoid_focal_loss(
         The shape of `inputs` or a scalar, in the wider dtype of `inputs` and `targets`. Under autocast, at least fp32.
     """
     is_cross_entropy = gamma == 0 and targets.shape == inputs.shape  # which then equals torch's, bit for bit
-    if is_cross_entropy or not has_kernels(inputs):
+    if is_cross_entropy or not has_kernels(inputs) or torch.onnx.is_in_onnx_export():
         return reference.sigmoid_focal_loss(inputs, targets, alpha, gamma, reduction, weight=weight)
     return _with_kernels(inputs, targets, alpha, gamma, reduction, weight)
 

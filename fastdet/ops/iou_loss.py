@@ -33,7 +33,7 @@ def generalized_box_iou_loss(
     Returns:
         `[...]` or a scalar, in fp32, or fp64 if either box is, also under autocast.
     """
-    if not has_kernels(boxes1):
+    if not has_kernels(boxes1) or torch.onnx.is_in_onnx_export():
         return reference.generalized_box_iou_loss(boxes1, boxes2, reduction, eps, weight=weight)
     return _generalized(boxes1, boxes2, reduction, eps, weight)
 
@@ -62,7 +62,7 @@ def distance_box_iou_loss(
     Returns:
         `[...]` or a scalar, in fp32, or fp64 if either box is, also under autocast.
     """
-    if not has_kernels(boxes1):
+    if not has_kernels(boxes1) or torch.onnx.is_in_onnx_export():
         return reference.distance_box_iou_loss(boxes1, boxes2, reduction, eps, weight=weight)
     return _distance(boxes1, boxes2, reduction, eps, weight)
 
@@ -91,7 +91,7 @@ def complete_box_iou_loss(
     Returns:
         `[...]` or a scalar, in fp32, or fp64 if either box is, also under autocast.
     """
-    if not has_kernels(boxes1):
+    if not has_kernels(boxes1) or torch.onnx.is_in_onnx_export():
         return reference.complete_box_iou_loss(boxes1, boxes2, reduction, eps, weight=weight)
     return _complete(boxes1, boxes2, reduction, eps, weight)
 

@@ -21,6 +21,9 @@ def rows(count, *shape):
 LIST = {"boxes": zeros(5, 4), "scores": zeros(5), "iou_threshold": 0.5}
 DECAY = {"sigma": 0.5, "min_score": 0.0, "method": 2}
 PAIRS = {"boxes1": zeros(5, 4), "boxes2": zeros(5, 4), "reduction": 0, "eps": 1e-7, "weight": zeros(5)}
+LISTS = {"boxes1": zeros(2, 5, 4), "boxes2": zeros(2, 3, 4), "kind": 2, "eps": 1e-7}
+LOGITS = {"inputs": zeros(5, 3), "targets": whole(5), "alpha": 0.5, "gamma": 2, "reduction": 0, "weight": zeros(5, 1)}
+LOSSES = ["generalized_box_iou_loss", "distance_box_iou_loss", "complete_box_iou_loss"]
 VALID = {
     "nms": LIST,
     "batched_nms": LIST | {"idxs": whole(5)},
@@ -28,8 +31,12 @@ VALID = {
     "multiclass_nms": DECAY
     | {"boxes": zeros(2, 5, 4), "scores": zeros(2, 5, 3)}
     | {"score_threshold": 0.1, "iou_threshold": 0.5, "max_detections": 4, "top_k": 2},
-    "complete_box_iou_loss": PAIRS,
-    "complete_box_iou_loss_backward": PAIRS | {"grad": zeros(5), "wants1": True, "wants2": True},
+    **dict.fromkeys(LOSSES, PAIRS),
+    **{f"{name}_backward": PAIRS | {"grad": zeros(5), "wants1": True, "wants2": True} for name in LOSSES},
+    "box_iou": LISTS,
+    "box_iou_backward": LISTS | {"grad": zeros(2, 5, 3), "wants1": True, "wants2": True},
+    "sigmoid_focal_loss": LOGITS,
+    "sigmoid_focal_loss_backward": LOGITS | {"grad": zeros(5, 3), "wants_targets": False},
     "match_priors": {"priors": zeros(5, 4), "gt_boxes": zeros(2, 3, 4), "gt_counts": whole(2)}
     | {"positive_iou": 0.5, "negative_iou": 0.4, "force": 1, "min_iou": 0.0},
     "hard_negative_mask": {"losses": zeros(2, 5), "matches": whole(2, 5), "ratio": 3.0, "min_negatives": 0},
@@ -55,6 +62,11 @@ WRONG = {
     "grad": [zeros(()), zeros(6), zeros(5).double()],
     "reduction": [-1, 3],
     "eps": [-1.0, NAN, INF],
+    "kind": [-1, 4],
+    "inputs": [whole(5, 3), zeros(())],
+    "targets": [whole(4), whole(5, 3), zeros(5), zeros(5, 3).double(), zeros(5).bool()],
+    "alpha": [-0.5, 1.5, NAN],
+    "gamma": [-1.0, NAN, INF],
     "priors": [zeros(4), zeros(5, 3), zeros(3, 5, 4), whole(5, 4), rows(2**31, 4)],
     "gt_boxes": [zeros(3, 4), zeros(2, 3, 5), whole(2, 3, 4)],
     "gt_counts": [whole(), whole(1), zeros(2)],

@@ -23,6 +23,12 @@ STATIC = {
     "ciou_mean": lambda of, boxes, scores, _: of.complete_box_iou_loss(
         boxes[0], boxes[1], "mean", weight=scores[0, :, 0]
     ),
+    "giou": lambda of, boxes, scores, _: of.generalized_box_iou_loss(boxes[0], boxes[1], "sum"),
+    "pairwise_giou": lambda of, boxes, *_: of.generalized_box_iou(boxes, boxes[0, :5]),
+    "focal_labels": lambda of, boxes, scores, numbers: of.sigmoid_focal_loss(
+        boxes / 50 - 3, numbers + 2, reduction="mean", weight=scores[..., 0]
+    ),
+    "focal_targets": lambda of, boxes, scores, _: of.sigmoid_focal_loss(boxes[..., :3] / 50 - 3, scores, gamma=1.5),
     "match_priors": lambda of, boxes, _, numbers: of.match_priors(
         boxes[0, 5:], boxes[:, :5], numbers[:, 0] + 3, force="bipartite", **MATCHING
     ),
