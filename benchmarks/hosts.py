@@ -8,6 +8,7 @@ import contextlib
 import importlib
 import json
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,7 @@ def main(hosts: Sequence[str] = HOSTS, description: str | None = __doc__) -> int
     if dtype != torch.float32:
         parser.error("the hosts are timed in float32 only")
     os.environ["YOLO_OFFLINE"] = "1"
+    sys.modules["kernels"] = None  # type: ignore[assignment]  # transformers would take kernels.py for its own
     results, failed = [], False
     for host in pick_names(args.hosts, hosts, "--hosts"):
         for title, build in importlib.import_module(f"hosted.{host}").WORKS.items():

@@ -47,39 +47,26 @@ def _multiscale_roi_align(
 
 
 def _box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str) -> Tensor:
-    if fmt not in ("xyxy", "xywh", "cxcywh"):
-        return NotImplemented
-    return _overlap(ops.box_iou)(boxes1, boxes2, fmt=fmt)
+    return _overlap(ops.box_iou)(boxes1, boxes2, fmt=fmt) if fmt in ("xyxy", "xywh", "cxcywh") else NotImplemented
 
 
 def _overlap(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(op)
     def overlap(boxes1: Tensor, boxes2: Tensor, **options: Any) -> Tensor:
-        if boxes1.dim() < 2 or boxes2.dim() < 2 or not boxes1.shape[-1] == boxes2.shape[-1] == 4:
-            return NotImplemented
-        result, dtype = op(boxes1, boxes2, **options), torch.promote_types(boxes1.dtype, boxes2.dtype)
-        return result.to(dtype) if dtype.is_floating_point else result
+        lists = all(boxes.dim() >= 2 and boxes.shape[-1] == 4 for boxes in (boxes1, boxes2))
+        return op(boxes1, boxes2, **options) if lists else NotImplemented
 
     return overlap
 
 
 def _box_loss(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def loss(boxes1: Tensor, boxes2: Tensor, reduction: str, eps: float) -> Tensor:
-        return _as_inputs(op(*torch.broadcast_tensors(boxes1, boxes2), reduction, eps), boxes1, boxes2)
-
-    return loss
+    return lambda boxes1, boxes2, reduction, eps: op(*torch.broadcast_tensors(boxes1, boxes2), reduction, eps)
 
 
 def _focal_loss(inputs: Tensor, targets: Tensor, alpha: float, gamma: float, reduction: Any) -> Tensor:
-    if targets.requires_grad or targets.shape != inputs.shape or not targets.is_floating_point():
+    if targets.requires_grad or targets.shape != inputs.shape:
         return NotImplemented
-    return _as_inputs(ops.sigmoid_focal_loss(inputs, targets, alpha, gamma, reduction), inputs, targets)
-
-
-def _as_inputs(loss: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    """Our losses are at least fp32, and torchvision's have their inputs' dtype unless autocast widens them."""
-    dtype = torch.promote_types(first.dtype, second.dtype)
-    return loss.to(dtype) if dtype.is_floating_point and not torch.is_autocast_enabled(loss.device.type) else loss
+    return ops.sigmoid_focal_loss(inputs, targets, alpha, gamma, reduction)
 
 
 def _ssd_detections(

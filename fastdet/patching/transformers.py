@@ -58,9 +58,7 @@ def _attention_v2(
 
 
 def _generalized_box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
-    if not _upright(boxes1, boxes2):
-        return NotImplemented
-    return ops.generalized_box_iou(boxes1, boxes2).to(torch.result_type(boxes1[:0] / 1, boxes2))
+    return ops.generalized_box_iou(boxes1, boxes2) if _upright(boxes1, boxes2) else NotImplemented
 
 
 def _upright(first: Tensor, second: Tensor) -> bool:

@@ -17,13 +17,17 @@ FEW_ROIS = {"rpn_post_nms_top_n_train": 40, "rpn_post_nms_top_n_test": 40, "box_
 class Pyramid(nn.Module):
     """A small backbone with strides 4, 8, 16 and 32."""
 
-    def __init__(self, out_channels):
+    def __init__(self, out_channels, width=8):
         super().__init__()
         self.out_channels = out_channels
-        self.stages = nn.ModuleList([nn.Conv2d(3, 8, 4, 4), *(nn.Conv2d(8, 8, 3, 2, 1) for _ in range(3))])
+        self.stages = nn.ModuleList([nn.Conv2d(3, width, 4, 4), *(nn.Conv2d(width, width, 3, 2, 1) for _ in range(3))])
 
     def forward(self, x):
-        return {str(level): (x := 2 * stage(x).tanh()) for level, stage in enumerate(self.stages)}
+        maps = {}
+        for level, stage in enumerate(self.stages):
+            x = 2 * stage(x).tanh()
+            maps[str(level)] = x
+        return maps
 
 
 def small_faster_rcnn():

@@ -14,12 +14,13 @@ from tests.patching.watching import OpNames, both_ways, gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:.*quantized")
 SIZES = [[24], [48], [96], [192]]
-RCNN = {"batched_nms", "multiscale_roi_align", "pairwise_iou"}
+RCNN = {"batched_nms", "multiscale_roi_align", "box_iou"}
 
 
 def rcnn(kind, **heads):
     anchors = AnchorGenerator(SIZES, [[0.5, 1, 2]] * 4)
-    return kind(Pyramid(8), CLASSES, 160, 192, rpn_anchor_generator=anchors, **FEW_ROIS, **heads)
+    boxes = detection.faster_rcnn.FastRCNNPredictor(1024, CLASSES)
+    return kind(Pyramid(8), None, 160, 192, rpn_anchor_generator=anchors, box_predictor=boxes, **FEW_ROIS, **heads)
 
 
 def mask_rcnn():
@@ -35,7 +36,7 @@ def keypoint_rcnn():
 
 def dense(kind, ratios):
     anchors = AnchorGenerator(SIZES, [ratios] * 4)
-    model = kind(Pyramid(32), CLASSES, 96, 128, anchor_generator=anchors, score_thresh=0.001, detections_per_img=20)
+    model = kind(Pyramid(32, 32), CLASSES, 96, 128, anchor_generator=anchors, score_thresh=0.001, detections_per_img=20)
     torch.nn.init.normal_(model.head.classification_head.cls_logits.weight, std=0.1)
     return model
 
@@ -58,9 +59,9 @@ def scene(device):
         (small_faster_rcnn, RCNN),
         (mask_rcnn, RCNN | {"roi_align"}),
         (keypoint_rcnn, RCNN),
-        (lambda: dense(detection.RetinaNet, [0.5, 1, 2]), {"batched_nms", "pairwise_iou", "sigmoid_focal_loss"}),
+        (lambda: dense(detection.RetinaNet, [0.5, 1, 2]), {"batched_nms", "box_iou", "sigmoid_focal_loss"}),
         (lambda: dense(detection.FCOS, [1]), {"batched_nms", "sigmoid_focal_loss", "generalized_box_iou_loss"}),
-        (small_ssd, {"multiclass_nms", "pairwise_iou"}),
+        (small_ssd, {"multiclass_nms", "box_iou"}),
     ],
     ids=["faster", "mask", "keypoint", "retinanet", "fcos", "ssd"],
 )
@@ -88,12 +89,11 @@ def test_ssds_detections_keep_their_gradient():
 @pytest.mark.parametrize("name", ["", "generalized_", "distance_", "complete_"])
 def test_overlaps_and_their_losses_keep_the_hosts_dtype(name, dtype):
     first, second = (object_boxes(9, 100, 100).round().to(dtype) for _ in range(2))
-    tolerance = {"rtol": 0, "atol": 0.05} if dtype == torch.bfloat16 else {"rtol": 0, "atol": 1e-5}
     overlap = getattr(ops, f"{name}box_iou")
-    assert_close(*both_ways("torchvision", lambda: overlap(first, second[:4]), ["pairwise_iou"]), **tolerance)
+    assert_close(*both_ways("torchvision", lambda: overlap(first, second[:4]), ["box_iou"]))
     if name:
         loss = getattr(ops, f"{name}box_iou_loss")
-        assert_close(*both_ways("torchvision", lambda: loss(first, second), [f"{name}box_iou_loss"]), **tolerance)
+        assert_close(*both_ways("torchvision", lambda: loss(first, second), [f"{name}box_iou_loss"]))
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_detections_losses_and_gradients(name):
         trained = model.train()(images, labels=labels)
         return found.logits, found.pred_boxes, trained.loss_dict, gradients(model, trained.loss)
 
-    found, expected = both_ways("transformers", work, ["deformable_attention", "pairwise_iou"])
+    found, expected = both_ways("transformers", work, ["deformable_attention", "box_iou"])
     assert_close(found[:3], expected[:3], rtol=1e-4, atol=1e-4)
     largest = max(float(grad.abs().max()) for grad in expected[3].values())
     assert_close(found[3], expected[3], rtol=1e-3, atol=1e-5 * largest)
@@ -72,7 +72,7 @@ MATCHERS = [
 def test_matchers(backend, matcher, counts):
     outputs = {"logits": 3 * torch.randn(len(counts), 30, 3), "pred_boxes": torch.rand(len(counts), 30, 4)}
     outputs, *truth = ({key: x.to(backend.device) for key, x in each.items()} for each in [outputs, *targets(counts)])
-    assert_close(*both_ways("transformers", lambda: matcher(outputs, truth), ["pairwise_iou"]))
+    assert_close(*both_ways("transformers", lambda: matcher(outputs, truth), ["box_iou"]))
 
 
 def test_a_diverged_run_still_gets_the_hosts_error():

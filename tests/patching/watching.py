@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ def require_host(name):
     """Hosts are tested in a process of their own: importing Ultralytics, for one, alters Pillow and torch."""
     if not os.environ.get("FASTDET_TEST_HOSTS"):
         pytest.skip("run FASTDET_TEST_HOSTS=1 pytest tests/patching", allow_module_level=True)
+    sys.modules["kernels"] = None  # transformers would take benchmarks/kernels.py for its package of that name
     return importlib.import_module(name)
 
 
