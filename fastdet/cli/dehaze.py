@@ -33,6 +33,10 @@ def train_dehazer(
     images: options.Images,
     out: Annotated[Path, typer.Option(help="The file for the weights, such as aod.safetensors.")],
     steps: Annotated[int, typer.Option(min=1, help="Each takes 8 crops.")] = 1000,
+    published: Annotated[
+        bool,
+        typer.Option("--published", help="The network exactly as published, which does not divide by the airlight."),
+    ] = False,
     beta: options.FogBeta = None,
     depth: options.DepthMaps = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Fixes the initial weights, crops and fog.")] = 0,
@@ -56,7 +60,9 @@ def train_dehazer(
             losses.append(loss)
             bar.update(len(losses))
 
-        network = train_aod_net(paths, steps, fog=fog, seed=seed, device=pick_device(device), on_step=record, stop=stop)
+        network = train_aod_net(
+            paths, steps, published=published, fog=fog, seed=seed, device=pick_device(device), on_step=record, stop=stop
+        )
         network.save(out)
     typer.echo(f"Wrote {out}. Mean squared error: {losses[0]:.4f} at first, {fmean(losses[-50:]):.4f} at the end")
     if len(losses) < steps:

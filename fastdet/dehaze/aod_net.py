@@ -11,18 +11,21 @@ from fastdet.dehaze.dark_channel import estimate_airlight
 from fastdet.errors import FastdetError
 from fastdet.files import write_atomically
 
-_METADATA = {"fastdet_dehazer": "aod-net-1"}
+_KEY = "fastdet_dehazer"
+_KINDS = {False: "aod-net-1", True: "aod-net-published-1"}
 
 
 class AODNet(nn.Module):
     """Dehazes `[B, 3, H, W]` RGB in 0 to 1 as `K · (hazy - 1) + 1`, with five convolutions of three filters each.
 
-    Unlike the paper's, it works in units of the image's airlight. Otherwise it learns the brightness of the synthetic
-    fog, and turns real fog, which is often dimmer, nearly black.
+    Args:
+        published: The network exactly as its authors published it. That one learns the brightness of the synthetic
+            fog, and darkens real fog, which is often dimmer. By default it works in units of the image's airlight.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, published: bool = False) -> None:
         super().__init__()
+        self.published = published
         shapes = ((3, 1), (3, 3), (6, 5), (6, 7), (12, 3))
         convs = [nn.Conv2d(inputs, 3, kernel, padding=kernel // 2) for inputs, kernel in shapes]
         # A layer this narrow cannot afford a dead ReLU, so every unit starts active, and K near 1: no change.
@@ -37,34 +40,39 @@ class AODNet(nn.Module):
 
         Args:
             images: Float `[B, 3, H, W]` RGB in 0 to 1.
-            airlight: `[B, 3, 1, 1]`, for crops, which are too small to estimate it from.
+            airlight: `[B, 3, 1, 1]`, for crops, which are too small to estimate it from. The published one needs none.
 
         Returns:
             The same shape and dtype as `images`. In eval mode it is clamped to 0 to 1.
         """
-        airlight = estimate_airlight(images) if airlight is None else airlight
-        images = images / airlight
+        if self.published:
+            clear = self._restore(images).relu()
+        else:
+            airlight = estimate_airlight(images) if airlight is None else airlight
+            clear = self._restore(images / airlight) * airlight
+        return clear if self.training else clear.clamp(0, 1)
+
+    def _restore(self, images: Tensor) -> Tensor:
         first = self.convs[0](images).relu()
         second = self.convs[1](first).relu()
         third = self.convs[2](torch.cat([first, second], 1)).relu()
         fourth = self.convs[3](torch.cat([second, third], 1)).relu()
         k = self.convs[4](torch.cat([first, second, third, fourth], 1)).relu()
-        clear = (k * (images - 1) + 1) * airlight
-        return clear if self.training else clear.clamp(0, 1)
+        return k * (images - 1) + 1
 
     def save(self, path: str | Path) -> None:
         """Writes the weights to `path` atomically, as safetensors."""
         weights = {name: value.cpu().contiguous() for name, value in self.state_dict().items()}
-        write_atomically(Path(path), safetensors.torch.save(weights, _METADATA))
+        write_atomically(Path(path), safetensors.torch.save(weights, {_KEY: _KINDS[self.published]}))
 
     @classmethod
     def load(cls, path: str | Path) -> "AODNet":
         """The network that `save` wrote to `path`, on the CPU and in eval mode."""
-        network = cls()
         try:
             with safetensors.safe_open(path, "pt") as file:
-                if file.metadata() != _METADATA:
+                if (kind := (file.metadata() or {}).get(_KEY)) not in _KINDS.values():
                     raise ValueError("it holds another kind of model")
+            network = cls(published=kind == _KINDS[True])
             network.load_state_dict(safetensors.torch.load_file(path))
         except (safetensors.SafetensorError, ValueError, RuntimeError) as error:
             raise FastdetError(f"{path}: not AOD-Net weights from `fastdet train-dehazer`: {error}") from error

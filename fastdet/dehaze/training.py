@@ -26,6 +26,7 @@ def train_aod_net(
     images: Sequence[Path],
     steps: int = 1000,
     *,
+    published: bool = False,
     fog: Fog | None = None,
     seed: int = 0,
     device: torch.device | str = "cpu",
@@ -37,6 +38,7 @@ def train_aod_net(
     Args:
         images: The files of clear photographs.
         steps: Each takes 8 crops of 64×64 pixels.
+        published: Trains the network as its authors published it; see `AODNet`.
         fog: The fog to learn. By default `Fog()`.
         seed: Fixes the first weights, the crops, and any fog with no seed of its own.
         device: Where to train.
@@ -48,7 +50,7 @@ def train_aod_net(
     fog, read = fog or Fog(), lru_cache(_CACHED_IMAGES)(_read_small)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        network = AODNet().to(device)
+        network = AODNet(published).to(device)
         optimizer = torch.optim.Adam(network.parameters(), _LEARNING_RATE)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
         for _ in range(steps):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fastdet.data import Fog, read_image
-from fastdet.dehaze import load_dehazer
+from fastdet.dehaze import AODNet, load_dehazer
 from tests.data.samples import picture, write
 
 
@@ -19,9 +19,11 @@ def test_fog_is_the_librarys_and_spares_its_input(cli, tmp_path):
     assert torch.equal(read_image(tmp_path / "a-2.png"), Fog(seed=3)(clear, image))
 
 
-def test_dehaze_with_the_default_and_with_trained_weights(cli, tmp_path):
+@pytest.mark.parametrize("flags", [[], ["--published"]])
+def test_dehaze_with_the_default_and_with_trained_weights(cli, tmp_path, flags):
     image, weights = picture(tmp_path / "a.png"), tmp_path / "new/aod.safetensors"
-    assert cli("train-dehazer", image, "--out", weights, "--steps", 1, "--device", "cpu").code == 0
+    assert cli("train-dehazer", image, "--out", weights, "--steps", 1, "--device", "cpu", *flags).code == 0
+    assert AODNet.load(weights).published == bool(flags)
     assert "exists already" in cli("train-dehazer", image, "--out", weights).err
     for name, method, options in (("a.png", "dcp", []), ("a-2.png", weights, ["--method", weights])):
         assert cli("dehaze", image, "--out", tmp_path / "out", "--device", "cpu", *options).code == 0

@@ -29,8 +29,11 @@ def test_the_dark_channel_prior_gains_2_db(shared_data):
     assert mean_gain(load_dehazer(), list_images([shared_data / "coco50"])[::4], step=2) > 2
 
 
-def test_a_briefly_trained_aod_net_gains_2_db_on_other_photographs(shared_data, tmp_path):
-    train_aod_net(list_images([shared_data / "voc100"])[:16], steps=40).save(tmp_path / "aod.safetensors")
+@pytest.mark.parametrize("published", [False, True])
+def test_a_briefly_trained_aod_net_gains_2_db_on_other_photographs(shared_data, tmp_path, published):
+    train_aod_net(list_images([shared_data / "voc100"])[:16], steps=40, published=published).save(
+        tmp_path / "aod.safetensors"
+    )
     assert mean_gain(load_dehazer(tmp_path / "aod.safetensors"), list_images([shared_data / "coco50"])[::4], step=3) > 2
 
 
@@ -50,6 +53,24 @@ def test_aod_net_has_the_papers_layers_and_ignores_exposure():
     network, images = AODNet(), torch.rand(1, 3, 20, 20) / 2 + 0.5
     assert sum(parameter.numel() for parameter in network.parameters()) == 1761
     torch.testing.assert_close(network(images / 2), network(images) / 2)
+
+
+def test_the_published_network_is_the_papers_formula(tmp_path):
+    torch.manual_seed(0)
+    network, hazy = AODNet(published=True), torch.rand(2, 3, 20, 24) / 2
+    maps = [hazy]
+    for conv, sources in zip(network.convs, ([0], [1], [1, 2], [2, 3], [1, 2, 3, 4]), strict=True):
+        maps.append(conv(torch.cat([maps[source] for source in sources], 1)).relu())
+    clear = (maps[-1] * hazy - maps[-1] + 1).relu()
+    torch.testing.assert_close(network(hazy), clear)
+    network.save(tmp_path / "aod.safetensors")
+    torch.testing.assert_close(AODNet.load(tmp_path / "aod.safetensors")(hazy), clear.clamp(max=1))
+
+
+def test_weights_of_fastdet_0_1_0_open_as_the_network_that_they_were_trained_in(tmp_path):
+    network, hazy = AODNet().eval(), torch.rand(1, 3, 20, 20) / 2
+    safetensors.torch.save_file(network.state_dict(), tmp_path / "old", {"fastdet_dehazer": "aod-net-1"})
+    assert torch.equal(AODNet.load(tmp_path / "old")(hazy), network(hazy))
 
 
 @pytest.mark.parametrize("network", NETWORKS)
