@@ -13,7 +13,7 @@ from fastdet.data.adapting import as_dataset, names_of
 from fastdet.data.classes import match_classes
 from fastdet.data.dataset import Dataset
 from fastdet.errors import FastdetError
-from fastdet.evaluation.coco import coco_aps, detection_cap
+from fastdet.evaluation.coco import COCO_CAP, coco_aps, detection_cap
 from fastdet.evaluation.pairs import Found, ImageDetections, Truth, by_class
 from fastdet.evaluation.voc import Curve, voc_curve
 from fastdet.inference.batching import predict_each
@@ -126,8 +126,10 @@ def evaluate(
     labels = range(len(dataset.class_names)) if class_names is None else match_classes(class_names, dataset)
     if isinstance(detections, Predictor):
         detections = _detect(detections, dataset)
-    pairs = zip(dataset.class_names, by_class(dataset, detections, labels), strict=True)
-    cap = detection_cap(max(int(np.bincount(record.labels).max(initial=0)) for record in dataset.records))
+    pairs = list(zip(dataset.class_names, by_class(dataset, detections, labels), strict=True))
+    cap = detection_cap(max(_most(record.labels) for record in dataset.records))
+    if cap > COCO_CAP:  # any limit would then cost a dense image recall that its parts, scored apart, would keep
+        cap = max(cap, *(_most(found.image) for _, (_, found) in pairs))
     classes = [_score_class(name, truth, found, iou, cap if coco else 0, by_size) for name, (truth, found) in pairs]
     known = set(labels)
     return Evaluation(
@@ -145,6 +147,10 @@ def evaluate(
 def _detect(model: Any, dataset: Dataset) -> list[dict[str, Tensor]]:
     dataset = replace(dataset, pixel_range=model.config.pixel_range)
     return [found for _, found in predict_each(model.predict, (dataset[index][0] for index in range(len(dataset))))]
+
+
+def _most(numbers: np.ndarray) -> int:
+    return int(np.bincount(numbers).max(initial=0))
 
 
 def _score_class(name: str, truth: Truth, found: Found, iou: float, cap: int, by_size: bool) -> ClassScores:

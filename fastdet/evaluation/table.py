@@ -36,8 +36,7 @@ def _fraction(value: float | None) -> str:
 def _caption(evaluation: Evaluation) -> str:
     lines = [f"{evaluation.images:,} images. VOC07 and VOC12 are at IoU {evaluation.iou:g}."]
     if evaluation.max_detections != COCO_CAP:
-        cap = evaluation.max_detections
-        lines.append(f"AP counts up to {cap:,} detections of a class in an image, where COCO counts {COCO_CAP}.")
+        lines.append(f"AP counts every detection, where COCO counts {COCO_CAP} of a class in an image.")
     sizes = {"small": evaluation.ap_small, "medium": evaluation.ap_medium, "large": evaluation.ap_large}
     if any(value is not None for value in sizes.values()):
         lines.append("AP by size: " + ", ".join(f"{size} {_fraction(value)}" for size, value in sizes.items()) + ".")

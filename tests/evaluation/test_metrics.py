@@ -145,4 +145,11 @@ def test_perfect_detections_of_a_dense_scene_score_one(make, objects, cap):
     boxes = [[x, y, x + 2, y + 2] for x in range(0, 60, 2) for y in range(0, 20, 2)][:objects]
     result = evaluate(make(coco_json(objects=[("cat", box) for box in boxes])), [found(boxes)])
     assert (headline(result), result.to_dict()["max_detections"]) == (pytest.approx((1, 1, 1, 1)), cap)
-    assert ("up to 500 detections" in evaluation_table(result).caption.plain) == (cap != 100)
+    assert ("every detection" in evaluation_table(result).caption.plain) == (cap != 100)
+
+
+def test_a_dense_scene_loses_no_recall_to_a_limit_on_detections(make):
+    boxes = [[x, y, x + 2, y + 2] for x in range(0, 60, 2) for y in range(0, 10, 2)]
+    false_alarms = [[70, 70, 72, 72]] * 450
+    result = evaluate(make(coco_json(objects=[("cat", box) for box in boxes])), [found(false_alarms + boxes)])
+    assert (result.ap50, result.max_detections) == (pytest.approx(150 / 600), 600)
