@@ -10,14 +10,15 @@ from rich.console import Console
 
 from fastdet.cli import options
 from fastdet.cli.data import print_remarks
+from fastdet.cli.model import Finder
 from fastdet.cli.progress import ProgressBar
 from fastdet.errors import FastdetError
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
 
-    from fastdet.data import Dataset, DataSource
+    from fastdet.data import Dataset, DataSource, Record
+    from fastdet.models import DetectorConfig
 
 
 def eval_command(
@@ -29,6 +30,7 @@ def eval_command(
     detections: Annotated[
         Path | None, typer.Option(help="Scores these COCO-style results instead of a checkpoint; needs no images.")
     ] = None,
+    assignments: options.Set = None,
     iou: Annotated[float, typer.Option(help="The overlap that the two VOC figures ask for.")] = 0.5,
     as_json: Annotated[bool, typer.Option("--json", help="Prints JSON instead of the table.")] = False,
     plots: Annotated[Path | None, typer.Option(help="A folder for precision-recall curves and AP bars.")] = None,
@@ -58,6 +60,8 @@ def eval_command(
         raise FastdetError("give either a checkpoint or --detections")
     if detections and (fog or dehaze):
         raise FastdetError("fog and --dehaze change the images, which --detections does not read; give a checkpoint")
+    if detections and assignments:
+        raise FastdetError("--set changes the model, which --detections does not run; give a checkpoint")
     selection = options.data_options(
         classes, rename, subset, val_fraction, data_seed, image_folder, format, skip_bad_images
     )
@@ -74,7 +78,7 @@ def eval_command(
     if detections:
         found, names = read_results(detections, dataset), None
     else:
-        found, names = _detect(str(checkpoint), dataset, iou, dehaze, device, precision)
+        found, names = _detect(Finder(str(checkpoint), assignments, dehaze, device, precision), dataset, iou)
     evaluation = evaluate(dataset, found, iou, class_names=names, by_size=True)
     if as_json:
         typer.echo(json.dumps(choice | evaluation.to_dict(), indent=2))
@@ -123,29 +127,45 @@ def _describe(choice: dict[str, Any], images: int, of_checkpoint: bool) -> str:
     return "\n".join(lines)
 
 
-def _detect(
-    checkpoint: str, dataset: "Dataset", iou: float, dehaze: str | None, device: str | None, dtype: "torch.dtype"
-) -> tuple[list[dict[str, "Tensor"]], list[str]]:
+def _detect(finder: Finder, dataset: "Dataset", iou: float) -> tuple[list[dict[str, "Tensor"]], list[str]]:
     """The detections in each image, and the model's class names."""
-    from fastdet import load
     from fastdet.data import check_dataset
-    from fastdet.dehaze import load_dehazer
     from fastdet.evaluation import evaluate
-    from fastdet.inference.batching import predict_each
     from fastdet.training.validation import no_detections
 
-    model = load(checkpoint, device).optimize(dtype)
+    model = finder.model
     dataset = replace(dataset, pixel_range=model.config.pixel_range)
-    dehazer = load_dehazer(dehaze, model.device) if dehaze else None
     # Whatever would stop the scoring, such as no class in common or a missing image, should come before the work.
     evaluate(dataset, no_detections(len(dataset)), iou, class_names=model.class_names, coco=False)
     check_dataset(dataset)
-    if (densest := max(len(record.labels) for record in dataset.records)) > (cap := model.config.max_detections):
-        typer.echo(f"An image holds {densest:,} objects, and this model's max_detections is {cap:,}.", err=True)
+    _warn_if_too_dense(dataset, model.config)
     detections = []
     with ProgressBar() as bar:
         bar.start("Image", len(dataset))
-        for _, found in predict_each(model.predict, (dataset[index][0] for index in range(len(dataset))), dehazer):
+        for index, (image, found) in enumerate(finder.each(dataset[index][0] for index in range(len(dataset)))):
+            finder.advise(dataset.records[index].image, image)
             detections.append(found)
-            bar.update(len(detections))
+            bar.update(index + 1)
     return detections, model.class_names
+
+
+def _warn_if_too_dense(dataset: "Dataset", config: "DetectorConfig") -> None:
+    from fastdet.evaluation.coco import detection_cap
+
+    densest = max(_most_in_a_view(record, config) for record in dataset.records)
+    if densest > config.max_detections:
+        typer.echo(
+            f"{'A tile' if config.tile else 'An image'} holds {densest:,} objects, and this model's max_detections is "
+            f"{config.max_detections:,}. To raise it: --set max_detections={detection_cap(densest)}",
+            err=True,
+        )
+
+
+def _most_in_a_view(record: "Record", config: "DetectorConfig") -> int:
+    from fastdet.inference.windows import grid
+
+    if not config.tile or len(record.labels) <= config.max_detections:
+        return len(record.labels)
+    centres = (record.boxes[:, :2] + record.boxes[:, 2:]) / 2
+    tiles = grid(*record.size, config.tile, config.tile_overlap)
+    return max(int(((centres >= tile[:2]) & (centres < tile[2:])).all(1).sum()) for tile in tiles)

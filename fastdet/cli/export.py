@@ -5,7 +5,9 @@ from typing import Annotated
 
 import typer
 
-from fastdet.cli.options import Checkpoint
+from fastdet.cli.model import load_with_options
+from fastdet.cli.options import Checkpoint, Set
+from fastdet.errors import FastdetError
 
 
 def export(
@@ -15,14 +17,19 @@ def export(
         tuple[int, int] | None,
         typer.Option(metavar="HEIGHT WIDTH", help="A Cascade R-CNN's input. By default its largest in landscape."),
     ] = None,
-    batch: Annotated[int, typer.Option(min=1, help="Images per call.")] = 1,
+    batch: Annotated[int | None, typer.Option(min=1, help="Images per call. By default 1.")] = None,
+    dynamic_batch: Annotated[
+        bool, typer.Option("--dynamic-batch", help="Takes any number of images per call.")
+    ] = False,
+    assignments: Set = None,
 ) -> None:
     """Writes a detector as standard ONNX, from pixels through NMS."""
-    import fastdet
     from fastdet.interop import export_onnx
 
-    model = fastdet.load(checkpoint)
-    inputs = export_onnx(model, out, size, batch)
+    if dynamic_batch and batch:
+        raise FastdetError("give either --batch or --dynamic-batch")
+    model = load_with_options(checkpoint, assignments)
+    inputs = export_onnx(model, out, size, None if dynamic_batch else batch or 1)
     typer.echo(f"Wrote {model.name} to {out}")
     typer.echo(f"Inputs: {', '.join(f'{name} {shape}' for name, shape in inputs.items())}; images are RGB in 0 to 1")
     typer.echo(f"Outputs: boxes, scores and labels, padded to {model.config.max_detections}, and counts")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from fastdet.cli import options
-from fastdet.cli.reading import ReadableImages, input_images
+from fastdet.cli.reading import ReadableImages, input_images, raise_on
 from fastdet.cli.writing import Pictures
 
 
@@ -25,13 +25,12 @@ def heatmap(
     from fastdet import load
     from fastdet.models import draw_heat_map, heat_maps
 
-    paths, model = input_images(images, out), load(checkpoint, device)
-    reader = ReadableImages(paths, model.config.pixel_range)
-    pictures = Pictures(images, out, reader.problems)
+    paths, model, problems = input_images(images, out), load(checkpoint, device), list[str]()
+    reader, pictures = ReadableImages(paths, model.config.pixel_range, problems), Pictures(images, out, problems)
     for image in reader:
         path = reader.paths[-1]
         for name, heat in heat_maps(model, image, layer).items():
             pictures.write(draw_heat_map(image, heat, opacity), path.with_stem(f"{path.stem}-{name}"))
     typer.echo(f"Wrote {pictures.written:,} heat maps to {out}")
     pictures.say_renamed()
-    reader.raise_on_problems()
+    raise_on(problems)

@@ -23,6 +23,10 @@ CHECKPOINT_HELP = "A run's folder, a checkpoint file, or a short name such as ss
 Checkpoint = Annotated[str, typer.Argument(help=CHECKPOINT_HELP, show_default=False)]
 Data = Annotated[str, typer.Option("--data", metavar="PATH", help="A data set's folder, one annotation file, or demo.")]
 Images = Annotated[list[Path], typer.Argument(help="Image files or folders, or demo.", show_default=False)]
+Set = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="NAME=VALUE", help="Such as nms=linear, nms_iou=0.6 or tile=640. Repeatable."),
+]
 
 Classes = Annotated[
     list[str] | None,

@@ -27,7 +27,8 @@ class ProgressBar:
         if self._bar.live.is_started:
             self._bar.stop()
 
-    def start(self, title: str, total: int, done: int = 0) -> None:
+    def start(self, title: str, total: int | None, done: int = 0) -> None:
+        """`total` may be an estimate, or unknown."""
         self._title, self._total, self._first = title, total, done
         self._started = self._logged = time.monotonic()
         self._task = self._bar.add_task(title, total=total, completed=done, status="")
@@ -36,10 +37,12 @@ class ProgressBar:
 
     def update(self, done: int, status: str = "") -> None:
         now = time.monotonic()
-        left = timedelta(seconds=round((now - self._started) / (done - self._first) * (self._total - done)))
-        status = f"{status}  ETA {left}".strip()
+        if self._total is not None:
+            self._total = max(self._total, done)
+            left = timedelta(seconds=round((now - self._started) / (done - self._first) * (self._total - done)))
+            status = f"{status}  ETA {left}".strip()
         if self.console.is_interactive:
-            self._bar.update(self._task, completed=done, status=status, refresh=True)
+            self._bar.update(self._task, total=self._total, completed=done, status=status, refresh=True)
         elif now - self._logged >= _LOG_SECONDS:
-            self.console.print(f"{self._title} {done}/{self._total}  {status}")
+            self.console.print(f"{self._title} {done}/{self._total or '?'}  {status}")
             self._logged = now

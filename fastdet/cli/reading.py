@@ -15,11 +15,37 @@ if TYPE_CHECKING:
 
 
 def input_images(sources: Sequence[Path], out: Path) -> list[Path]:
-    """The images to work on. Says which other files in their folders are passed over."""
+    """The images to work on, for a command that takes no clips."""
+    from fastdet.data.classes import listing
+    from fastdet.data.video.pages import has_pages
+
+    images = _surveyed(sources, out, videos=False)
+    if longer := list(filter(has_pages, images)):
+        typer.echo(f"Taking only the first frame of {len(longer):,} files: {listing(longer, 5)}", err=True)
+    return images
+
+
+def input_files(sources: Sequence[Path], out: Path) -> tuple[list[Path], list[Path]]:
+    """The photographs and the clips to work on."""
+    from fastdet.data.video import is_clip
+
+    photos, clips = list[Path](), list[Path]()
+    for path in _surveyed(sources, out, videos=True):
+        (clips if is_clip(path) else photos).append(path)
+    return photos, clips
+
+
+def raise_on(problems: Sequence[str]) -> None:
+    if problems:
+        raise FastdetError("\n".join(problems))
+
+
+def _surveyed(sources: Sequence[Path], out: Path, videos: bool) -> list[Path]:
+    """Says which other files in the folders are passed over."""
     from fastdet.data.classes import listing
     from fastdet.data.paths import survey
 
-    found = survey(sources, out)
+    found = survey(sources, out, videos)
     for files, what in ((found.outputs, "earlier output"), (found.others, "no kind of image that fastdet reads")):
         if files:
             typer.echo(f"Passing over {len(files):,} files that are {what}: {listing(files, 5)}", err=True)
@@ -27,12 +53,11 @@ def input_images(sources: Sequence[Path], out: Path) -> list[Path]:
 
 
 class ReadableImages:
-    """Yields each image that can be read. `paths` grows with the files of those yielded so far."""
+    """Yields each image that can be read, and adds its file to `paths`. The others join `problems`."""
 
-    def __init__(self, candidates: Sequence[Path], pixel_range: "PixelRange" = "used") -> None:
+    def __init__(self, candidates: Sequence[Path], pixel_range: "PixelRange", problems: list[str]) -> None:
         self.paths: list[Path] = []
-        self.problems: list[str] = []
-        self._candidates, self._pixel_range = candidates, pixel_range
+        self._candidates, self._pixel_range, self._problems = candidates, pixel_range, problems
 
     def __iter__(self) -> Iterator["Tensor"]:
         from fastdet.data import read_image
@@ -41,11 +66,7 @@ class ReadableImages:
             try:
                 image = read_image(path, self._pixel_range)
             except FastdetError as error:
-                self.problems.append(str(error))
+                self._problems.append(str(error))
             else:
                 self.paths.append(path)
                 yield image
-
-    def raise_on_problems(self) -> None:
-        if self.problems:
-            raise FastdetError("\n".join(self.problems))

@@ -1,17 +1,21 @@
-"""Writes a command's pictures, and the loop of the commands that turn each image into another."""
+"""Writes a command's pictures and videos, and the loop of the commands that turn each image into another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import typer
 
 from fastdet.cli.progress import ProgressBar
-from fastdet.cli.reading import ReadableImages
+from fastdet.cli.reading import ReadableImages, raise_on
 from fastdet.errors import FastdetError
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from fastdet.data.video import Frame
+    from fastdet.data.video.writing import VideoWriter
 
 
 class Pictures:
@@ -20,21 +24,33 @@ class Pictures:
     def __init__(self, sources: Sequence[Path], out: Path, problems: list[str]) -> None:
         from fastdet.data.paths import OutputNames
 
-        self.written, self._names, self._problems = 0, OutputNames(out), problems
+        self.written, self._names, self.problems = 0, OutputNames(out), problems
         self._among_inputs = any(out.resolve().is_relative_to(source.resolve()) for source in sources)
         self._renamed: list[str] = []
 
     def write(self, picture: "Tensor", named_like: Path) -> None:
         from fastdet.data import write_image
-        from fastdet.data.paths import mark_as_output
 
         path = self._names.next_for(named_like)
         try:
             write_image(picture, path)
         except FastdetError as error:
-            self._problems.append(str(error))
+            self.problems.append(str(error))
             return
         self.written += 1
+        self._note(path, named_like)
+
+    def start_video(self, first: "Frame", clip: Path) -> "VideoWriter":
+        from fastdet.data.video import is_video
+        from fastdet.data.video.writing import VideoWriter
+
+        writer = VideoWriter(self._names.next_for(clip, ".mp4"), first, sound_of=clip if is_video(clip) else None)
+        self._note(writer.path, clip)
+        return writer
+
+    def _note(self, path: Path, named_like: Path) -> None:
+        from fastdet.data.paths import mark_as_output
+
         if self._among_inputs:
             mark_as_output(path)
         if path.stem != named_like.stem:
@@ -47,12 +63,46 @@ class Pictures:
             typer.echo(f"{len(self._renamed):,} names were taken, and those files stay. Wrote {listing(self._renamed)}")
 
 
+class ClipPictures:
+    """The frames of `clip` as one video, or a TIFF's pages as a picture each. A failure ends only the video."""
+
+    def __init__(self, pictures: Pictures, clip: Path) -> None:
+        self._pictures, self._clip, self._failed = pictures, clip, False
+        self._writer: VideoWriter | None = None
+
+    @property
+    def video(self) -> Path | None:
+        return self._writer.path if self._writer and not self._failed else None
+
+    def write(self, number: int, frame: "Frame") -> None:
+        if frame.time is None:
+            self._pictures.write(frame.image, self._clip.with_stem(f"{self._clip.stem}-{number:04}"))
+        elif not self._failed:
+            with self._noting_failure():
+                self._writer = self._writer or self._pictures.start_video(frame, self._clip)
+                self._writer.write(frame)
+
+    def close(self) -> None:
+        if self._writer:
+            with self._noting_failure():
+                self._writer.close()
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except FastdetError as error:
+            if not self._failed:
+                self._pictures.problems.append(str(error))
+            self._failed = True
+
+
 def rewrite_images(
     sources: Sequence[Path], images: Sequence[Path], out: Path, change: Callable[["Tensor", Path], "Tensor"]
 ) -> None:
     """Writes each changed image to `out`. One that cannot be read does not stop the rest, but fails the command."""
-    reader = ReadableImages(images)
-    pictures = Pictures(sources, out, reader.problems)
+    problems = list[str]()
+    reader, pictures = ReadableImages(images, "used", problems), Pictures(sources, out, problems)
     with ProgressBar() as bar:
         bar.start("Image", len(images))
         for image in reader:
@@ -60,4 +110,4 @@ def rewrite_images(
             bar.update(len(reader.paths))
     typer.echo(f"Wrote {pictures.written:,} of {len(images):,} images to {out}")
     pictures.say_renamed()
-    reader.raise_on_problems()
+    raise_on(problems)

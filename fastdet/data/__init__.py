@@ -1,4 +1,4 @@
-"""Data sets, images, augmentation and fog.
+"""Data sets, images, videos, augmentation and fog.
 
 `FORMATS` names the annotation formats that `open_dataset` reads. For each there is also a function, such as `open_coco`
 or `open_voc`, which is `open_dataset` with that `format`. `Target` is the dict that `Record.target` returns.
@@ -29,6 +29,7 @@ from fastdet.data.source import (
     open_yolo,
 )
 from fastdet.data.summary import Summary, check_dataset, summarize
+from fastdet.data.video import Frame, read_frames
 
 __all__ = [
     "FORMATS",
@@ -38,6 +39,7 @@ __all__ = [
     "DataSource",
     "Dataset",
     "Fog",
+    "Frame",
     "Record",
     "Summary",
     "Target",
@@ -60,6 +62,7 @@ __all__ = [
     "open_voc",
     "open_yolo",
     "output_paths",
+    "read_frames",
     "read_image",
     "summarize",
     "write_image",

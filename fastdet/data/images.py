@@ -47,11 +47,16 @@ def read_image(path: str | Path, pixel_range: PixelRange = "used") -> Tensor:
             value. `full` is 0 to 65,535, or 0 to 1 for floats. A model's own is `model.config.pixel_range`.
     """
     with open_image(Path(path)) as image:
-        low_bytes = _low_bytes(Path(path), image) if pixel_range == "used" else None
-        if low_bytes is not None:
-            pixels = _stretched(np.asarray(upright(image)).astype(np.uint16)[..., :3] << 8 | low_bytes)
-        else:
-            pixels = np.array(_to_rgb(upright(image), pixel_range))
+        return read_pixels(image, Path(path), pixel_range)
+
+
+def read_pixels(image: ImageFile.ImageFile, path: Path, pixel_range: PixelRange) -> Tensor:
+    """As `read_image`, for the frame that `image`, from `open_image(path)`, is at."""
+    low_bytes = _low_bytes(path, image) if pixel_range == "used" else None
+    if low_bytes is not None:
+        pixels = _stretched(np.asarray(upright(image)).astype(np.uint16)[..., :3] << 8 | low_bytes)
+    else:
+        pixels = np.array(_to_rgb(upright(image), pixel_range))
     return torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
 
 
@@ -162,6 +167,7 @@ def _low_bytes(path: Path, image: ImageFile.ImageFile) -> np.ndarray | None:
     if bands not in ("RGB", "RGBA", "RGBX") or order not in _OTHER_BYTE:
         return None
     with open_image(path) as again:
+        again.seek(image.tell())
         pairs = zip(again.tile, arguments, strict=True)
         again.tile = [tile._replace(args=(f"{bands};{_OTHER_BYTE[order]}", *old[1:])) for tile, old in pairs]
         return np.asarray(upright(again))[..., :3]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from fastdet.data.demo import DEMO, demo_folder
 from fastdet.data.folders import Folders, fold
 from fastdet.data.images import IMAGE_SUFFIXES
+from fastdet.data.video import VIDEO_SUFFIXES
 from fastdet.errors import FastdetError
 
 _KEPT_SUFFIXES = (".jpg", ".jpeg", ".png")
@@ -28,19 +29,22 @@ def list_images(sources: Iterable[str | Path]) -> list[Path]:
     return survey(sources).images
 
 
-def survey(sources: Iterable[str | Path], out: Path | None = None) -> Survey:
-    """As `list_images`, for a command that writes to `out`, and with the files that are passed over."""
-    found = Survey([], [], [])
+def survey(sources: Iterable[str | Path], out: Path | None = None, videos: bool = False) -> Survey:
+    """As `list_images`, for a command that writes to `out` and may take `videos`, with the files passed over."""
+    found, suffixes = Survey([], [], []), IMAGE_SUFFIXES | VIDEO_SUFFIXES if videos else IMAGE_SUFFIXES
     for source in sources:
         path, before = Path(source).expanduser(), len(found.images)
         if path.is_file():
             found.images.append(path)
         else:
-            _add_folder(found, path, out)
+            _add_folder(found, path, out, suffixes)
         if len(found.images) == before and str(source) == DEMO:
-            _add_folder(found, demo_folder() / "test", out)
+            _add_folder(found, demo_folder() / "test", out, suffixes)
         if len(found.images) == before:
-            raise FastdetError(f"{source}: {'holds no images' if path.is_dir() else 'no such image or folder'}")
+            empty, missing = ("images or videos", "image, video") if videos else ("images", "image")
+            raise FastdetError(
+                f"{source}: " + (f"holds no {empty}" if path.is_dir() else f"no such {missing} or folder")
+            )
     return found._replace(images=list({os.path.abspath(image): image for image in found.images}.values()))
 
 
@@ -84,7 +88,7 @@ def free_path(path: Path) -> Path:
     return output_paths([path], path.parent, path.suffix)[0]
 
 
-def _add_folder(found: Survey, top: Path, out: Path | None) -> None:
+def _add_folder(found: Survey, top: Path, out: Path | None, suffixes: frozenset[str]) -> None:
     folders, out = Folders(), out and out.resolve()
     for folder in folders.walk(top):
         # Someone who names a folder of outputs, and writes elsewhere, means them.
@@ -92,7 +96,7 @@ def _add_folder(found: Survey, top: Path, out: Path | None) -> None:
         outputs = set((folder / _OUTPUTS).read_text().splitlines()) if marked else set()
         in_out = out is not None and folder.resolve().is_relative_to(out) and not top.resolve().is_relative_to(out)
         for file in (folder / name for name in folders.listing(folder).files):
-            if file.suffix.lower() in IMAGE_SUFFIXES:
+            if file.suffix.lower() in suffixes:
                 (found.outputs if in_out or json.dumps(file.name) in outputs else found.images).append(file)
             elif file.suffix.lower() not in _NEVER_PICTURES:
                 found.others.append(file)

@@ -78,6 +78,10 @@ class ResultRows:
             if label in self._categories
         ]
 
+    def of_frame(self, found: ImageDetections, clip: Path, frame: int, time: float | None) -> list[dict[str, Any]]:
+        own = {"image_id": f"{self._image_ids[clip]}#{frame}", "frame": frame, "time": time}
+        return [row | own for row in self.of(found, clip)]
+
 
 def read_results(file: str | Path, dataset: Dataset) -> list[dict[str, Tensor]]:
     """Reads COCO-style results, ready for `evaluate`.
@@ -125,6 +129,8 @@ class _Resolver:
         self.labels |= {id_key(category.id): category.label for category in dataset.categories}
 
     def image(self, row: dict[str, Any]) -> int:
+        if row.get("frame") and str(row.get("image_id")).endswith(f"#{row['frame']}"):
+            return LEFT_OUT  # a data set's image is its file's first frame
         if row.get("file_name"):
             return self.files.get(row["file_name"], LEFT_OUT)
         if (key := id_key(row["image_id"])) not in self.images:

@@ -1,8 +1,11 @@
 from typing import NamedTuple
 
 import pytest
+import torch
 
+from fastdet import models
 from fastdet.cli.main import main
+from fastdet.training import save_model
 from tests.training import toy
 
 
@@ -15,6 +18,15 @@ class Result(NamedTuple):
 @pytest.fixture(scope="module")
 def toy_model():
     toy.register()
+
+
+@pytest.fixture(scope="module")
+def untrained(tmp_path_factory, toy_model):
+    """A checkpoint that finds many objects in any image, none of them confidently."""
+    path = tmp_path_factory.mktemp("untrained") / "model.safetensors"
+    torch.manual_seed(0)
+    save_model(models.create(toy.NAME, class_names=["circle", "square", "triangle"]), path)
+    return path
 
 
 @pytest.fixture
