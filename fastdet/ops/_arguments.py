@@ -22,12 +22,18 @@ def _script_choice(name: str, value: str, options: list[str]) -> int:
 
 def floating(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Integers become `dtype`. Anything else is left for the op to take or refuse."""
-    return tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.to(dtype)
+    return tensor if tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized else tensor.to(dtype)
 
 
 def constant(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """As `floating`, for an argument that gets no gradient."""
     return tensor.detach() if tensor.requires_grad else floating(tensor, dtype)
+
+
+@script_form(constant)
+def _script_constant(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Asks only what ONNX's exporter can answer."""
+    return tensor.detach() if tensor.is_floating_point() else tensor.to(dtype)
 
 
 def require_one_device(**tensors: Tensor | None) -> None:

@@ -190,20 +190,30 @@ def test_multiclass_nms(method, per_class, top_k, limit):
     check(detect, *examples, [bad_boxes, bad_scores], *fewer)
 
 
-def test_the_torchscript_exporter_takes_scripted_callers_and_older_opsets():
+@pytest.mark.parametrize("opset", [11, 13, 15, 16])
+def test_the_torchscript_exporter_takes_scripted_callers_and_older_opsets(opset):
     @torch.jit.script
-    def pool(features, boxes, scores, classes):
-        return ops.roi_align(features, [boxes[ops.batched_nms(boxes, scores, classes, 0.5)]], 2, 0.1)
+    def survivors(boxes, scores, classes):
+        return boxes[ops.batched_nms(boxes, scores, classes, 0.5)]
 
-    examples = [(torch.randn(1, 2, 30, 30), *candidates(count)) for count in (9, 50)]
-    check(pool, *examples, dynamo=False, opset_version=16)
-    with pytest.raises(ValueError, match="roi_align needs opset_version=16 or more, got 13"):
-        export(pool, *examples, dynamo=False, opset_version=13)
+    def pool(features, *lists):
+        return ops.roi_align(features, [survivors(*lists)], 2, 0.1)
+
+    features = torch.randn(1, 2, 30, 30)
+    check(pool, *[(features, *each) for each in hard_lists()[:4]], dynamo=False, opset_version=opset)
 
 
-def test_a_threshold_that_onnx_lacks_is_refused():
-    with pytest.raises(ValueError, match="iou_threshold must not be negative"):
-        export(lambda boxes, scores: ops.nms(boxes, scores, -1), candidates(5)[:2], dynamo=False)
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda boxes, scores: ops.nms(boxes, scores, -1), "iou_threshold must not be negative"),
+        (ops.soft_nms, "soft_nms needs opset_version=18 or more, got 15"),
+        (lambda boxes, _: ops.roi_align(boxes[None, None], [boxes], 2, aligned=True), "needs opset_version=16"),
+    ],
+)
+def test_what_onnx_cannot_express_is_refused(function, message):
+    with pytest.raises(ValueError, match=message):
+        export(function, candidates(5)[:2], dynamo=False, opset_version=15)
 
 
 def test_the_forms_are_imported_with_their_exporter_and_no_sooner():

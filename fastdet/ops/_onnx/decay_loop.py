@@ -11,7 +11,9 @@ from onnxscript.values import Opset
 
 @functools.cache
 def decay_loop_for(opset: int) -> Any:
-    """The compiled function, for an `opset` of 18 or more."""
+    """The compiled function, which must have the opset of the model around it."""
+    if opset < 18:
+        raise ValueError(f"soft_nms needs opset_version=18 or more, got {opset}")
     op = getattr(onnxscript, f"opset{opset}")
 
     @script(Opset("fastdet", 1), default_opset=op)

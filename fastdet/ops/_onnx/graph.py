@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 Value = Any  # a tensor in the graph being built
 
-FLOAT, INT64, DOUBLE = 1, 7, 11  # as ONNX numbers them
+FLOAT, INT64, HALF, DOUBLE = 1, 7, 10, 11  # as ONNX numbers them
 
 
 class Graph(Protocol):

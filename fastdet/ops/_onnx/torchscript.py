@@ -8,29 +8,32 @@ import torch
 from torch.onnx import register_custom_op_symbolic, symbolic_helper
 
 from fastdet.ops._onnx import resampling, suppression
-from fastdet.ops._onnx.graph import Value
+from fastdet.ops._onnx.graph import DOUBLE, FLOAT, HALF, Value
 
-# Each with the first opset that has its operators.
-FORMS: dict[Callable[..., Any], int] = {
-    suppression.nms: 13,
-    suppression.batched_nms: 13,
-    suppression.soft_nms: 18,
-    resampling.roi_align: 16,
-}
+FORMS = (suppression.nms, suppression.batched_nms, suppression.soft_nms, resampling.roi_align)
 _OUTPUTS = {"TopK": 2, "Unique": 4}
+_ONNX_TYPES = {"Float": FLOAT, "Double": DOUBLE, "Half": HALF}
 _KINDS = {int: "i", float: "f", str: "s", list: "i"}
 
 
 class _Graph:
+    """The forms are written for opset 18. This exporter goes back to 11, where a few operators differ."""
+
     def __init__(self, context: Any) -> None:
         self.context, self.opset = context, context.opset
 
     def __getattr__(self, name: str) -> Callable[..., Value]:
-        def add(*inputs: Value, **attributes: Any) -> Value:
-            typed = {f"{key}_{_KINDS[type(value)]}": value for key, value in attributes.items()}
-            return self.context.op(name, *map(self._value, inputs), outputs=_OUTPUTS.get(name, 1), **typed)
+        return partial(self._add, name)
 
-        return add
+    def _add(self, name: str, *inputs: Value, **attributes: Any) -> Value:
+        if self.opset < 13 and name in ("ReduceSum", "Squeeze", "Unsqueeze"):
+            inputs, attributes["axes"] = inputs[:1], inputs[1]
+        if self.opset < 15 and name == "CastLike":
+            name, inputs, attributes["to"] = "Cast", inputs[:1], _ONNX_TYPES[inputs[1].type().scalarType() or "Float"]
+        if self.opset < 16 and name == "RoiAlign" and attributes.pop("coordinate_transformation_mode") == "half_pixel":
+            raise ValueError(f"roi_align with aligned=True needs opset_version=16 or more, got {self.opset}")
+        typed = {f"{key}_{_KINDS[type(value)]}": value for key, value in attributes.items()}
+        return self.context.op(name, *map(self._value, inputs), outputs=_OUTPUTS.get(name, 1), **typed)
 
     def is_double(self, value: Value) -> bool:
         return value.type().scalarType() == "Double"
@@ -44,8 +47,6 @@ class _Graph:
 
 
 def _translate(form: Callable[..., Any], context: Any, *values: Value) -> Value:
-    if context.opset < FORMS[form]:
-        raise ValueError(f"fastdet's {form.__name__} needs opset_version={FORMS[form]} or more, got {context.opset}")
     declared = getattr(torch.ops.fastdet, form.__name__).default._schema.arguments
     return form(_Graph(context), *map(_argument, declared, values))
 
@@ -58,4 +59,4 @@ def _argument(declared: torch.Argument, value: Value) -> Any:
 
 
 for form in FORMS:
-    register_custom_op_symbolic(f"fastdet::{form.__name__}", partial(_translate, form), 9)
+    register_custom_op_symbolic(f"fastdet::{form.__name__}", partial(_translate, form), 11)
