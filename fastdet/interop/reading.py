@@ -3,7 +3,8 @@
 import pickle
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,6 +12,7 @@ from typing import Any, BinaryIO
 import safetensors.torch
 import torch
 from torch import Tensor
+from torch.serialization import add_safe_globals, clear_safe_globals, get_safe_globals
 
 from fastdet.errors import FastdetError
 
@@ -74,8 +76,22 @@ def _read(path: Path) -> object:
             raise UnreadableCheckpoint(f"{path} is not a PyTorch checkpoint, or it is cut short or damaged") from error
 
 
+@contextmanager
+def _stand_ins() -> Iterator[None]:
+    """Sets aside whatever else is allowed under their names, as by `fastdet.patch`: torch would pick either."""
+    before = get_safe_globals()
+    clear_safe_globals()
+    add_safe_globals([entry for entry in before if not (isinstance(entry, tuple) and entry[1] in _BOOKKEEPING)])
+    add_safe_globals([(_Ignored, name) for name in _BOOKKEEPING])
+    try:
+        yield
+    finally:
+        clear_safe_globals()
+        add_safe_globals(before)
+
+
 def _unpickle(file: BinaryIO) -> object:
-    with torch.serialization.safe_globals([(_Ignored, name) for name in _BOOKKEEPING]), warnings.catch_warnings():
+    with _stand_ins(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about pickle protocols, for files that are then refused anyway
         return torch.load(file, map_location="cpu", weights_only=True)
 

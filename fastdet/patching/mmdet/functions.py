@@ -1,0 +1,44 @@
+"""Reroutes a `torch.autograd.Function`, as mmcv's ops are, to a function that brings its own gradient."""
+
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from fastdet.patching.changes import Swap, covered
+
+
+class Redirect(Swap):
+    """Sends `function.apply` to `fast`, which takes its arguments by position and may return `NotImplemented`.
+
+    mmcv publishes `op = Function.apply`, and others import that. Give it as `alias`, and every module's copy follows.
+    """
+
+    def __init__(self, function: Any, fast: Callable[..., Any], alias: Callable[..., Any] | None = None) -> None:
+        original = function.apply
+
+        def call(*args: Any) -> Any:
+            result = fast(*args) if self.applied and covered(args) else NotImplemented
+            return original(*args) if result is NotImplemented else result
+
+        super().__init__(function, "apply", staticmethod(call))
+        self.call, self.alias, self.applied = call, alias, False
+
+    def apply(self) -> None:
+        super().apply()
+        self.applied = True
+        if self.alias:
+            _rebind(self.alias, self.call)
+
+    def undo(self) -> None:
+        super().undo()
+        self.applied = False
+        if self.alias:
+            _rebind(self.call, self.alias)
+
+
+def _rebind(old: object, new: object) -> None:
+    for module in list(sys.modules.values()):
+        if type(module) is ModuleType:  # a lazy module would load
+            names = vars(module)
+            names.update({name: new for name, value in list(names.items()) if value is old})

@@ -1,0 +1,198 @@
+"""Each routed call of mmcv and MMDetection against its original on compiled mmcv, options and leftovers included."""
+
+import sys
+import types
+
+import pytest
+import torch
+
+import fastdet
+from baselines.mmdetection import import_mmdet
+from harness.inputs import clustered_boxes, distinct_scores, object_boxes
+from tests.interop.peers import needs_mmdet
+from tests.patching.watching import OpNames, both_ways
+
+pytestmark = needs_mmdet
+
+HARD = {"type": "nms", "iou_threshold": 0.5}
+SOFT = {"type": "soft_nms", "iou_threshold": 0.5, "min_score": 0.04}
+
+
+@pytest.fixture
+def host():
+    import_mmdet()
+    torch.manual_seed(0)
+    return sys.modules["mmcv.ops"]
+
+
+@pytest.fixture
+def models(host):
+    return sys.modules["mmdet.models"]
+
+
+def same(work, *ran):
+    torch.testing.assert_close(*both_ways("mmdet", work, ran), rtol=1e-4, atol=1e-4)
+
+
+def with_gradients(function, *inputs):
+    inputs = [each.clone().requires_grad_() for each in inputs]
+    result = function(*inputs)
+    weights = torch.randn(result.shape, generator=torch.Generator().manual_seed(0))
+    return result, torch.autograd.grad(result, inputs, weights)
+
+
+def candidates():
+    boxes, owners = clustered_boxes(300, 100, 100, objects=6)
+    return boxes, distinct_scores(300), owners % 3
+
+
+@pytest.mark.parametrize("options", [{}, {"offset": 1}, {"score_threshold": 0.5, "max_num": 20}])
+def test_nms(host, options):
+    boxes, scores, _ = candidates()
+    same(lambda: host.nms(boxes, scores, 0.5, **options), "nms")
+    same(lambda: host.nms(boxes.numpy(), scores.numpy(), 0.5, **options), "nms")
+
+
+def test_soft_nms(host):
+    boxes, scores, _ = candidates()
+    same(lambda: host.soft_nms(boxes, scores, iou_threshold=0.4, method="gaussian"), "soft_nms")
+
+
+@pytest.mark.parametrize(
+    ("config", "ran"),
+    [
+        (HARD, ["batched_nms"]),
+        (HARD | {"split_thr": 100}, ["batched_nms"]),
+        (SOFT, ["soft_nms"]),
+        ({"type": "soft_nms", "method": "gaussian", "sigma": 0.3}, ["soft_nms"]),
+        (HARD | {"max_num": 10}, ["nms"]),
+        (HARD | {"class_agnostic": True}, ["nms"]),
+        (HARD | {"class_agnostic": True, "split_thr": 100}, ["nms"]),
+        (None, []),
+    ],
+)
+def test_batched_nms(host, config, ran):
+    inputs = candidates()
+    same(lambda: host.batched_nms(*inputs, config), *ran)
+
+
+def test_batched_nms_passes_gradients_on(host):
+    boxes, scores, labels = candidates()
+    same(lambda: with_gradients(lambda *x: host.batched_nms(*x, labels, HARD)[0], boxes, scores), "batched_nms")
+
+
+@pytest.mark.parametrize(
+    ("options", "ran"),
+    [
+        ({}, "multiclass_nms"),
+        ({"nms_cfg": SOFT}, "multiclass_nms"),
+        ({"score_thr": 1.0}, "multiclass_nms"),
+        ({"max_num": -1}, "batched_nms"),
+        ({"return_inds": True}, "batched_nms"),
+        ({"score_factors": torch.linspace(0.5, 1, 100)}, "batched_nms"),
+    ],
+)
+@pytest.mark.parametrize("columns", [4, 12])
+def test_multiclass_nms(models, options, ran, columns):
+    boxes, scores = candidates()[0].view(100, 12)[:, :columns].contiguous(), distinct_scores(400).view(100, 4)
+    options = {"score_thr": 0.3, "nms_cfg": HARD, "max_num": 50} | options
+    same(lambda: models.layers.multiclass_nms(boxes, scores, **options), ran)
+
+
+@pytest.mark.parametrize(
+    ("layer", "levels", "scale", "ran"),
+    [
+        ({}, 3, None, ["multiscale_roi_align"]),
+        ({"aligned": False, "sampling_ratio": 2}, 2, None, ["multiscale_roi_align"]),
+        ({}, 1, None, ["multiscale_roi_align"]),
+        ({}, 3, 1.3, ["roi_align"]),
+        ({"pool_mode": "max"}, 3, None, []),
+    ],
+)
+def test_single_roi_extractor(models, layer, levels, scale, ran):
+    extractor = models.SingleRoIExtractor({"type": "RoIAlign", "output_size": (3, 2), **layer}, 5, [2, 4, 8], 8)
+    maps = [torch.randn(2, 5, side, side) for side in (64, 32, 16)[:levels]]
+    rois = torch.cat([torch.randint(2, (40, 1)), object_boxes(40, 128, 128)], 1)
+    same(lambda: with_gradients(lambda *maps: extractor(maps, rois, scale), *maps), *ran)
+
+
+def test_an_extractor_with_levels_of_its_own_keeps_them(models):
+    class Coarsest(models.SingleRoIExtractor):
+        def map_roi_levels(self, rois, num_levels):
+            return torch.full((len(rois),), num_levels - 1)
+
+    extractor = Coarsest({"type": "RoIAlign", "output_size": 2}, 1, [1, 2])
+    maps = [torch.randn(1, 1, 8, 8), torch.randn(1, 1, 4, 4)]
+    same(lambda: extractor(maps, torch.tensor([[0.0, 1, 1, 5, 5]])), "roi_align")
+
+
+@pytest.mark.parametrize(
+    ("options", "ran"),
+    [
+        ({"weight": torch.linspace(0, 1, 50), "avg_factor": 7}, ["sigmoid_focal_loss"]),
+        ({"avg_factor": torch.tensor(0.5)}, ["sigmoid_focal_loss"]),
+        ({"weight": torch.linspace(0, 1, 200), "avg_factor": 7}, []),
+        ({"reduction_override": "none", "avg_factor": 7}, []),
+    ],
+)
+def test_focal_loss(models, options, ran):
+    loss = models.FocalLoss(gamma=1.5, alpha=0.4, loss_weight=2.0)
+    logits, labels = torch.randn(50, 4) * 3, torch.randint(5, (50,))
+    same(lambda: with_gradients(lambda x: loss(x, labels, **options), logits), *ran)
+
+
+def test_a_label_beyond_the_classes_stays_an_error(models):
+    with fastdet.patch("mmdet"), pytest.raises(RuntimeError, match="Class values must be smaller"):
+        models.FocalLoss()(torch.zeros(1, 4), torch.tensor([5]), avg_factor=1)
+
+
+@pytest.mark.parametrize(("reduction", "divisor"), [("sum", 1), ("mean", 50)])
+def test_the_focal_loss_that_a_gpu_calls(host, models, reduction, divisor):
+    logits, labels = torch.randn(50, 4) * 3, torch.randint(-1, 6, (50,))
+    one_hot = labels[:, None] == torch.arange(4)
+    formula = models.losses.focal_loss.py_sigmoid_focal_loss
+    expected = with_gradients(lambda x: formula(x, one_hot, None, 1.5, 0.4, "sum") / divisor, logits)
+    with fastdet.patch("mmdet"):
+        found = with_gradients(lambda x: host.SigmoidFocalLoss(1.5, 0.4, reduction=reduction)(x, labels), logits)
+    torch.testing.assert_close(found, expected)
+
+
+def test_the_attention_that_a_gpu_calls(host):
+    attention, shapes = host.multi_scale_deform_attn, torch.tensor([[4, 5], [2, 3]])
+    inputs = torch.randn(2, 26, 2, 8), torch.rand(2, 7, 2, 2, 3, 2) * 1.2 - 0.1, torch.rand(2, 7, 2, 2, 3)
+    expected = with_gradients(lambda v, *x: attention.multi_scale_deformable_attn_pytorch(v, shapes, *x), *inputs)
+    function, starts = attention.MultiScaleDeformableAttnFunction, torch.tensor([0, 20])
+    with fastdet.patch("mmdet"):
+        found = with_gradients(lambda v, *x: function.apply(v, shapes, starts, *x, 64), *inputs)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("modulated", [False, True])
+def test_torchvisions_deformable_convolution_equals_the_compiled_one(host, monkeypatch, modulated):
+    from fastdet.patching.mmdet import stand_in
+
+    kind = host.ModulatedDeformConv2d if modulated else host.DeformConv2d
+    layer = kind(8, 6, (3, 2), stride=2, padding=1, dilation=2, groups=2, deform_groups=4)
+    inputs = [torch.randn(2, 8, 9, 10), torch.randn(2, 48, 4, 5), *[torch.rand(2, 24, 4, 5)] * modulated]
+    parameters = {name: torch.randn_like(value) for name, value in layer.named_parameters()}
+
+    def convolve(*values):
+        own = dict(zip(parameters, values[len(inputs) :], strict=True))
+        return torch.func.functional_call(layer, own, values[: len(inputs)])
+
+    expected = with_gradients(convolve, *inputs, *parameters.values())
+    monkeypatch.setattr(sys.modules["mmcv.ops.nms"], "ext_module", stand_in)  # as with mmcv-lite
+    with fastdet.patch("mmdet"), OpNames() as watched:
+        found = with_gradients(convolve, *inputs, *parameters.values())
+    assert "torchvision::deform_conv2d" in watched.names
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_names_imported_before_or_under_the_patch_follow_it_and_its_undoing(host, monkeypatch):
+    user = types.ModuleType("user")
+    monkeypatch.setitem(sys.modules, "user", user)
+    original = user.before = host.roi_align
+    with fastdet.patch("mmdet"):
+        user.during = host.roi_align
+        assert user.before is user.during is not original
+    assert user.before is user.during is host.roi_align is original
