@@ -8,6 +8,7 @@ from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 
 import fastdet
+from fastdet.ops import _native
 from harness.inputs import object_boxes
 from tests.ops.test_torchvision_detectors import CLASSES, FEW_ROIS, Pyramid, small_faster_rcnn, small_ssd
 from tests.patching.watching import OpNames, both_ways, gradients
@@ -141,3 +142,16 @@ def test_traced_and_exported_graphs_keep_torchvisions_ops_and_compiled_ones_get_
         assert "torchvision.roi_align" in torch.export.export(pool, arguments).graph_module.code
         torch.compile(pool, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)(*arguments)
     assert "fastdet.roi_align" in graphs[0].code
+
+
+@pytest.mark.skipif(_native.instruction_set == "portable", reason="the kernel needs AVX2")
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_wide_convolution_blocks_keep_their_values_layout_and_hooks(layout):
+    block, maps = ops.Conv2dNormActivation(128, 128).eval(), torch.rand(1, 128, 17, 16).to(memory_format=layout)
+    work = torch.no_grad()(lambda: block(maps))
+    assert_close(*both_ways("torchvision", work, ["winograd"]), rtol=0, atol=1e-4, check_stride=True)
+    with fastdet.patch("torchvision"), torch.no_grad():
+        assert_close(torch.jit.script(block)(maps), torch.fx.symbolic_trace(block)(maps), rtol=0, atol=0)
+    assert_close(*both_ways("torchvision", lambda: block(maps), []))
+    block[0].register_forward_hook(lambda _, __, output: -output)
+    assert_close(*both_ways("torchvision", work, []))
