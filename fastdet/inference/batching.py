@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastdet.inference.protocol import Network
 
-_BATCH_PIXELS = 8 * 300 * 300
+_SSD_PIXELS = 300 * 300
 _IMAGES_HELD, _PIXELS_HELD = 8, 8_000_000
 
 
@@ -36,8 +36,10 @@ def pad_batch(images: Sequence[Tensor], shape: tuple[int, int]) -> tuple[Tensor,
     return batch.div_(255), torch.tensor([image.shape[1:] for image in images], device=batch.device)
 
 
-def default_batch_size(shape: tuple[int, int]) -> int:
-    return min(8, max(1, _BATCH_PIXELS // (shape[0] * shape[1])))
+def default_batch_size(shape: tuple[int, int], device: torch.device) -> int:
+    """Few threads gain nothing from a batch: on one, SSD300 spends a quarter of a batch of 8 faulting in fresh maps."""
+    images = min(8, max(1, torch.get_num_threads() // 4)) if device.type == "cpu" else 8
+    return min(8, max(1, images * _SSD_PIXELS // (shape[0] * shape[1])))
 
 
 @contextmanager

@@ -23,7 +23,7 @@ def predict_images(model: Network, detect: Detect, images: Images, batch_size: i
             continue
         shape = model.padded_size(*model.input_size(*image.shape[1:]))
         waiting[shape][index] = image
-        if len(waiting[shape]) == (batch_size or default_batch_size(shape)):
+        if len(waiting[shape]) == (batch_size or default_batch_size(shape, model.device)):
             results |= _predict_batch(model, detect, waiting.pop(shape))
     for group in waiting.values():
         results |= _predict_batch(model, detect, group)

@@ -35,7 +35,7 @@ def _detect_windows(
 ) -> Detections:
     """A row for each window, in the image's pixels. The first window is a tile, whose input shape they all get."""
     shape = model.padded_size(*model.input_size(*windows[0].size))
-    step, batches = batch_size or default_batch_size(shape), []
+    step, batches = batch_size or default_batch_size(shape, model.device), []
     for start in range(0, len(windows), step):
         chunk = windows[start : start + step]
         views = [_resized(window.of(image), _fitted(model, window, shape), model.device) for window in chunk]

@@ -38,8 +38,6 @@ def grid(height: int, width: int, side: int, overlap: float) -> list[Window]:
 
 
 def _spans(length: int, side: int, overlap: float) -> list[tuple[int, int]]:
-    if length <= side:
-        return [(0, length)]
-    steps = math.ceil((length - side) / (side - round(side * overlap)))
-    starts = ((length - side) * step // steps for step in range(steps + 1))
-    return [(start, start + side) for start in starts]
+    """At even steps, but for the last, which is moved back to end with the image."""
+    last = max(0, length - side)
+    return [(start, min(start + side, length)) for start in (*range(0, last, side - int(side * overlap)), last)]

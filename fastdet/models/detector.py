@@ -152,7 +152,8 @@ class Detector(nn.Module):
             images: One image or several. Each is a uint8 RGB tensor `[3, H, W]` on any device, a file's path, a PIL
                 image, or a NumPy array `[H, W]` or `[H, W, C]` of uint8, uint16 or floats in 0 to 1, with colours in
                 the order RGB. Rotation, grey, alpha and 16 bits are treated as by `fastdet.data.read_image`.
-            batch_size: How many images or tiles run at a time. By default up to 8, and fewer of large inputs.
+            batch_size: How many images or tiles run at a time. By default up to 8, and fewer of large inputs or on
+                few CPU threads.
 
         Returns:
             A list with a dict for each image: `boxes [N, 4]` in its own upright pixels, `scores [N]` and int64
