@@ -22,6 +22,8 @@ from fastdet.cli.train import train
 from fastdet.errors import FastdetError
 from fastdet.plugins import load_plugins
 
+_LARGE_IMAGE = 500_000_000  # pixels, as in an orthophoto. Pillow warns above this, and refuses twice as many
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
@@ -55,6 +57,9 @@ app.command()(train_dehazer)
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs one command and exits. Only a bug keeps its traceback."""
+    from PIL import Image
+
+    usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, _LARGE_IMAGE
     try:
         app(arguments, prog_name="fastdet")
     except (FastdetError, OSError) as error:
@@ -62,6 +67,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             raise
         typer.echo(f"Error: {_describe(error)}", err=True)
         sys.exit(1)
+    finally:
+        Image.MAX_IMAGE_PIXELS = usual
 
 
 def _describe(error: Exception) -> str:

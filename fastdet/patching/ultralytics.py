@@ -13,7 +13,7 @@ from fastdet.patching.changes import Change, Route, require_version
 
 
 def _changes(ultralytics: ModuleType) -> Iterator[Change]:
-    require_version(ultralytics, ">=8.4,<8.5")
+    require_version(ultralytics, ">=8.3.200,<8.5")
     from ultralytics.nn.modules import utils
     from ultralytics.utils import nms
 

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from PIL import Image
 
 from tests.data.samples import OBJECTS, voc_folder, voc_xml
 
@@ -35,3 +36,10 @@ def test_a_missing_image_fails_after_the_summary_unless_images_are_not_checked(c
 def test_a_mistake_gets_one_message(cli, tmp_path, options, message):
     result = cli("data", voc_folder(tmp_path, test="a"), *options)
     assert result.code == 1 and message in result.err
+
+
+def test_the_commands_take_images_above_pillows_limit(cli, tmp_path, monkeypatch):
+    folder = voc_folder(tmp_path, "a", voc_xml(OBJECTS))
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    assert cli("fog", next(folder.rglob("*.jpg")), "--out", tmp_path / "fogged").code == 0
+    assert Image.MAX_IMAGE_PIXELS == 10
