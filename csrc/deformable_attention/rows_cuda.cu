@@ -7,11 +7,19 @@
 namespace fastdet::attention {
 namespace {
 
-constexpr int kThreads = 128;
+// The cycles here are those of attention-forward-decoder in a simulated GTX 1080, which takes 61.5k.
+constexpr int kThreads = 64;  // 128: 62.7k
 constexpr int kBlockRows = kThreads / kTeam;
 
-// Samples whose loads are issued together.
-constexpr int kBatch = 2;
+constexpr int kBatch = 2;  // samples whose loads are issued together. 1 and 4 take 1% and 4% longer
+
+// With 16 blocks an SM, a decoder's 300 queries of 8 heads fit on a GTX 1080 at once. Newer cards would spill registers
+// for that, and also where no number is given.
+#if __CUDA_ARCH__ < 700
+constexpr int kFloatBlocks = 16;
+#else
+constexpr int kFloatBlocks = 1;
+#endif
 
 struct Row {
   int64_t head;   // counted through the batch
@@ -35,23 +43,28 @@ __device__ __forceinline__ V from_member(V value, int member) {
 }
 
 // A lane's sample. Every lane of the warp must construct one, and call `load_corners`, together.
+//
+// Turns take a row's samples from both ends. Fine levels wait for DRAM and coarse ones for the cache, so the two
+// overlap. In plain order forward takes 11% longer.
 template <class Real>
 struct Sample {
   int64_t index;
   bool exists;
-  int level_index = 0;
+  int level_index = 0, point = 0;
   Level level{};
   Cell<Real> cell;
   Real weight = 0;
   int offset, line;    // of corner 0, and from there to corner 2
   unsigned on_map[4];  // for each corner, a bit for each member of the team
 
-  __device__ __forceinline__ Sample(const Params& p, const Row& row, int number)
-      : index(row.index * p.row_samples() + number), exists(row.exists && number < p.row_samples()) {
+  __device__ __forceinline__ Sample(const Params& p, const Row& row, int turn)
+      : exists(row.exists && turn < p.row_samples()) {
+    const unsigned number = turn % 2 ? p.row_samples() - 1 - turn / 2 : turn / 2;
+    index = row.index * p.row_samples() + number;
     if (exists) {
       const Pack<Real, 2> location = load_pack<2>(static_cast<const Real*>(p.locations) + 2 * index);
       weight = static_cast<const Real*>(p.weights)[index];
-      level_index = static_cast<unsigned>(number) / p.points;
+      level_index = number / p.points, point = number % p.points;
       level = p.levels[level_index];
       cell = locate(location[0], location[1], level);
     }
@@ -65,23 +78,28 @@ struct Sample {
 
   // This lane's channels of the corners of kBatch members' samples. A lane that is not `active` has none.
   template <class T, int N>
-  __device__ __forceinline__ void load_corners(const T* __restrict__ value, int pixel_stride, int first_member,
-                                               bool active, Pack<T, N> (&pixels)[kBatch][4]) const {
+  __device__ __forceinline__ void load_corners(const T* value, int pixel_stride, int first_member, bool active,
+                                               Pack<T, N> (&pixels)[kBatch][4]) const {
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
-      const unsigned first = from_member(offset, first_member + k), below = from_member(line, first_member + k);
+      const T* top = value + from_member(offset, first_member + k);
+      const T* bottom = top + from_member(line, first_member + k);
 #pragma unroll
       for (int corner = 0; corner < 4; ++corner) {
         const bool wanted = on_map[corner] & (unsigned{active} << first_member << k);
-        pixels[k][corner] = load_if<N>(wanted, value, first + corner / 2 * below + corner % 2 * pixel_stride);
+        pixels[k][corner] = load_if<N>(wanted, corner / 2 ? bottom : top, corner % 2 * pixel_stride);
       }
     }
   }
 };
 
-template <class T, int N>
-__global__ void __launch_bounds__(kThreads, 1) attend_kernel(const Forward p, const T* __restrict__ values) {
+// With fewer samples than pixels a block seldom reads a pixel twice, so a `Sparse` call leaves out Pascal's read-only
+// cache, through which it takes 15% longer. Newer cards cache both kinds of load.
+template <class T, int N, bool Sparse>
+__global__ void __launch_bounds__(kThreads, std::is_same_v<T, float> ? kFloatBlocks : 1)
+    attend_kernel(const Forward p, const T* __restrict__ read_only) {
   using Real = Math<T>;
+  const T* values = Sparse ? static_cast<const T*>(p.value) : read_only;
   const Row row = own_row(p);
   const int self = threadIdx.x % kTeam;
   for (int slice = 0; slice < p.channels; slice += kTeam * N) {
@@ -144,7 +162,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   for (int first = 0; first < p.row_samples(); first += kTeam) {
     const Sample<Real> own(p, row, first + self);
     if (own.exists && tiles.marks) {
-      tiles.mark(row.head, own.level_index, own.level, row.query, first + self - own.level_index * p.points, own.cell);
+      tiles.mark(row.head, own.level_index, own.level, row.query, own.point, own.cell);
     }
     Real dots[4] = {};
     for (int slice = 0; slice < p.channels; slice += kTeam * N) {
@@ -181,7 +199,9 @@ unsigned row_blocks(const Params& p) { return blocks_for(p.batch * p.heads * cei
 
 void run(const Forward& p, Context& context) {
   dispatch_packs(p, [&]<class T>(T, auto pack) {
-    launch(context, attend_kernel<T, pack>, row_blocks(p), kThreads, 0, p, static_cast<const T*>(p.value));
+    const bool sparse = p.queries * p.row_samples() < p.pixels;
+    launch(context, sparse ? attend_kernel<T, pack, true> : attend_kernel<T, pack, false>, row_blocks(p), kThreads, 0,
+           p, static_cast<const T*>(p.value));
   });
 }
 

@@ -30,7 +30,7 @@ void dispatch_packs(const Params& params, const Body& body) {
 
 // The pack at `source[offset]` if `wanted`, else zeros.
 template <int N, class T>
-__device__ __forceinline__ Pack<T, N> load_if(bool wanted, const T* __restrict__ source, int offset) {
+__device__ __forceinline__ Pack<T, N> load_if(bool wanted, const T* source, int offset) {
   Pack<T, N> pack{};
   if (wanted) pack = load_pack<N>(source + offset);
   return pack;

@@ -165,7 +165,7 @@ class MarkReader {
 };
 
 template <class T, int N>
-__global__ void __launch_bounds__(kWarpSize) spread_kernel(const Backward p, const Tiles tiles, Math<T>* partials) {
+__global__ void __launch_bounds__(kWarpSize, 1) spread_kernel(const Backward p, const Tiles tiles, Math<T>* partials) {
   using Real = Math<T>;
   const Task task = own_task(p, tiles, N);
   const Level level = p.levels[task.level_index];

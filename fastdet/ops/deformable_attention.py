@@ -35,7 +35,7 @@ def deformable_attention(value: Tensor, shapes: Sequence[Sequence[int]], locatio
     Returns:
         `[B, Q, H·D]` in the dtype of `value`, also under autocast. The arithmetic is fp32, or fp64 if `value` is.
     """
-    if not has_kernels(value):
+    if not has_kernels(value) or torch.onnx.is_in_onnx_export():
         return reference.deformable_attention(value, shapes, locations, weights)
     dtype = box_precision(value)
     locations, weights = (x.to(dtype) if x.is_floating_point() else x for x in (locations, weights))

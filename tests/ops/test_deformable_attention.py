@@ -277,9 +277,17 @@ def test_shapes_follow_from_shapes_alone():
     assert [x.grad.shape for x in leaves] == [x.shape for x in (value, *rest)]
 
 
-@pytest.mark.parametrize("name", ["attend_kernel", "differentiate_kernel", "spread_kernel"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "attend_kernel<float, 4, true>",
+        "attend_kernel<float, 4, false>",
+        "differentiate_kernel<float, 4>",
+        "spread_kernel<float, 4>",
+    ],
+)
 def test_machine_code_reads_16_bytes_at_a_time_and_its_only_atomic_sets_bits(name):
     kernels = disassembly(90, "deformable_attention")
-    (code,) = (code for full_name, code in kernels.items() if f"{name}<float, 4>" in full_name)
+    (code,) = (code for full_name, code in kernels.items() if name in full_name)
     assert re.search(r"LDG\S*\.128", code)
     assert all(".OR" in atomic for atomic in re.findall(r"\b(?:ATOM[GS]?|REDG?)\.\S+", code))
