@@ -116,5 +116,7 @@ def _verdict(target: Record) -> str:
         return f"{ratio:.0%} of copy bandwidth: {outcome} ({reached:.0%})"
     if target["measure"] == "saved_mib":
         return f"{1 / ratio:.0%} of the saved activations: {outcome} ({1 / reached:.0%})"
+    if target["measure"] == "peak_mib":
+        return f"{1 / ratio:.0%} of {target['peer']}'s memory: {outcome} ({1 / reached:.0%})"
     peer = name_of(target["against"]) if target["peer_variant"] else target["peer"]
     return f"{ratio:g}× {peer}: {outcome}"

@@ -43,7 +43,8 @@ def objects(source: Path, nvcc: str, architecture: int) -> list[extensions.Objec
     kernels = extensions.cuda_objects(_torch(), nvcc, [architecture])
     variant, command = kernels[0].variant, kernels[0].command
     # mmcv's headers leave torch out when they take the build for TensorRT's.
-    peers = ["-DFASTDET_WITH_MMCV", "-DMMCV_WITH_TRT", "-isystem", str(mmcv)] if (mmcv := find_mmcv()) else []
+    mmcv = find_mmcv()
+    peers = ["-DFASTDET_WITH_MMCV", "-DMMCV_WITH_TRT", "-isystem", f"{mmcv},{mmcv.parent}"] if mmcv else []
     folders = set(re.findall(r'^#include "(\w+)/', source.read_text("utf-8"), re.MULTILINE)) - {"common"}
     own = [extensions.Object(source, variant, [*command, *peers]), extensions.Object(MAIN, variant, command)]
     return own + [item for item in kernels if item.source.parent.name in folders]
