@@ -19,7 +19,9 @@ from fastdet.errors import FastdetError
 def read_any(image: object, pixel_range: PixelRange, where: str) -> Tensor:
     """uint8 `[3, H, W]` from a path, a PIL image or a NumPy array, as `read_image` would give it from a file."""
     if isinstance(image, str | PathLike):
-        return read_image(Path(image).expanduser(), pixel_range)
+        if (path := Path(image).expanduser()).is_dir():
+            raise FastdetError(f"{path} is a folder: fastdet.data.list_images([folder]) gives its images")
+        return read_image(path, pixel_range)
     if isinstance(image, Image.Image):
         try:
             image = to_bytes(image, pixel_range)

@@ -1,7 +1,7 @@
 """Makes one list of an image's objects from what was found in its overlapping windows.
 
 Two windows saw the same object if their boxes agree on the pixels that both hold. Unlike plain IoU, that also
-recognises the two halves of a cut object. Boxes so linked form a group, which becomes one box. Only boxes of windows
+recognises the two halves of a cut object. Boxes so linked form groups, and each becomes one box. Only boxes of windows
 that overlap are compared, so the work is in proportion to the image.
 
 Below, `V` counts windows and `K` the boxes of each. `frames`, `[V, 4]`, are the windows as boxes.
@@ -20,8 +20,9 @@ from fastdet.nn.boxes import Detections, has_area, is_filled, take_rows
 # An IoU of 0.2 costs 0.01, and one of 0.4 leaves more pieces of large objects behind.
 _MARGIN = 0.02  # of a window's side: a box that comes this near to its border may be cut
 _AGREEMENT = 0.3
+_PEER = 0.25  # the least share of a box's score that its peers have. From 0.1 to 0.5, AP50 moves by under 0.002
 _LEAST_SHARE = 0.1  # of a coarse view's side. What is larger than a window of the level below has at least 1/8
-_ROUNDS = 2  # of matching. The second removes 5% of the boxes, and further ones under 2%
+_ROUNDS = 2  # of matching. The second pairs off runners-up, about 5% of the boxes; further ones add little
 _COMPARISONS = 1 << 20  # of box with box at a time, which bounds the memory
 
 
@@ -35,12 +36,14 @@ def merge(found: Detections, windows: Sequence[Window], class_agnostic: bool) ->
     frames, pairs = boxes.new_tensor(windows), _neighbours(windows).to(boxes.device)
     cut = (_room(boxes, frames) <= _MARGIN) & (frames != frames[-1])[:, None]
     usable = is_filled(found.counts, length) & _suits_level(boxes, frames) & ~_slivers(boxes, cut, frames, pairs)
-    links = _links(boxes, scores * usable, labels * (not class_agnostic), frames, pairs)
-    groups = _groups(torch.cat(list(links), 1), usable.numel()).view_as(usable)[usable].unique(return_inverse=True)[1]
+    links = torch.cat(list(_links(boxes, scores * usable, labels * (not class_agnostic), frames, pairs)), 1)
+    groups = _groups(links, scores.flatten()).view_as(usable)[usable].unique(return_inverse=True)[1]
     boxes, scores, labels, cut = (column[usable] for column in (boxes, scores, labels, cut))
     leaders = _best(scores[:, None], groups)[:, 0]
+    peers = scores >= _PEER * scores[leaders][groups]
+    joined = _joined(boxes[peers], scores[peers], cut[peers], groups[peers])
     order = scores[leaders].argsort(descending=True, stable=True)
-    return _joined(boxes, scores, cut, groups)[order], scores[leaders[order]], labels[leaders[order]]
+    return joined[order], scores[leaders[order]], labels[leaders[order]]
 
 
 def _neighbours(windows: Sequence[Window]) -> Tensor:
@@ -125,8 +128,24 @@ def _iou(first: Tensor, second: Tensor) -> Tensor:
     return common / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - common)
 
 
-def _groups(links: Tensor, count: int) -> Tensor:
-    """For each of `count` boxes, the lowest index that a chain of `links` leads to."""
+def _groups(links: Tensor, scores: Tensor) -> Tensor:
+    """A number for each box, shared by those of one object.
+
+    Following every link would let a chain of faint boxes tie confident objects together. So each box joins only its
+    best partner, and two such families unite only over a link between boxes that are peers of both their heads.
+    """
+    ranked = scores.argsort(descending=True, stable=True)
+    ranks, scores = ranked.argsort(), scores[ranked]
+    links = ranks[links]
+    heads = torch.arange(len(scores), device=scores.device).scatter_reduce_(0, links.amax(0), links.amin(0), "amin")
+    while not heads.equal(further := heads[heads]):
+        heads = further
+    strong = scores[links].amin(0) >= _PEER * scores[heads[links]].amax(0)
+    return _components(heads[links[:, strong]], len(scores))[heads][ranks]
+
+
+def _components(links: Tensor, count: int) -> Tensor:
+    """For each of `count` indices, the lowest that a chain of `links` leads to."""
     groups = torch.arange(count, device=links.device)
     while not (ends := groups[links])[0].equal(ends[1]):
         groups.scatter_reduce_(0, links.flatten(), ends.flip(0).flatten(), "amin")

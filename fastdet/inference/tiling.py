@@ -38,7 +38,7 @@ def _detect_windows(
     step, batches = batch_size or default_batch_size(shape, model.device), []
     for start in range(0, len(windows), step):
         chunk = windows[start : start + step]
-        views = [_resized(window.of(image), _fitted(model, window, shape), model.device) for window in chunk]
+        views = [_resized(model, window.of(image), _fitted(model, window, shape)) for window in chunk]
         batch, sizes = pad_batch(views, shape)
         found = detect(batch, sizes)
         frames = found.boxes.new_tensor(chunk)[:, None]
@@ -53,12 +53,12 @@ def _fitted(model: Network, window: Window, shape: tuple[int, int]) -> tuple[int
     return max(1, round(height * scale)), max(1, round(width * scale))
 
 
-def _resized(view: Tensor, size: tuple[int, int], device: torch.device) -> Tensor:
-    """A large view goes to the device, and is shrunk there, in bands of rows."""
-    bands = min(size[0], view.shape[1], math.ceil(view[0].numel() / _BAND_PIXELS))
+def _resized(model: Network, view: Tensor, size: tuple[int, int]) -> Tensor:
+    """A view larger than a tile goes to the device, and is shrunk there, in bands of rows."""
+    bands = min(size[0], view.shape[1], math.ceil(view[0].numel() / max(_BAND_PIXELS, model.config.tile**2)))
     rows = [size[0] * band // bands for band in range(bands + 1)]
     parts = []
     for top, bottom in pairwise(rows):
         band = view[:, round(top * view.shape[1] / size[0]) : round(bottom * view.shape[1] / size[0])]
-        parts.append(resize(band.to(device), (bottom - top, size[1])))
+        parts.append(resize(band.to(model.device), (bottom - top, size[1])))
     return torch.cat(parts, 1)

@@ -75,6 +75,7 @@ def test_images_are_taken_as_their_turn_comes():
     ("images", "message"),
     [
         ("no-such.jpg", "no-such.jpg: the image is missing"),
+        (".", "is a folder"),
         (None, "an image or a list of images, got a NoneType"),
         ([RGB, None], "image 1 must be a path.*got a NoneType"),
         (RGB.transpose(2, 0, 1), r"1 to 4 channels, got \[3, 40, 60\]"),

@@ -133,6 +133,22 @@ def test_soft_nms_runners_up_keep_their_scores_and_pair_with_each_other():
     assert merged([best, second], [[*second[:4], 0.5, 0], [*best[:4], 0.0625, 0]]) == [best, second]
 
 
+def test_a_faint_box_does_not_tie_two_confident_objects_together():
+    first, second = [10, 10, 70, 90, 0.75, 0], [110, 10, 170, 90, 0.5, 0]
+    assert merged([first], [second], [[5, 5, 175, 95, 0.03125, 0]]) == [first, second]
+
+
+def test_a_faint_box_does_not_stretch_a_confident_one():
+    piece = [40, 10, 100, 90, 0.75, 0]
+    assert merged([piece], [], [[35, 5, 175, 95, 0.03125, 0]]) == [piece]
+
+
+def test_a_long_object_stays_one_although_its_middle_scores_less_than_its_ends():
+    windows = [*grid(100, 260, 100, 0.2), Window(0, 0, 260, 100)]
+    pieces = [[[20, 10, 100, 30, 0.75, 0]], [[80, 10, 180, 30, 0.25, 0]], [[160, 10, 240, 30, 0.5, 0]], []]
+    assert merging.merge(detections(pieces), windows, False)[0].tolist() == [[20, 10, 240, 30]]
+
+
 def test_a_coarse_view_does_not_answer_for_small_objects():
     assert merged([], [], [[5, 5, 15, 15, 1, 0], large := [20, 20, 70, 70, 0.5, 0]]) == [large]
 
@@ -161,7 +177,7 @@ def test_a_large_view_reaches_the_device_in_bands(monkeypatch):
     moved = []
     monkeypatch.setattr(tiling, "_BAND_PIXELS", 50_000)
     monkeypatch.setattr(tiling, "resize", lambda band, size: moved.append(band[0].numel()) or resize(band, size))
-    shrunk = tiling._resized(image, (48, 64), torch.device("cpu"))
+    shrunk = tiling._resized(spotter(), image, (48, 64))
     assert sum(moved) == 601 * 803 and max(moved) < 60_000
     assert (shrunk.int() - resize(image, (48, 64))).abs().max() < 12
 
