@@ -1,4 +1,4 @@
-"""The CIoU loss, prior matching, hard negative mining, and SSD's whole loss."""
+"""The IoU and focal losses, prior matching, hard negative mining, and SSD's whole loss."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -17,7 +17,7 @@ from fastdet.models.ssd import SSD as SsdModel
 from fastdet.nn.losses import multibox_loss
 from fastdet.ops import reference
 from harness import inputs
-from harness.case import COMPILED, OURS, Case, Setting, Target, Work, compiled, size_in_bytes
+from harness.case import COMPILED, FLOOR, OURS, Backward, Case, Setting, Target, Work, compiled, size_in_bytes
 from harness.checks import Mismatch, check_close
 
 IMAGES, BOXES, CLASSES, MATCH_IOU, RATIO = 32, 8, 20, 0.5, 3
@@ -28,18 +28,38 @@ def with_gradients(loss: Callable[..., Tensor], leaves: list[Tensor], *rest: Ten
     return value, *torch.autograd.grad(value, leaves)
 
 
-def ciou(setting: Setting, count: int) -> Work:
+def iou_loss(setting: Setting, count: int, name: str = "complete_box_iou_loss") -> Work:
     truth = inputs.object_boxes(setting.scaled(count), 800, 1344)
     boxes, truth = inputs.jitter(truth, 0.2).to(setting.device).requires_grad_(), truth.to(setting.device)
     check = partial(check_close, tolerance=1e-3)
     work = Work(setting, f"{len(boxes):,} boxes, mean", check, size_in_bytes(boxes, truth, boxes))
     for library, loss in (
-        (OURS, ops.complete_box_iou_loss),
-        ("torchvision", torchvision.ops.complete_box_iou_loss),
-        ("eager", reference.complete_box_iou_loss),
-        (COMPILED, compiled(torchvision.ops.complete_box_iou_loss)),
+        (OURS, getattr(ops, name)),
+        ("torchvision", getattr(torchvision.ops, name)),
+        ("eager", getattr(reference, name)),
+        (COMPILED, compiled(getattr(torchvision.ops, name))),
     ):
         work.add(library, partial(with_gradients, partial(loss, reduction="mean"), [boxes], truth))
+    return work
+
+
+def focal_loss(setting: Setting, backward: bool) -> Work:
+    """The peers are given their one-hot targets ready made. One prior in a hundred is an object."""
+    rows, classes = setting.scaled(200_000), 80
+    logits = (setting.features(rows, classes) * 2 - 4).requires_grad_(backward)
+    labels = torch.randint(100 * classes, (rows,), device=setting.device).clamp(max=classes)
+    one_hot = F.one_hot(labels, classes + 1)[:, :classes].to(logits.dtype).contiguous()
+    moved = size_in_bytes(logits, labels, logits) if backward else size_in_bytes(logits, labels)
+    work = Work(setting, f"{rows:,} × {classes} logits, mean", partial(check_close, tolerance=setting.tolerance), moved)
+    for library, variant, loss, targets in (
+        (OURS, "labels", ops.sigmoid_focal_loss, labels),
+        (OURS, "one-hot", ops.sigmoid_focal_loss, one_hot),
+        ("torchvision", "", torchvision.ops.sigmoid_focal_loss, one_hot),
+        (COMPILED, "", compiled(torchvision.ops.sigmoid_focal_loss), one_hot),
+    ):
+        forward = partial(loss, logits, targets, reduction="mean")
+        scale = torch.tensor(2.0**15)  # as a gradient scaler's, or half precision would underflow
+        work.add(library, Backward(forward, [logits], scale) if backward else forward, variant)
     return work
 
 
@@ -158,10 +178,25 @@ def ssd_loss(setting: Setting) -> Work:
 
 
 CIOU_GPU = [Target("torchvision", 10)]
+FOCAL_CPU, FOCAL_GPU = [Target("torchvision", 4)], [Target(FLOOR, 0.7, "labels")]
 
 CASES = [
-    Case("ciou", "CIoU both ways, small", partial(ciou, count=1024), [Target("torchvision", 3)], CIOU_GPU),
-    Case("ciou_large", "CIoU both ways, large", partial(ciou, count=100_000), [Target("torchvision", 8)], CIOU_GPU),
+    Case("ciou", "CIoU both ways, small", partial(iou_loss, count=1024), [Target("torchvision", 3)], CIOU_GPU),
+    Case("ciou_large", "CIoU both ways, large", partial(iou_loss, count=100_000), [Target("torchvision", 8)], CIOU_GPU),
+    Case(
+        "giou",
+        "GIoU loss both ways",
+        partial(iou_loss, count=100_000, name="generalized_box_iou_loss"),
+        [Target("torchvision", 10)],
+    ),
+    Case(
+        "diou",
+        "DIoU loss both ways",
+        partial(iou_loss, count=100_000, name="distance_box_iou_loss"),
+        [Target("torchvision", 10)],
+    ),
+    Case("focal_loss", "Focal loss forward", partial(focal_loss, backward=False), FOCAL_CPU, FOCAL_GPU),
+    Case("focal_loss_backward", "Focal loss backward", partial(focal_loss, backward=True), FOCAL_CPU, FOCAL_GPU),
     Case("match_priors", "Matching", matching, cpu=[Target("torchvision", 15)]),
     Case("hard_negative_mask", "Hard negative mining", mining),
     Case("ssd_loss", "SSD matching and loss", ssd_loss, gpu=[Target("torchvision", 30)]),

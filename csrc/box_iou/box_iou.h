@@ -51,13 +51,14 @@ FASTDET_HOST_DEVICE V nan_if_bad(const Box<V>& box) {
 template <class V>
 struct Shape {
   Box<V> box;
-  V area;  // NaN for a bad box
-  V x, y, aspect;
+  V area, x;  // both NaN for a bad box
+  V y, aspect;
 };
 
 template <Kind K, class T, class V, class Atan2>
 FASTDET_HOST_DEVICE Shape<V> measured(const Box<V>& box, const Atan2& atan2) {
-  return {box, area(box) + nan_if_bad<T>(box), (box.x1 + box.x2) * T(0.5), (box.y1 + box.y2) * T(0.5),
+  const V nan = nan_if_bad<T>(box);
+  return {box, area(box) + nan, (box.x1 + box.x2) * T(0.5) + nan, (box.y1 + box.y2) * T(0.5),
           K == overlap::kComplete ? overlap::aspect<T>(box, atan2) : V{}};
 }
 
@@ -67,9 +68,12 @@ class Overlap {
   FASTDET_HOST_DEVICE Overlap(const Shape<V>& a, const Shape<V>& b, T eps)
       : areas_(a.area + b.area),
         terms_({a.box, b.box, areas_, a.x - b.x, a.y - b.y, a.aspect - b.aspect},
-               {overlap::kTiny<T> - V{}, overlap::kTiny<T> - V{}, eps - V{}}) {}
+               overlap::Added<V>{overlap::kTiny<T> - V{}, greater(eps, overlap::kTiny<T>) - V{}}) {}
 
-  FASTDET_HOST_DEVICE V value() const { return terms_.overlap() + areas_ * 0; }
+  // A bad box's NaN comes through the centres' distance, where there is one.
+  FASTDET_HOST_DEVICE V value() const {
+    return K >= overlap::kDistance ? terms_.overlap() : terms_.overlap() + areas_ * 0;
+  }
 
   // A pair with a bad box, or whose `grad` is 0, adds nothing.
   FASTDET_HOST_DEVICE void add_gradient1(Box<V>& sum, V grad) const { subtract(sum, terms_.gradient1(), grad); }

@@ -11,9 +11,9 @@ namespace fastdet::box_iou {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kMaxBand = 512;    // rows of a forward block
-constexpr int kMaxTurns = 32;    // pairs of a forward thread
-constexpr int kBlocksPerSm = 8;  // work is split until there are about this many
+constexpr int kMaxBand = 512;        // rows of a forward block
+constexpr int kMaxTurns = 128;       // pairs of a forward thread
+constexpr int kThreadsPerSm = 1600;  // that fit with 40 registers each. Work is split until every SM has as many
 
 template <Kind K, class T>
 __device__ __forceinline__ Shape<T> shape_at(const void* boxes, int64_t i) {
@@ -30,8 +30,9 @@ struct Tiling {
     rows_at_once = std::min<int64_t>(kThreads / width, lists.rows);
     threads = round_up(width * rows_at_once, kWarpSize);
     const int64_t all_turns = lists.batch * strips * ceil_div(lists.rows, rows_at_once);
-    const int64_t turns = ceil_div(all_turns, kBlocksPerSm * context.multiprocessors);
-    height = rows_at_once * std::min<int64_t>({turns, kMaxTurns, kMaxBand / rows_at_once});
+    const int64_t wave = kThreadsPerSm / threads * context.multiprocessors;
+    const int64_t waves = ceil_div(all_turns, wave * std::min<int>(kMaxTurns, kMaxBand / rows_at_once));
+    height = rows_at_once * ceil_div(all_turns, wave * waves);
     bands = blocks_for(lists.rows, height);
   }
 };
@@ -42,20 +43,23 @@ __global__ void __launch_bounds__(kThreads)
   auto& rows = shared_memory<Shape<T>[kMaxBand]>();
   const unsigned band = blockIdx.x / tiling.strips, image = band / tiling.bands;
   const int64_t top = int64_t{band - image * tiling.bands} * tiling.height, first = image * lists.rows + top;
-  const int height = min(lists.rows - top, int64_t{tiling.height});
-  for (int i = threadIdx.x; i < height; i += blockDim.x) rows[i] = shape_at<K, T>(lists.boxes1, first + i);
+  const unsigned height = min(lists.rows - top, int64_t{tiling.height});
+  for (unsigned i = threadIdx.x; i < height; i += blockDim.x) rows[i] = shape_at<K, T>(lists.boxes1, first + i);
 
   const unsigned row = threadIdx.x / tiling.width;
   const int64_t column = int64_t{blockIdx.x - band * tiling.strips} * tiling.width + (threadIdx.x - row * tiling.width);
   const Shape<T> own = shape_at<K, T>(lists.boxes2, image * lists.columns + min(column, lists.columns - 1));
   __syncthreads();
-  if (column >= lists.columns || row >= tiling.rows_at_once) return;
+  if (column >= lists.columns || row >= min(tiling.rows_at_once, height)) return;
 
   T* target = overlaps + (first + row) * lists.columns + column;
   const int64_t step = tiling.rows_at_once * lists.columns;
-  for (int i = row; i < height; i += tiling.rows_at_once, target += step) {
-    const Shape<T> other = rows[i];
+  const Shape<T>* source = rows + row;
+#pragma unroll 4
+  for (int turns = ceil_div(height - row, tiling.rows_at_once); turns > 0; --turns) {
+    const Shape<T> other = *source;
     *target = Overlap<K, T, T>(other, own, eps).value();
+    source += tiling.rows_at_once, target += step;
   }
 }
 
@@ -81,7 +85,7 @@ struct Side {
     lane_bits = std::countr_zero(lanes);
     group = is_columns ? lanes : kThreads / lanes;
     groups = blocks_for(own_count, group);
-    const int64_t wanted = ceil_div(kBlocksPerSm * context.multiprocessors, lists.batch * groups);
+    const int64_t wanted = ceil_div(kThreadsPerSm / kThreads * context.multiprocessors, lists.batch * groups);
     slices = std::max<int64_t>(std::min(wanted, ceil_div(other_count, kThreads)), 1);
   }
 };

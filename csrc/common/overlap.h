@@ -22,13 +22,17 @@ void dispatch(Dtype dtype, Kind kind, const Body& body) {
 template <class T>
 inline constexpr T kTiny = std::numeric_limits<T>::min();
 
+template <class T>
+inline constexpr T kPerRadian = 0.6366197723675814;  // 2 / π
+
 // Here and below, V is T for one box or pair, or a vector of T.
-// The angle of the box's diagonal, or 0 for a point. `atan2` is the device's own, and is not called on (0, 0).
+// The angle of the box's diagonal in right angles, or 0 for a point.
+// `atan2` is the device's own, and is not called on (0, 0).
 template <class T, class V, class Atan2>
 FASTDET_HOST_DEVICE V aspect(const Box<V>& box, const Atan2& atan2) {
   const V width = box.x2 - box.x1 + 0, height = box.y2 - box.y1;  // adding 0 turns -0, which atan2 tells apart, into 0
   const auto is_point = width * width + height * height < kTiny<T>;
-  return atan2(is_point ? V{} : width, is_point ? 1 - V{} : height);
+  return kPerRadian<T> * atan2(is_point ? V{} : width, is_point ? 1 - V{} : height);
 }
 
 template <class V>
@@ -38,41 +42,55 @@ struct Pair {
   V dx, dy, turn;  // a's centre and aspect, minus b's
 };
 
-// What keeps the denominators from 0.
+// One way to keep denominators from 0: a floor under each.
 template <class V>
-struct Guards {
-  V floor;        // under the union, and the hull's area and squared diagonal
-  V alpha_floor;  // under α's
-  V added;        // to the squared diagonal, and to α's
+struct Floors {
+  V floor, alpha_floor;
+
+  FASTDET_HOST_DEVICE V area(V value) const { return greater(value, floor); }
+  FASTDET_HOST_DEVICE V diagonal(V value) const { return greater(value, floor); }
+  FASTDET_HOST_DEVICE V alpha(V value) const { return greater(value, alpha_floor); }
 };
 
-// No product is fused into a sum, so that IoU, GIoU and DIoU round alike on every device.
+// The other, which is torchvision's for its pairwise ops. `eps` is positive, and `floor` guards only the gradient.
+template <class V>
+struct Added {
+  V floor, eps;
+
+  FASTDET_HOST_DEVICE V area(V value) const { return value; }
+  FASTDET_HOST_DEVICE V diagonal(V value) const { return value + eps; }
+  FASTDET_HOST_DEVICE V alpha(V value) const { return value + eps; }
+};
+
+// IoU, GIoU and DIoU round alike on every device, since none of their products is fused into a sum.
 template <Kind K, class T, class V>
 class Terms {
  public:
-  FASTDET_HOST_DEVICE Terms(const Pair<V>& pair, const Guards<V>& guards) : pair_(pair), floor_(guards.floor) {
+  template <class Guard>
+  FASTDET_HOST_DEVICE Terms(const Pair<V>& pair, const Guard& guard) : pair_(pair), floor_(guard.floor) {
     const Box<V>&a = pair.a, &b = pair.b;
     const V width = lesser(a.x2, b.x2) - greater(a.x1, b.x1), height = lesser(a.y2, b.y2) - greater(a.y1, b.y1);
-    const auto overlap = lesser(width, height) > 0;
+    const V inter = product(greater(width, V{}), height);
+    const auto overlap = inter > 0;
     shared_width_ = overlap ? width : V{};
     shared_height_ = overlap ? height : V{};
-    const V inter = overlap ? product(width, height) : V{};
-    union_ = pair.areas - inter;
-    iou_ = overlap ? inter / greater(union_, floor_) : V{};
+    union_ = overlap ? pair.areas - inter : pair.areas;
+    iou_ = overlap ? inter / guard.area(pair.areas - inter) : V{};  // a GPU takes a slow path to divide 0
 
-    hull_width_ = greater(a.x2, b.x2) - lesser(a.x1, b.x1);
-    hull_height_ = greater(a.y2, b.y2) - lesser(a.y1, b.y1);
+    hull_width_ = hull_side(a.x1, a.x2, b.x1, b.x2, width);
+    hull_height_ = hull_side(a.y1, a.y2, b.y1, b.y2, height);
     if constexpr (K == kGeneralized) {
       hull_ = product(hull_width_, hull_height_);
-      const V gap = (hull_ - union_) / greater(hull_, floor_);
+      const V gap = (hull_ - union_) / guard.area(hull_);
       penalty_ = hull_ > 0 ? gap : V{};
     } else if constexpr (K != kIou) {
-      hull_ = product(hull_width_, hull_width_) + product(hull_height_, hull_height_) + guards.added;
-      penalty_ = (product(pair.dx, pair.dx) + product(pair.dy, pair.dy)) / greater(hull_, floor_);
+      hull_ = sum_of_squares(hull_width_, hull_height_);
+      diagonal_ = guard.diagonal(hull_);
+      penalty_ = sum_of_squares(pair.dx, pair.dy) / diagonal_;
     }
     if constexpr (K == kComplete) {
-      v_ = kAspectScale * pair.turn * pair.turn;
-      alpha_ = v_ / greater(1 - iou_ + v_ + guards.added, guards.alpha_floor);
+      v_ = pair.turn * pair.turn;
+      alpha_ = v_ / guard.alpha(1 - iou_ + v_);
     }
   }
 
@@ -85,9 +103,16 @@ class Terms {
   FASTDET_HOST_DEVICE Box<V> gradient2(V scale = all(1)) const { return gradient(pair_.b, pair_.a, -1, scale); }
 
  private:
-  static constexpr T kAspectScale = 0.4052847345693511;  // 4 / π²
-
   static FASTDET_HOST_DEVICE V all(T value) { return value - V{}; }
+
+  // CIoU is free to round in its own way, and a GPU adds twice as fast as it compares.
+  static FASTDET_HOST_DEVICE V hull_side(V low1, V high1, V low2, V high2, V shared) {
+    return K == kComplete ? (high1 - low1) + (high2 - low2) - shared : greater(high1, high2) - lesser(low1, low2);
+  }
+
+  static FASTDET_HOST_DEVICE V sum_of_squares(V x, V y) {
+    return K == kComplete ? x * x + y * y : product(x, x) + product(y, y);
+  }
 
   // The derivative of max(a, b) by a. A tie is shared, as in PyTorch.
   static FASTDET_HOST_DEVICE V share(V a, V b) { return a > b ? all(1) : a == b ? all(0.5) : V{}; }
@@ -104,14 +129,14 @@ class Terms {
       by_area -= per_hull;
       by_hull_width = by_hull * (hull_height_ * scale), by_hull_height = by_hull * (hull_width_ * scale);
     } else if constexpr (K != kIou) {
-      const V per_hull = 1 / greater(hull_, floor_), by_hull = hull_ >= floor_ ? -2 * penalty_ * per_hull : V{};
+      const V per_hull = 1 / diagonal_, by_hull = hull_ >= floor_ ? -2 * penalty_ * per_hull : V{};
       by_hull_width = by_hull * (hull_width_ * scale), by_hull_height = by_hull * (hull_height_ * scale);
       by_x = sign * pair_.dx * scale * per_hull, by_y = sign * pair_.dy * scale * per_hull;
     }
     const V width = own.x2 - own.x1, height = own.y2 - own.y1, by_inter = -per_union - by_area;
     V by_width = product(by_area, height * scale), by_height = product(by_area, width * scale);
     if constexpr (K == kComplete) {
-      const V norm = width * width + height * height, by_angle = 2 * kAspectScale * sign * alpha_ * pair_.turn * scale;
+      const V norm = width * width + height * height, by_angle = 2 * kPerRadian<T> * sign * alpha_ * pair_.turn * scale;
       const V per_norm = norm < kTiny<T> ? V{} : 1 / greater(norm, all(kTiny<T>));
       by_width += by_angle * (height * per_norm), by_height -= by_angle * (width * per_norm);
     }
@@ -131,7 +156,8 @@ class Terms {
   V floor_;
   V shared_width_, shared_height_, union_, iou_;
   V hull_width_, hull_height_;
-  V hull_{}, penalty_{};  // the hull's area and the share of it that is empty, or c² and ρ²/c²
+  V hull_{}, diagonal_{};  // the hull's area or c², and c² as a denominator
+  V penalty_{};            // the share of the hull that is empty, or ρ²/c²
   V v_{}, alpha_{};
 };
 

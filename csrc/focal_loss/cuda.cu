@@ -3,6 +3,7 @@
 #include "common/cuda.h"
 
 #include <algorithm>
+#include <numbers>
 
 #include "common/sum_cuda.h"
 #include "focal_loss/focal_loss.h"
@@ -12,7 +13,7 @@ namespace {
 
 constexpr int kThreads = kSumThreads;
 constexpr int kGroup = 4;
-constexpr int kBlocksPerSm = 24;  // whole waves, whether 2, 3, 4, 6 or 8 blocks are resident
+constexpr int kBlocksPerSm = 12;  // whole waves, whether 2, 3, 4 or 6 blocks are resident
 
 // Left to itself, ptxas spills a register of the float64 kernels on sm_90.
 template <class T>
@@ -22,8 +23,10 @@ template <class T>
 struct Gpu {
   static __device__ __forceinline__ T abs(T x) { return std::abs(x); }
   static __device__ __forceinline__ T fma(T a, T b, T c) { return std::fma(a, b, c); }
-  static __device__ __forceinline__ T exp(T x) { return std::exp(x); }
   static __device__ __forceinline__ T log(T x) { return std::log(x); }
+
+  // A fifth of the instructions of `exp`. Rounding the product is like moving the logit by one ulp at most.
+  static __device__ __forceinline__ T exp(T x) { return std::exp2(x * std::numbers::log2e_v<T>); }
 
   static __device__ __forceinline__ T log1p(T x) {
     if constexpr (std::is_same_v<T, float>) {
@@ -87,7 +90,8 @@ struct Group {
       : offset(place.offset), logits(read<S, N>(in.logits, offset)) {
     if (in.labels) {
       read_rows<N>(in.labels, place, in.classes, [&](int i, int64_t label, int column) {
-        targets[i] = label == column ? 1 : other_targets<T>(label, in.classes);
+        const T others = other_targets<T>(label, in.classes);
+        targets[i] = (others == 0 ? static_cast<int>(label) : -1) == column ? 1 : others;
       });
     } else {
       targets = read<S, N>(in.targets, offset);
@@ -101,6 +105,13 @@ struct Group {
     }
   }
 
+  // Negatives that share a weight. The compiler drops all that their targets and weights would need.
+  __device__ __forceinline__ Group(int64_t offset, const Pack<T, N>& logits, T weight)
+      : offset(offset), logits(logits) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) targets[i] = 0, weights[i] = weight;
+  }
+
   template <bool Squared>
   __device__ __forceinline__ Terms<Gpu<T>, Squared, T, T> terms(int i, const Focus<T>& focus) const {
     return {logits[i], targets[i], focus};
@@ -108,10 +119,24 @@ struct Group {
 };
 
 // Calls `body` with each of this thread's groups. The thread whose last group is cut short takes its logits singly.
-template <class S, class Body>
+// With labels nearly every group is four negatives of one row, which γ = 2 has a shorter way for.
+template <class S, bool Squared, class Body>
 __device__ __forceinline__ void for_each_group(const Inputs& in, const Place& step, const Body& body) {
+  using T = Math<S>;
   Place place = Place::of((blockIdx.x * kThreads + threadIdx.x) * kGroup, in.classes);
-  for (; place.offset + kGroup <= in.count; place.advance(step, in.classes)) body(Group<S, kGroup>(in, place));
+  const int last_short_column = in.labels && !in.weights ? in.classes - kGroup : -1;
+  for (; place.offset <= in.count - kGroup; place.advance(step, in.classes)) {
+    if (Squared && place.column <= last_short_column) {
+      const auto logits = read<S, kGroup>(in.logits, place.offset);
+      const uint64_t label = __ldg(in.labels + place.row);
+      const T weight = in.row_weights ? __ldg(static_cast<const T*>(in.row_weights) + place.row) : 1;
+      if (label <= static_cast<unsigned>(in.classes) && static_cast<unsigned>(label) - place.column >= kGroup) {
+        body(Group<S, kGroup>(place.offset, logits, weight));
+        continue;
+      }
+    }
+    body(Group<S, kGroup>(in, place));
+  }
 #pragma unroll 1
   for (; place.offset < in.count; place.advance({1, 0, 1}, in.classes)) body(Group<S, 1>(in, place));
 }
@@ -121,7 +146,7 @@ template <class S, bool Squared, class T = Math<S>>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
     forward_kernel(Inputs in, Focus<T> focus, Place step, bool reduce, T* __restrict__ losses) {
   T sum = 0;
-  for_each_group<S>(in, step, [&]<int N>(const Group<S, N>& group) {
+  for_each_group<S, Squared>(in, step, [&]<int N>(const Group<S, N>& group) {
     Pack<T, N> loss;
 #pragma unroll
     for (int i = 0; i < N; ++i) sum += loss[i] = group.template terms<Squared>(i, focus).loss(group.weights[i]);
@@ -136,7 +161,7 @@ template <class S, bool Squared, class T = Math<S>>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
     backward_kernel(BackwardParams params, Focus<T> focus, Place step, T factor) {
   const T common = *static_cast<const T*>(params.grad) * factor;
-  for_each_group<S>(params.inputs, step, [&]<int N>(const Group<S, N>& group) {
+  for_each_group<S, Squared>(params.inputs, step, [&]<int N>(const Group<S, N>& group) {
     Pack<T, N> grad;
 #pragma unroll
     for (int i = 0; i < N; ++i) grad[i] = common;

@@ -86,29 +86,32 @@ class Terms {
     likely_ = 1 / (1 + e);
     unlikely_ = e * likely_;
     entropy_ = Device::fma(against_, Device::abs(logit), Device::log1p(e));
-    miss_ = greater(Device::fma(against_, likely_ - unlikely_, unlikely_), kTiny - V{});
+    miss_ = Device::fma(against_, likely_ - unlikely_, unlikely_);
+    if constexpr (!Squared) miss_ = greater(miss_, kTiny - V{});
     power_ = Squared ? miss_ * miss_ : Device::exp(focus.gamma * Device::log(miss_));
     balance_ = Device::fma(target, focus.positive - V{}, rest * focus.negative);
   }
 
-  FASTDET_HOST_DEVICE V loss(V weight) const { return weighted(balance_ * power_ * entropy_, weight); }
+  FASTDET_HOST_DEVICE V loss(V weight) const { return weighted(power_ * entropy_, balance_, weight); }
 
   FASTDET_HOST_DEVICE V by_logit(V weight, V grad) const {
     const V miss_by_size = (2 * against_ - 1) * (likely_ * unlikely_);
     const V by_size = Device::fma(by_miss(), miss_by_size, power_ * (against_ - unlikely_));
-    return weighted(with_sign(by_size) * balance_ * grad, weight);
+    return weighted(with_sign(by_size) * grad, balance_, weight);
   }
 
   FASTDET_HOST_DEVICE V by_target(V weight, V grad) const {
     const V by_against = by_miss() * (likely_ - unlikely_) + power_ * Device::abs(logit_);
     const V by_balance = (focus_.positive - focus_.negative) * power_ * entropy_;
-    return weighted((by_balance - with_sign(by_against) * balance_) * grad, weight);
+    return weighted(by_balance - with_sign(by_against) * balance_, grad, weight);
   }
 
  private:
   static constexpr T kTiny = std::numeric_limits<T>::min();
 
-  static FASTDET_HOST_DEVICE V weighted(V value, V weight) { return weight == 0 ? V{} : value * weight; }
+  static FASTDET_HOST_DEVICE V weighted(V value, V factor, V weight) {
+    return weight == 0 ? V{} : value * (factor * weight);
+  }
 
   FASTDET_HOST_DEVICE V with_sign(V value) const { return logit_ < 0 ? -value : value; }
 

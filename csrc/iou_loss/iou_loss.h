@@ -52,7 +52,7 @@ class Loss {
       : poison_(nan_unless_finite(first) + nan_unless_finite(second)),
         scale_(greater(largest(first), largest(second)) > kHuge ? all(kShrink) : all(1)),
         terms_(pair_of(scaled(first), scaled(second), atan2),
-               {greater(eps * scale_ * scale_, all(kTiny)), all(greater(eps, kTiny)), all(-0.0)}) {}
+               overlap::Floors<V>{greater(eps * scale_ * scale_, all(kTiny)), all(greater(eps, kTiny))}) {}
 
   FASTDET_HOST_DEVICE V value(V weight) const { return weighted(terms_.loss(), weight, all(1)); }
   FASTDET_HOST_DEVICE Box<V> gradient1(V weight, V grad) const {

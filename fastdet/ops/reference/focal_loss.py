@@ -27,7 +27,7 @@ def sigmoid_focal_loss(
 
     miss = targets * (-logits).sigmoid() + (1 - targets) * logits.sigmoid()
     entropy = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
-    loss = miss.clamp(min=torch.finfo(dtype).tiny) ** gamma * entropy
+    loss = (miss.square() if gamma == 2 else miss.clamp(min=torch.finfo(dtype).tiny) ** gamma) * entropy
     if alpha >= 0:
         loss = (alpha * targets + (1 - alpha) * (1 - targets)) * loss
     if weight is not None:
