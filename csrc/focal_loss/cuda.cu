@@ -25,7 +25,7 @@ struct Gpu {
   static __device__ __forceinline__ T fma(T a, T b, T c) { return std::fma(a, b, c); }
   static __device__ __forceinline__ T log(T x) { return std::log(x); }
 
-  // A fifth of the instructions of `exp`. Rounding the product is like moving the logit by one ulp at most.
+  // A fifth of the instructions of `exp`. Rounding the product is like moving the logit by about an ulp.
   static __device__ __forceinline__ T exp(T x) { return std::exp2(x * std::numbers::log2e_v<T>); }
 
   static __device__ __forceinline__ T log1p(T x) {
@@ -119,7 +119,8 @@ struct Group {
 };
 
 // Calls `body` with each of this thread's groups. The thread whose last group is cut short takes its logits singly.
-// With labels nearly every group is four negatives of one row, which γ = 2 has a shorter way for.
+// With labels nearly every group is four negatives of one row, which γ = 2 has a shorter way for: in the simulator
+// `focal-sum` then takes 41 instructions a logit, against 51.
 template <class S, bool Squared, class Body>
 __device__ __forceinline__ void for_each_group(const Inputs& in, const Place& step, const Body& body) {
   using T = Math<S>;
