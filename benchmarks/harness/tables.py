@@ -110,7 +110,7 @@ def _verdict(target: Record) -> str:
     if reached is None:
         return f"{ratio:.3g}× {target['peer']}: not measured"
     outcome = "met" if target["met"] else "**missed**"
-    if target["peer"] == COPY:
+    if target["peer"] == COPY and target["measure"] == "median_ms":
         return f"within {1 / ratio:.3g}× of a copy: {outcome} ({1 / reached:.2f})"
     if target["peer"] == FLOOR:
         return f"{ratio:.0%} of copy bandwidth: {outcome} ({reached:.0%})"
