@@ -224,3 +224,18 @@ import torch.onnx
 assert "fastdet.ops._onnx.torchscript" in sys.modules and not {"onnx", "onnxscript"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("dynamo", [slow(True), False], ids=["dynamo", "torchscript"])
+def test_ops_that_export_as_their_twins(dynamo):
+    def compare(boxes, scores, classes):
+        others, logits = boxes.flip(0) + 5, (scores[:, None] - boxes / 300) * 4
+        return (
+            ops.box_iou(boxes, others),
+            ops.generalized_box_iou(boxes, others),
+            ops.complete_box_iou(boxes, others),
+            ops.distance_box_iou_loss(boxes, others),
+            ops.sigmoid_focal_loss(logits, classes + 3, reduction="sum"),
+        )
+
+    check(compare, candidates(6), candidates(40), dynamo=dynamo)
