@@ -46,14 +46,14 @@ def export_onnx(
     if missing := [name for name in ("onnx", "onnxscript") if importlib.util.find_spec(name) is None]:
         raise FastdetError(f"export needs packages that are not installed: pip install {' '.join(missing)}")
     inputs = _example_inputs(model, size, 2 if batch is None else batch)  # torch.export takes a size of 1 as fixed
-    exported = _to_onnx(_for_tracing(model), inputs, {0: "batch"} if batch is None else None)
+    exported = _to_onnx(_for_tracing(model), inputs, dynamic_batch=batch is None)
     for key, value in {"model": model.name, "class_names": json.dumps(model.class_names)}.items():
         exported.metadata_props.add(key=key, value=value)
     write_atomically(path, exported.SerializeToString())
     return {name: [batch or "batch", *tensor.shape[1:]] for name, tensor in inputs.items()}
 
 
-def _to_onnx(model: Detector, inputs: dict[str, Tensor], open_axes: dict[int, str] | None) -> Any:
+def _to_onnx(model: Detector, inputs: dict[str, Tensor], dynamic_batch: bool) -> Any:
     """The `onnx.ModelProto`."""
     from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
 
@@ -64,7 +64,7 @@ def _to_onnx(model: Detector, inputs: dict[str, Tensor], open_axes: dict[int, st
             input_names=list(inputs),
             output_names=list(Detections._fields),
             opset_version=OPSET,
-            dynamic_shapes=open_axes and tuple(open_axes for _ in inputs),
+            dynamic_shapes=tuple({0: "batch"} for _ in inputs) if dynamic_batch else None,
             dynamo=True,
             verbose=False,
         )

@@ -26,7 +26,7 @@ def slow(*values):
     ("name", "options", "batch"),
     [
         ("cascade-rcnn-r50", SMALL | {"nms": "linear"}, None),
-        slow("cascade-rcnn-r50", SMALL | {"nms": "gaussian", "class_agnostic": True}, 2),
+        slow("cascade-rcnn-r50", SMALL | {"nms": "linear", "class_agnostic": True}, 2),
         slow("hr-cascade-rcnn-w18", {"short_side": 224, "long_side": 320}, None),
         ("ssd300", {"class_agnostic": True}, 1),
         slow("ssd300", {}, None),

@@ -89,3 +89,38 @@ def test_ciou_agrees_above_an_iou_of_one_half():
     predicted = target + torch.rand(50, 4)
     expected = mmdet("models.losses").CIoULoss()(predicted, target, weight)
     assert_close(ops.complete_box_iou_loss(predicted, target, "mean", weight=weight), expected)
+
+
+@needs_mmdet
+def test_class_agnostic_multiclass_nms():
+    boxes, scores = clustered_boxes(200, 3), torch.rand(200, 4)
+    config = {"type": "nms", "iou_threshold": 0.5, "class_agnostic": True}
+    dets, expected = mmdet("models.layers").multiclass_nms(boxes.flatten(1), scores, 0.3, config, 20)
+    options = {"score_threshold": 0.3, "iou_threshold": 0.5, "max_detections": 20, "class_agnostic": True}
+    found, best, labels, _ = ops.multiclass_nms(boxes[None], scores[None, :, :-1], **options)
+    assert_close((found[0], best[0], labels[0]), (dets[:, :4], dets[:, 4], expected))
+
+
+@needs_mmdet
+def test_overlaps_and_their_losses():
+    a, b = clustered_boxes(2, 40)
+    overlaps, losses, weight = mmdet("structures.bbox").bbox_overlaps, mmdet("models.losses"), torch.rand(40)
+    assert_close(ops.box_iou(a, b), overlaps(a, b))
+    assert_close(ops.generalized_box_iou(a, b), overlaps(a, b, mode="giou"))
+    assert_close(1 - ops.generalized_box_iou_loss(a, b), overlaps(a, b, mode="giou", is_aligned=True))
+    assert_close(ops.generalized_box_iou_loss(a, b, "mean", weight=weight), losses.GIoULoss()(a, b, weight))
+    assert_close(ops.distance_box_iou_loss(a, b, "mean", weight=weight), losses.DIoULoss()(a, b, weight))
+
+
+@needs_mmdet
+def test_focal_loss_on_labels():
+    logits, labels, weight = torch.randn(50, 4), torch.randint(5, (50,)), torch.rand(50)
+    expected = mmdet("models.losses").FocalLoss(gamma=1.5, alpha=0.3)(logits, labels, weight, avg_factor=7)
+    assert_close(ops.sigmoid_focal_loss(logits, labels, 0.3, 1.5, "sum", weight=weight) / 7, expected)
+
+
+def test_deformable_attention(mmcv_ops):
+    value, shapes = torch.randn(2, 36, 2, 8), torch.tensor([[5, 6], [2, 3]])
+    points = torch.rand(2, 9, 2, 2, 3, 2) * 1.2 - 0.1, torch.rand(2, 9, 2, 2, 3)
+    expected = mmcv_ops.multi_scale_deform_attn.multi_scale_deformable_attn_pytorch(value, shapes, *points)
+    assert_close(ops.deformable_attention(value, shapes.tolist(), *points), expected)
