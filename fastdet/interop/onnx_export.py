@@ -124,6 +124,7 @@ def _quiet() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
+            warnings.filterwarnings("ignore", "# The axis name: batch")  # which two inputs share
             yield
     finally:
         logger.setLevel(level)
