@@ -230,12 +230,14 @@ assert "fastdet.ops._onnx.torchscript" in sys.modules and not {"onnx", "onnxscri
 def test_ops_that_export_as_their_twins(dynamo):
     def compare(boxes, scores, classes):
         others, logits = boxes.flip(0) + 5, (scores[:, None] - boxes / 300) * 4
+        value, weights = logits[:6].view(1, 6, 1, 4), logits[None, :, None, None, :2]
         return (
             ops.box_iou(boxes, others),
             ops.generalized_box_iou(boxes, others),
             ops.complete_box_iou(boxes, others),
             ops.distance_box_iou_loss(boxes, others),
             ops.sigmoid_focal_loss(logits, classes + 3, reduction="sum"),
+            ops.deformable_attention(value, [(3, 2)], (boxes / 300).view(1, -1, 1, 1, 2, 2), weights),
         )
 
     check(compare, candidates(6), candidates(40), dynamo=dynamo)
