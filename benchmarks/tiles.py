@@ -7,9 +7,10 @@ The exit status is 1 if a target is missed.
 
 import argparse
 import functools
-import statistics
-from collections.abc import Callable, Iterator
-from typing import Any
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ import fastdet
 from fastdet.data import Dataset, open_evaluation_set
 from fastdet.errors import FastdetError
 from fastdet.evaluation import Evaluation, evaluate
-from fastdet.models import OptimizedDetector
+from fastdet.models import Detections, OptimizedDetector
 from harness import options
 from harness.machine import describe_device, installed
 from harness.memory import MIB, graph_bytes, track
@@ -30,7 +31,7 @@ from mosaics import mosaics
 Found = dict[str, Tensor]
 
 KEPT_AP50, MEMORY_GROWTH = 0.9, 1.05
-SAHI_BATCHES = (1, 8)
+SAHI_BATCHES = {"SAHI, batch 1": 1, "SAHI, batch 8": 8}
 SAHI_MERGES = [
     *[("NMS", "IOU", threshold) for threshold in (0.3, 0.4, 0.5)],
     *[(kind, "IOS", threshold) for kind in ("NMS", "GREEDYNMM") for threshold in (0.5, 0.7, 0.9)],
@@ -60,7 +61,7 @@ def with_sahi(predict: Callable[..., list[Found]], config: Any, image: np.ndarra
         def perform_batch_inference(self, images: list[np.ndarray]) -> None:
             self.found = predict([torch.from_numpy(image).permute(2, 0, 1) for image in images])
 
-        def convert_original_predictions(self, shift_amount: Any, full_shape: Any) -> None:
+        def convert_original_predictions(self, shift_amount: Any = None, full_shape: Any = None) -> None:
             places = zip(
                 np.reshape(shift_amount, (-1, 2)).tolist(), np.reshape(full_shape, (-1, 2)).tolist(), strict=True
             )
@@ -88,41 +89,57 @@ def merge_settings(kind: str, metric: str, threshold: float) -> dict[str, Any]:
     return {"postprocess_type": kind, "postprocess_match_metric": metric, "postprocess_match_threshold": threshold}
 
 
-def race(
-    tiled: OptimizedDetector, plain: OptimizedDetector, scenes: Dataset
-) -> tuple[dict[str, float], list[Found], list[Found]]:
-    """Each side's median seconds for a mosaic, our detections, and the network's own in SAHI's tiles, in its order."""
-    clock, seconds, results = wall_clock(tiled.device), {}, {}
+class Timed(OptimizedDetector):
+    """Adds up the time in the network, and keeps what `predict` returned."""
 
-    def recording(name: str, predict: Callable[..., list[Found]]) -> Callable[..., list[Found]]:
-        def call(images: list[Tensor]) -> list[Found]:
-            results.setdefault(name, []).extend(found := predict(images))
-            return found
+    seconds = 0.0
+    kept: tuple[Found, ...] = ()
 
-        return call
+    def __call__(self, *inputs: Any) -> Detections:
+        start = time.perf_counter()
+        found = super().__call__(*inputs)
+        self.seconds += time.perf_counter() - start
+        return found
 
-    def contenders(image: Tensor) -> Iterator[tuple[str, Callable[[], Any]]]:
-        array = image.permute(1, 2, 0).contiguous()
-        yield "fastdet", lambda: recording("fastdet", tiled.predict)([array.permute(2, 0, 1)])
-        for size in SAHI_BATCHES:
-            name, settings = f"SAHI, batch {size}", merge_settings(*SAHI_MERGES[0])
-            yield (
-                name,
-                functools.partial(
-                    with_sahi, recording(name, plain.predict), tiled.config, array.numpy(), batch_size=size, **settings
-                ),
-            )
+    def predict(self, *arguments: Any) -> list[Found]:
+        found = super().predict(*arguments)
+        self.kept += tuple(found)
+        return found
 
+
+class Laps(NamedTuple):
+    seconds: list[float]  # for each mosaic
+    outside: list[float]  # the part of that outside the network
+    found: list[Found]  # all that `predict` returned
+
+
+def race(tiled: Timed, plain: Timed, scenes: Dataset) -> dict[str, Laps]:
+    def run(name: str, pixels: Tensor) -> None:
+        if name in SAHI_BATCHES:
+            settings = merge_settings(*SAHI_MERGES[0])
+            with_sahi(plain.predict, tiled.config, pixels.numpy(), batch_size=SAHI_BATCHES[name], **settings)
+        else:
+            tiled.predict(pixels.permute(2, 0, 1))
+
+    clock, laps = wall_clock(tiled.device), {name: Laps([], [], []) for name in ("fastdet", *SAHI_BATCHES)}
+    images = [scenes[index][0].permute(1, 2, 0).contiguous() for index in range(len(scenes))]
     # A GPU captures a graph for each size of batch. On a CPU, a corner is enough to finish the imports.
     side = None if tiled.device.type == "cuda" else tiled.config.tile + 1
-    for _, call in contenders(scenes[0][0][:, :side, :side]):
-        call()
-    results.clear()
-    for index in range(len(scenes)):
-        for name, call in list(contenders(scenes[index][0]))[:: (-1) ** index]:
-            seconds.setdefault(name, []).append(clock(call))
-    medians = {name: statistics.median(times) for name, times in seconds.items()}
-    return medians, results["fastdet"], results[f"SAHI, batch {SAHI_BATCHES[0]}"]
+    for name in laps:
+        run(name, images[0][:side, :side])
+    for index, pixels in enumerate(images):
+        for name in list(laps)[:: (-1) ** index]:
+            model = plain if name in SAHI_BATCHES else tiled
+            model.seconds, model.kept = 0.0, ()
+            laps[name].seconds.append(seconds := clock(functools.partial(run, name, pixels)))
+            laps[name].outside.append(seconds - model.seconds)
+            laps[name].found.extend(model.kept)
+    return laps
+
+
+def ap50(scores: Evaluation) -> float:
+    assert scores.ap50 is not None
+    return scores.ap50
 
 
 def best_of_sahi(recorded: list[Found], config: Any, scenes: Dataset, names: list[str]) -> tuple[str, Evaluation]:
@@ -135,10 +152,10 @@ def best_of_sahi(recorded: list[Found], config: Any, scenes: Dataset, names: lis
             for _ in scenes.records
         ]
         scores["{} by {} at {}".format(*merge)] = evaluate(scenes, found, class_names=names)
-    return max(scores.items(), key=lambda item: item[1].ap50)
+    return max(scores.items(), key=lambda item: ap50(item[1]))
 
 
-def peaks(model: OptimizedDetector, mosaic: Tensor) -> dict[str, int]:
+def peaks(model: Timed, mosaic: Tensor) -> dict[str, int]:
     """The device's memory for a quarter of the mosaic, for all of it, and for four of it."""
     _, height, width = mosaic.shape
     images = mosaic[:, : height // 2, : width // 2], mosaic, mosaic.repeat(1, 2, 2)
@@ -151,13 +168,20 @@ def peaks(model: OptimizedDetector, mosaic: Tensor) -> dict[str, int]:
     }
 
 
+def row(name: str, scores: Evaluation, laps: Laps | None, device: torch.device) -> list[str]:
+    """A GPU's network runs on after its call returns, so its time cannot be told from the rest."""
+    seconds = median(laps.seconds) if laps else None
+    outside = median(laps.outside) if laps and device.type == "cpu" else None
+    return [name, f"{scores.ap50:.3f}", f"{scores.ap:.3f}", number(seconds), number(outside)]
+
+
 def main() -> int:
     args = parse_arguments()
     device, dtype = options.set_up(args)
     if not installed("sahi"):
         raise FastdetError("this benchmark needs SAHI: pip install sahi")
     model = fastdet.load(args.weights, device)
-    plain, tiled = (model.with_options(tile=tile).optimize(dtype) for tile in (0, args.tile))
+    plain, tiled = (Timed(model.with_options(tile=tile), dtype) for tile in (0, args.tile))
     images = open_evaluation_set(args.data, args.split)
     records = [{"image": image, **target} for image, target in mosaics(images, args.across)]
     scenes, names = Dataset.from_records(records, images.class_names), model.class_names
@@ -165,25 +189,25 @@ def main() -> int:
     print(f"{model.name} on {describe_device(device)}: {len(scenes)} mosaics of {width}×{height}, tile={args.tile}\n")
 
     alone = evaluate(images, plain)
-    seconds, found, recorded = race(tiled, plain, scenes)
-    ours, our_time = evaluate(scenes, found, class_names=names), seconds.pop("fastdet")
-    merge, theirs = best_of_sahi(recorded, tiled.config, scenes, names)
-    batch, their_time = min(seconds.items(), key=lambda item: item[1])
+    laps = race(tiled, plain, scenes)
+    rival = min(SAHI_BATCHES, key=lambda name: median(laps[name].seconds))
+    ours = evaluate(scenes, laps["fastdet"].found, class_names=names)
+    merge, theirs = best_of_sahi(laps["SAHI, batch 1"].found, tiled.config, scenes, names)
+    our_time, their_time = (median(laps[name].seconds) for name in ("fastdet", rival))
     rows = [
-        (f"The {len(images)} images, one by one", alone, None),
-        ("Mosaics without tiles", evaluate(scenes, plain), None),
-        ("fastdet", ours, our_time),
-        (f"{batch}; {merge}", theirs, their_time),
+        row(f"The {len(images)} images, one by one", alone, None, device),
+        row("Mosaics without tiles", evaluate(scenes, plain), None, device),
+        row("fastdet", ours, laps["fastdet"], device),
+        row(f"{rival}; {merge}", theirs, laps[rival], device),
     ]
-    cells = [[name, f"{score.ap50:.3f}", f"{score.ap:.3f}", number(time)] for name, score, time in rows]
-    print(markdown(["", "AP50", "AP", "Seconds a mosaic"], cells), end="\n\n", flush=True)
+    print(markdown(["", "AP50", "AP", "Seconds a mosaic", "Outside the network"], rows), end="\n\n", flush=True)
 
     memory = peaks(tiled, scenes[0][0])
     print(markdown(["Image", *memory], [["Peak MiB", *(f"{peak / MIB:.1f}" for peak in memory.values())]]), end="\n\n")
 
     targets = {
-        f"Keeps {KEPT_AP50:.0%} of AP50": ours.ap50 >= KEPT_AP50 * alone.ap50,
-        "No less accurate than SAHI": ours.ap50 >= theirs.ap50,
+        f"Keeps {KEPT_AP50:.0%} of AP50": ap50(ours) >= KEPT_AP50 * ap50(alone),
+        "No less accurate than SAHI": ap50(ours) >= ap50(theirs),
         f"Faster than SAHI ({their_time / our_time:.2f}×)": our_time < their_time,
         "Memory does not grow": max(memory.values()) <= MEMORY_GROWTH * min(memory.values()),
     }
