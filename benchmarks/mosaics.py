@@ -29,7 +29,8 @@ def mosaics(dataset: Dataset, across: int = 5) -> Iterator[tuple[Tensor, Target]
 
 
 def write_split(dataset: Dataset, folder: Path, across: int) -> int:
-    images, annotations = [], []
+    images: list[dict[str, object]] = []
+    annotations: list[dict[str, object]] = []
     for number, (mosaic, target) in enumerate(mosaics(dataset, across)):
         name = f"{folder.name}_{number:04}.jpg"
         write_image(mosaic, folder / name)

@@ -18,8 +18,9 @@ Images: TypeAlias = AnyImage | Iterable[AnyImage]
 
 def as_tensors(model: Network, images: Images) -> Iterator[Tensor]:
     """Each image as uint8 `[3, H, W]`. A file is read when its turn comes."""
-    is_array = isinstance(images, Tensor | np.ndarray)
-    if isinstance(images, Image.Image | str | PathLike) or (is_array and images.ndim < 4):
+    if isinstance(images, Image.Image | str | PathLike) or (
+        isinstance(images, Tensor | np.ndarray) and images.ndim < 4
+    ):
         images = [images]
     if not isinstance(images, Iterable):
         raise FastdetError(f"images must be an image or a list of images, got {describe(images)}")
