@@ -14,8 +14,10 @@ constexpr int kQueue = 2 * kWarpSize;
 constexpr int kGroupsInFlight = 4, kGradsInFlight = 8;
 constexpr int kAddThreads = 256;
 
-// A level is split until a task expects no more than an image's samples over kTasksPerImage, or than kLeastShare.
-constexpr int64_t kTasksPerImage = 2048, kLeastShare = 64;
+// The most that a task should expect of a map's samples: 173 for 300 queries of 4 points, and 1,414 for 20,000. Long
+// tasks leave SMs idle, and short ones are all overhead: with 64, attention-backward-encoder takes 904k simulated
+// cycles.
+int64_t share_of(int64_t map_samples) { return 5 * std::sqrt(static_cast<double>(map_samples)); }
 
 struct Task {
   int64_t image;
@@ -248,7 +250,7 @@ Tiles make_tiles(const Params& p, Context& context) {
   tiles.point_bits = std::bit_width(p.points - 1u);
   const int64_t map_samples = int64_t{p.queries} * p.points;
   const int64_t groups = ceil_div(int64_t{p.queries} << tiles.point_bits, kWarpSize);
-  const int64_t share = std::max(map_samples * p.level_count * p.heads / kTasksPerImage, kLeastShare);
+  const int64_t share = share_of(map_samples);
   for (int i = 0; i < p.level_count; ++i) {
     const Level& level = p.levels[i];
     const int across = ceil_div(level.width, kTileWidth), count = across * ceil_div(level.height, kTileHeight);

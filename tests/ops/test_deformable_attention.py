@@ -94,6 +94,15 @@ def test_unusual_sizes(backend, sizes):
     check(backend, value, shapes, locations.sort(dim=4).values * 0.1 if len(shapes) == 1 else locations, weights)
 
 
+@pytest.mark.slow
+def test_a_batch_may_have_more_elements_than_an_int_counts(backend):
+    value = torch.empty(3, 1 << 25, 1, 32, dtype=torch.float16, device=backend.device)
+    value[:, -1] = torch.arange(1.0, 4).view(3, 1, 1)
+    last_pixel = torch.tensor([1 - 2**-14, 1 - 2**-13], device=backend.device).expand(3, 1, 1, 1, 1, 2)
+    output = ops.deformable_attention(value, [(1 << 12, 1 << 13)], last_pixel, torch.ones_like(last_pixel[..., 0]))
+    assert output[:, 0].tolist() == [[image] * 32 for image in (1, 2, 3)]
+
+
 def test_all_samples_may_crowd_on_the_corner_of_four_tiles(backend):
     value, shapes, locations, weights = inputs([(16, 16)], queries=100)
     check(backend, value, shapes, 0.5 + locations / 100, weights)
@@ -101,7 +110,7 @@ def test_all_samples_may_crowd_on_the_corner_of_four_tiles(backend):
 
 def test_samples_on_the_centres_of_pixels_get_grid_samples_slope(backend):
     """The slope jumps there, and that is where an encoder's samples are when its training starts."""
-    if backend.name == "cpu" and torch.backends.cpu.get_cpu_capability() == "DEFAULT":
+    if torch.backends.cpu.get_cpu_capability() == "DEFAULT":
         pytest.skip("grid_sample rounds otherwise without fused multiply-adds")
     value, shapes, locations, weights = inputs([(21, 42)], batch=1, queries=42, heads=1, points=7)
     centres, offsets = torch.arange(42.0).view(1, 42, 1, 1, 1) + 0.5, torch.arange(-3.0, 4)
