@@ -125,7 +125,9 @@ template <class S, bool Squared, class Body>
 __device__ __forceinline__ void for_each_group(const Inputs& in, const Place& step, const Body& body) {
   using T = Math<S>;
   Place place = Place::of((blockIdx.x * kThreads + threadIdx.x) * kGroup, in.classes);
-  const int last_short_column = in.labels && !in.weights ? in.classes - kGroup : -1;
+  // Where most warps have a group that spans two rows, they would take both ways.
+  const bool rarely_spans = in.classes % kGroup == 0 || in.classes >= 4 * kWarpSize * kGroup;
+  const int last_short_column = in.labels && !in.weights && rarely_spans ? in.classes - kGroup : -1;
   for (; place.offset <= in.count - kGroup; place.advance(step, in.classes)) {
     if (Squared && place.column <= last_short_column) {
       const auto logits = read<S, kGroup>(in.logits, place.offset);

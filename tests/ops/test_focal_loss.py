@@ -108,7 +108,7 @@ def test_a_weight_is_for_rows_or_broadcasts(backend, shape):
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("padding", [NAN, INF, -INF])
 def test_weight_zero_gives_exactly_zero(backend, padding, reduction):
-    (inputs, labels), weight = labelled(20, 7), torch.arange(20) % 2 == 0
+    (inputs, labels), weight = labelled(20, 8), torch.arange(20) % 2 == 0
     clean = kernel(backend, inputs, labels, reduction=reduction, weight=weight)
     inputs[1::4], labels[3::4] = padding, -1
     assert_same(kernel(backend, inputs, labels, reduction=reduction, weight=weight), clean)
@@ -116,11 +116,12 @@ def test_weight_zero_gives_exactly_zero(backend, padding, reduction):
     assert not clean[1][~weight].any()
 
 
+@pytest.mark.parametrize("classes", [7, 8])
 @pytest.mark.parametrize("gamma", [1.5, 2])
-def test_a_bad_logit_or_label_shows_there_alone(backend, gamma):
-    inputs, labels = labelled(12, 7)
-    clean, bad = kernel(backend, inputs, labels, gamma=gamma), torch.zeros(12, 7, dtype=torch.bool)
-    inputs[0, :3], labels[4:8] = torch.tensor([NAN, INF, -INF]), torch.tensor([-1, 8, 2**32 + 1, -(2**63)])
+def test_a_bad_logit_or_label_shows_there_alone(backend, gamma, classes):
+    inputs, labels = labelled(12, classes)
+    clean, bad = kernel(backend, inputs, labels, gamma=gamma), torch.zeros(12, classes, dtype=torch.bool)
+    inputs[0, :3], labels[4:8] = torch.tensor([NAN, INF, -INF]), torch.tensor([-1, classes + 1, 2**32 + 1, -(2**63)])
     bad[0, :3] = bad[4:8] = True
     for found, expected in zip(kernel(backend, inputs, labels, gamma=gamma), clean, strict=True):
         assert_same(found.isfinite(), ~bad)
