@@ -4,7 +4,7 @@
 
 A family's config is built with random weights and runs a loss, its backward pass and a prediction on small images.
 Nothing is downloaded. Results are saved as they come, so a second run goes on where the first stopped. Families that
-are named run again. A few need other packages: lap, mmpretrain, motmetrics and scikit-learn.
+are named run again. A few need other packages: lap, mmpretrain, motmetrics, scikit-image and scikit-learn.
 """
 
 import argparse
@@ -33,6 +33,7 @@ UNCOVERED = {
     "ScoreHLRSampler": "nms_match",
     "MMSyncBN": "sync_bn",
 }
+BROKEN = {"configs/cascade_rpn/cascade-rpn_r50-caffe_fpn_1x_coco.py"}  # its head lacks an argument, on any mmcv
 SMALL = re.compile("r18|r50|tiny|w18|swin-t|pvt-t|400MF|s50|mobilenet|ssd300|_s_")
 
 
@@ -71,11 +72,11 @@ def survey() -> dict[str, list[str]]:
 def representatives(configs: dict[str, list[str]]) -> dict[str, str]:
     """For each family a covered config if there is one, and of those one with a small backbone."""
     families = defaultdict(list)
-    for path in configs:
+    for path in configs.keys() - BROKEN:
         families[Path(path).parts[1]].append(path)
     return {
-        family: min(paths, key=lambda path: (bool(configs[path]), not SMALL.search(Path(path).name), len(path)))
-        for family, paths in families.items()
+        family: min(paths, key=lambda path: (bool(configs[path]), not SMALL.search(Path(path).name), len(path), path))
+        for family, paths in sorted(families.items())
     }
 
 
@@ -89,9 +90,9 @@ def build(config: Any) -> Any:
     for node in nodes(config):
         if str(node.get("type")).startswith("mmpretrain."):
             importlib.import_module("mmpretrain.models")
-        # The first two would download, and the third would enlarge the images.
-        node.update({key: None for key in ("pretrained", "teacher_ckpt", "batch_augments") if key in node})
-        if any(each.get("type") == "Pretrained" for each in nodes(node.get("init_cfg"))):
+        for key in node.keys() & {"pretrained", "teacher_ckpt", "batch_augments"}:  # the last enlarges the images
+            node[key] = False if isinstance(node[key], bool) else None
+        if any("checkpoint" in each for each in nodes(node.get("init_cfg"))):
             node["init_cfg"] = None
         if "score_thr" in node:
             node["score_thr"] = 0.0  # or an untrained model gives suppression nothing to do
@@ -107,14 +108,16 @@ def batch_for(config: Any, size: int, training: bool) -> dict[str, Any]:
     from mmdet.structures import ReIDDataSample
     from mmdet.testing import demo_mm_inputs, demo_mm_proposals, demo_track_inputs
 
-    shape = (3, 256, 256) if config.get("num_queries", 0) > 300 else (3, 128, 128)  # a pixel for each query
+    side = 256 if config.get("num_queries", 0) > 300 else 128  # a pixel for each query
+    shape = (3, 300, 300) if config.get("backbone", {}).get("type") == "SSDVGG" else (3, side, side)
     preprocessor = config.get("data_preprocessor") or {}
     if config.type == "BaseReID":
         people = [ReIDDataSample().set_gt_label(index // 2) for index in range(4)]
         return {"inputs": torch.rand(4, 3, 256, 128) * 255, "data_samples": people}
     if preprocessor.get("type") == "TrackDataPreprocessor" and not (training and preprocessor.get("use_det_processor")):
         return demo_track_inputs(1, 2, [0] if training else None, shape, with_mask=True)
-    batch = demo_mm_inputs(size, shape, [3] * size, num_classes=2, with_mask=True, with_semantic=True)
+    masks = config.type != "RTMDet"  # whose assigner would use them
+    batch = demo_mm_inputs(size, shape, [3] * size, num_classes=2, with_mask=masks, with_semantic=True)
     for sample in batch["data_samples"]:
         sample.gt_instances.labels.zero_()  # some models have one class
         sample.set_metainfo({"homography_matrix": torch.eye(3).numpy(), "scale_factor": (1.0, 1.0)})

@@ -76,6 +76,11 @@ def test_batched_nms(host, config, ran):
     same(lambda: host.batched_nms(*inputs, config), *ran)
 
 
+def test_batched_nms_takes_the_function_for_its_name(host):
+    inputs = candidates()
+    same(lambda: host.batched_nms(*inputs, HARD | {"type": host.nms}), "batched_nms")
+
+
 def test_batched_nms_passes_gradients_on(host):
     boxes, scores, labels = candidates()
     same(lambda: with_gradients(lambda *x: host.batched_nms(*x, labels, HARD)[0], boxes, scores), "batched_nms")
@@ -167,13 +172,14 @@ def test_the_attention_that_a_gpu_calls(host):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("modulated", [False, True])
-def test_torchvisions_deformable_convolution_equals_the_compiled_one(host, monkeypatch, modulated):
+@pytest.mark.parametrize(("modulated", "size"), [(False, (4, 5)), (True, (4, 5)), (True, (8, 9))])
+def test_torchvisions_deformable_convolution_equals_the_compiled_one(host, monkeypatch, modulated, size):
+    """The output is 4 by 5. DyHead passes larger offsets."""
     from fastdet.patching.mmdet import stand_in
 
     kind = host.ModulatedDeformConv2d if modulated else host.DeformConv2d
     layer = kind(8, 6, (3, 2), stride=2, padding=1, dilation=2, groups=2, deform_groups=4)
-    inputs = [torch.randn(2, 8, 9, 10), torch.randn(2, 48, 4, 5), *[torch.rand(2, 24, 4, 5)] * modulated]
+    inputs = [torch.randn(2, 8, 9, 10), torch.randn(2, 48, *size), *[torch.rand(2, 24, *size)] * modulated]
     parameters = {name: torch.randn_like(value) for name, value in layer.named_parameters()}
 
     def convolve(*values):
@@ -196,3 +202,12 @@ def test_names_imported_before_or_under_the_patch_follow_it_and_its_undoing(host
         user.during = host.roi_align
         assert user.before is user.during is not original
     assert user.before is user.during is host.roi_align is original
+
+
+def test_a_subclass_of_a_function_keeps_its_forward(host):
+    class Doubled(sys.modules["mmcv.ops.roi_align"].RoIAlignFunction):
+        @staticmethod
+        def forward(ctx, input):
+            return input * 2
+
+    same(lambda: Doubled.apply(torch.ones(1)))

@@ -33,13 +33,13 @@ def _deform_conv(
 ) -> Tensor:
     if bias:  # which mmcv refuses
         return NotImplemented
-    return _modulated_deform_conv(input, offset, None, weight, None, stride, padding, dilation)
+    return _convolve(input, offset, None, weight, None, _pair(stride), _pair(padding), _pair(dilation))
 
 
 def _modulated_deform_conv(
     input: Tensor,
     offset: Tensor,
-    mask: Tensor | None,
+    mask: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     stride: Any = 1,
@@ -48,12 +48,30 @@ def _modulated_deform_conv(
     groups: int = 1,
     deform_groups: int = 1,
 ) -> Tensor:
+    geometry = _pair(stride), _pair(padding), _pair(dilation)
+    height, width = (
+        (side + 2 * pad - gap * (kernel - 1) - 1) // step + 1
+        for side, kernel, step, pad, gap in zip(input.shape[2:], weight.shape[2:], *geometry, strict=True)
+    )
+    return _convolve(input, _as_read(offset, height, width), _as_read(mask, height, width), weight, bias, *geometry)
+
+
+def _as_read(maps: Tensor, height: int, width: int) -> Tensor:
+    """Of maps larger than its output, mmcv reads each image's first values. DyHead and GLIP are trained on that."""
+    batch, channels = maps.shape[:2]
+    if maps.shape[2] * maps.shape[3] <= height * width:
+        return maps
+    return maps.flatten(1)[:, : channels * height * width].reshape(batch, channels, height, width)
+
+
+def _convolve(
+    input: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor, bias: Tensor | None, *geometry: Any
+) -> Tensor:
     """torchvision reads both counts of groups from the shapes. As in mmcv, the offsets set the dtype."""
     from torchvision.ops import deform_conv2d
 
-    input, weight = input.type_as(offset), weight.type_as(offset)
     mask, bias = (None if each is None else each.type_as(offset) for each in (mask, bias))
-    return deform_conv2d(input, offset, weight, bias, _pair(stride), _pair(padding), _pair(dilation), mask)
+    return deform_conv2d(input.type_as(offset), offset, weight.type_as(offset), bias, *geometry, mask=mask)
 
 
 def _masked_conv(

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any
 
 from fastdet.patching.changes import Swap, covered
@@ -15,14 +15,13 @@ class Redirect(Swap):
     """
 
     def __init__(self, function: Any, fast: Callable[..., Any], alias: Callable[..., Any] | None = None) -> None:
-        original = function.apply
+        def call(cls: type, *args: Any) -> Any:
+            routed = self.applied and cls is function and covered(args)  # a subclass has its own `forward`
+            result = fast(*args) if routed else NotImplemented
+            return super(function, cls).apply(*args) if result is NotImplemented else result
 
-        def call(*args: Any) -> Any:
-            result = fast(*args) if self.applied and covered(args) else NotImplemented
-            return original(*args) if result is NotImplemented else result
-
-        super().__init__(function, "apply", staticmethod(call))
-        self.call, self.alias, self.applied = call, alias, False
+        super().__init__(function, "apply", classmethod(call))
+        self.call, self.alias, self.applied = MethodType(call, function), alias, False
 
     def apply(self) -> None:
         super().apply()

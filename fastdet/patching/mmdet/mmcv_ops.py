@@ -41,6 +41,8 @@ def suppression_options(config: Mapping[str, Any] | None) -> dict[str, Any] | No
     """An `nms_cfg` as the arguments of `ops.multiclass_nms`. None unless it is plain suppression within each class."""
     options = dict(config or {})
     kind = options.pop("type", "nms")
+    if getattr(kind, "__module__", None) == "mmcv.ops.nms":  # a config in pure Python gives the function itself
+        kind = kind.__name__
     options.pop("split_thr", None)  # where mmcv starts to loop over the classes
     if options.pop("class_agnostic", False):
         return None
