@@ -194,6 +194,17 @@ def test_torchvisions_deformable_convolution_equals_the_compiled_one(host, monke
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
+def test_ssd_predicts_only_when_patched(models):
+    anchors = {"type": "AnchorGenerator", "strides": [8], "ratios": [1], "scales": [1]}
+    config = sys.modules["mmengine"].ConfigDict(nms=HARD, max_per_img=3)
+    head = models.SSDHead(2, [4], anchor_generator=anchors, test_cfg=config)
+    outputs = head([torch.randn(1, 4, 3, 3)])
+    with pytest.raises(AttributeError, match="loss_cls"):
+        head.predict_by_feat(*outputs, batch_img_metas=[{"img_shape": (24, 24)}])
+    with fastdet.patch("mmdet"):
+        assert len(head.predict_by_feat(*outputs, batch_img_metas=[{"img_shape": (24, 24)}])[0]) == 3
+
+
 def test_names_imported_before_or_under_the_patch_follow_it_and_its_undoing(host, monkeypatch):
     user = types.ModuleType("user")
     monkeypatch.setitem(sys.modules, "user", user)

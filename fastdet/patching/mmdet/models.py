@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastdet import ops
-from fastdet.patching.changes import Change, Route
+from fastdet.patching.changes import Change, Route, Swap
 from fastdet.patching.mmdet.mmcv_ops import as_labels, suppression_options
 
 MAX_LEVELS = 8  # of `ops.multiscale_roi_align`
@@ -20,6 +20,8 @@ def changes(models: ModuleType) -> Iterator[Change]:
     yield Route(models.SingleRoIExtractor, "forward", _extract_rois)
     yield Route(models.FocalLoss, "forward", _focal_loss)
     yield Route(sys.modules["mmdet.structures.bbox"], "bbox_overlaps", _overlaps)
+    # Prediction looks at every dense head's `loss_cls`, and SSD's has none.
+    yield Swap(models.SSDHead, "loss_cls", property(lambda head: head._modules.get("loss_cls")))
 
 
 def _multiclass_nms(
