@@ -25,7 +25,7 @@ model = dict(
     ),
     test_cfg=dict(rcnn=dict(max_per_img=5)),
 )
-load = [dict(type="LoadImageFromFile"), dict(type="Resize", scale=(64, 64))]
+load = [dict(type="LoadImageFromFile"), dict(type="Resize", scale=(96, 96))]
 pipeline = [*load, dict(type="LoadAnnotations", with_mask=True), dict(type="PackDetInputs")]
 dataset = dict(
     data_root=".", ann_file="truth.json", data_prefix=dict(img=""), metainfo=dict(classes=["tile"]), pipeline=pipeline
