@@ -62,7 +62,7 @@ def size_advice(source: str | Path, config: DetectorConfig) -> Callable[[int, in
 
     Without a record of the training images' size, they are taken to be like COCO's, or as large as the model's input.
     """
-    recorded = _header(_locate(source)).get("image_size")
+    recorded = _header(_locate(source)).get("trained_size")
     known = recorded or max(_USUAL_SIZE, config.input_size(*_USUAL_SIZE), key=math.prod)
     scale = math.sqrt(math.prod(config.input_size(*known)) / math.prod(known))
     side = math.sqrt(math.prod(config.input_size(min(known), min(known))))

@@ -23,17 +23,20 @@ class TrainingReport(ProgressBar, Reporter):
 
     def started(self, step: int, settings: Settings) -> None:
         self._losses: deque[float] = deque(maxlen=_AVERAGED_LOSSES)
+        self._timed = False
         if step:
             self.note(f"  resuming after step {step:,}")
         self.start("Step", settings.steps, step)
 
     def timed(self, seconds: float) -> None:
+        self._timed = True
         self.note(f"Expected time: about {_duration(seconds)}")
 
     def stepped(self, step: int, losses: Mapping[str, float]) -> None:
         if math.isfinite(losses["total"]):
             self._losses.append(losses["total"])
-        self.update(step, f"loss {fmean(self._losses or [math.nan]):.3f}")
+        if self._timed or self.console.is_interactive:  # a log gives the expected time first
+            self.update(step, f"loss {fmean(self._losses or [math.nan]):.3f}")
 
     def validated(self, score: Mapping[str, float], best: bool) -> None:
         figures = f"AP50 {score['ap50']:.3f}, AP {score['ap']:.3f} on {score['images']:,} validation images"

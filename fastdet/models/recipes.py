@@ -15,7 +15,6 @@ _FEWEST_IMAGES, MOST_QUICK_IMAGES = 600, 3000
 _MOST_EPOCHS = 40
 _FULL_IMAGES = 100_000  # the size of set for which `full_epochs` holds
 _CPU_SHARE = 0.25  # of a GPU's epochs
-_MOST_VALIDATIONS = 10
 _ADAMW = {"optimizer": "adamw", "weight_decay": 0.05, "clip_norm": 5.0, "schedule": "cosine"}
 
 # Sides of boxes in the network's pixels. The finest priors lie 8 apart in an SSD.
@@ -52,7 +51,7 @@ class Survey:
         """What a `share` of the `values`, one for each box, stay below. Each class counts alike, as in mAP."""
         order = values.argsort()
         weights = (1 / self.labels.bincount()[self.labels])[order].cumsum(0)
-        return float(values[order[torch.searchsorted(weights, weights[-1] / (1 / share))]])
+        return float(values[order[torch.searchsorted(weights, weights[-1] * share)]])
 
 
 class Recipes:
@@ -117,7 +116,7 @@ class Recipes:
             "warmup_steps": steps // 20,
             "augmentation": "medium",
             "average_decay": 0.9998,
-            "validations": min(epochs, _MOST_VALIDATIONS),
+            "validations": 10,
             "best_by": "ap",
             **optimizer,
             "batch_size": batch_size,

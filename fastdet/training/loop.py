@@ -43,7 +43,7 @@ class Loop:
         self.trainer, self.model, self.settings = trainer, trainer.model, trainer.settings
         self.batches, self.val_set, self.folder, self.reporter, self.stop = batches, val_set, folder, reporter, stop
         dataset = batches.dataset
-        self.facts = {"category_ids": dataset.category_ids, "image_size": large_size(dataset), **seen.for_header()}
+        self.facts = {"category_ids": dataset.category_ids, "trained_size": large_size(dataset), **seen.for_header()}
         self.scores = distributed.on_first(folder.read_scores)
         self.saved_at = time.monotonic()
         self.skipped = int(trainer.skipped)

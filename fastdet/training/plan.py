@@ -14,7 +14,7 @@ from fastdet.data import Dataset
 from fastdet.errors import FastdetError
 from fastdet.evaluation.coco import COCO_CAP, detection_cap
 from fastdet.fields import convert_all, field_types
-from fastdet.models import Detector, DetectorConfig
+from fastdet.models import Detector, DetectorConfig, Survey
 from fastdet.models.checkpoint import saved_options
 from fastdet.models.recipes import MOST_QUICK_IMAGES
 from fastdet.models.registry import entry_of
@@ -100,9 +100,11 @@ def make_plan(
         val_images = chosen.val_images // passes_for(config, large_size(dataset))
         chosen = replace(chosen, val_images=max(val_images, _FEWEST_VAL_IMAGES))
     settings = _overridden(chosen, changes, len(samples), recipe)
+    seen = settings.steps * settings.batch_size
     if recipe == "quick" and "views" not in changes:
-        views = max(2, settings.steps * settings.batch_size // (len(samples) * _EPOCHS_PER_VIEW))
-        settings = replace(settings, views=views)
+        settings = replace(settings, views=max(2, seen // (len(samples) * _EPOCHS_PER_VIEW)))
+    if recipe == "full" and "validations" not in changes:  # at most one an epoch
+        settings = replace(settings, validations=min(settings.validations, max(1, seen // len(samples))))
     return Plan(name, recipe, config, settings)
 
 
@@ -131,16 +133,15 @@ def _configured(
     keeps_heads = weights is not None and weights.class_names == dataset.class_names  # and so their scale and priors
     fit_size = recipes.fit_image_size if recipe == "quick" else recipes.fit_full_image_size
 
-    def sized(survey: models.Survey) -> DetectorConfig:
-        return config.updated({**({} if keeps_heads else fit_size(survey, options)), **options})
+    def sizes(survey: Survey) -> dict[str, Any]:
+        return {**({} if keeps_heads else fit_size(survey, options)), **options}
 
-    survey = survey_of(dataset)
-    config = sized(survey)
+    config = config.updated(sizes(survey := survey_of(dataset)))
     if "tile" not in options and not (keeps_heads and config.tile):
         config = config.updated({"tile": recipes.fit_tile(config, survey)})
     if config.tile:
         dataset = crops_of(dataset, config.tile)
-        config = sized(survey := survey_of(dataset))
+        config = config.updated(sizes(survey := survey_of(dataset)))
     if (cap := detection_cap(max(len(record.labels) for record in dataset.records))) > COCO_CAP:
         config = config.updated({key: max(cap * share, vars(config)[key]) for key, share in recipes.box_limits.items()})
     if keeps_heads:

@@ -45,6 +45,13 @@ def test_a_full_run_grows_with_the_set_and_the_device():
     assert 5 * 4000 < seen(4000, "cpu") < seen(4000, "cuda") < seen(40_000, "cuda") / 4
 
 
+def test_a_short_full_run_validates_at_most_once_an_epoch():
+    plans = (
+        make_plan(toy.NAME, "full", toy.sets(16)[0], {"epochs": n}, None, torch.device("cpu")) for n in (0.5, 3, 50)
+    )
+    assert [plan.settings.validations for plan in plans] == [1, 3, 10]
+
+
 def test_the_average_follows_weights_and_statistics_and_leaves_training_alone():
     (trainer, batches), (plain, _) = start(average_decay=0.3), start()
     expected = {}
