@@ -3,7 +3,7 @@ import torch
 
 from fastdet.data import Augmentation
 
-NAMES = ["ssd", "light", "flip"]
+NAMES = ["ssd", "medium", "light", "flip"]
 
 
 def scene(height=60, width=90):
