@@ -59,7 +59,7 @@ def _training(name: str, setting: Setting) -> Work:
         mask[y1:y2, x1:x2] = 1
     truth = {"boxes": boxes, "labels": torch.randint(1, 81, (OBJECTS,)), "masks": masks}
     targets = [{key: value.to(setting.device) for key, value in truth.items()}]
-    work = training_step(model, lambda: sum(model([image], targets).values()), setting)
+    work = training_step(model, lambda: torch.stack([*model([image], targets).values()]).sum(), setting)
     for norm in model.modules():  # frozen, as with pretrained weights
         if isinstance(norm, torch.nn.BatchNorm2d):
             norm.eval().requires_grad_(False)
