@@ -196,7 +196,7 @@ def main() -> None:
     mmdet.utils.register_all_modules()
     os.chdir(Path(mmdet.__path__[0], ".mim"))  # configs name each other from here
 
-    results = json.loads(file.read_text()) if file.exists() else {"configs": survey(), "families": {}}
+    results: Any = json.loads(file.read_text()) if file.exists() else {"configs": survey(), "families": {}}
     file.write_text(json.dumps(results, indent=1))
     chosen = representatives(results["configs"])
     if unknown := set(args.families) - chosen.keys():

@@ -38,7 +38,8 @@ def _inference(title: str, setting: Setting) -> Work:
 
 def _training(title: str, setting: Setting) -> Work:
     def check(ours: Any, theirs: Any) -> str:
-        check_close(ours[0]["loss"], theirs[0]["loss"], setting.tolerance)
+        # Proposals of equal score come in another order, so Mask R-CNN samples a few others.
+        check_close(ours[0]["loss"], theirs[0]["loss"], 2e-2 if "R-CNN" in title else setting.tolerance)
         return f"{OBJECTS} objects"
 
     return Work(_build(title, setting).train, check)

@@ -28,7 +28,8 @@ NARROW = {
     | under("rpn_head", in_channels=8, feat_channels=8)
     | {"roi_head.bbox_roi_extractor.out_channels": 8, "roi_head.mask_roi_extractor.out_channels": 8}
     | under("roi_head.bbox_head", in_channels=8, fc_out_channels=32)
-    | under("roi_head.mask_head", in_channels=8, conv_out_channels=8),
+    | under("roi_head.mask_head", in_channels=8, conv_out_channels=8)
+    | {"train_cfg.rcnn.sampler.num": 2000},  # all proposals, so that the order of ties does not matter
     "retinanet": FPN | under("bbox_head", in_channels=8, feat_channels=8),
     "rtmdet": under("backbone", widen_factor=0.125)
     | under("neck", in_channels=[32, 64, 128], out_channels=16)

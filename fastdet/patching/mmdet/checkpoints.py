@@ -41,7 +41,7 @@ def changes(logging: ModuleType) -> Iterator[Change]:
     numbers = {type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]}
     classes = (history, np.ndarray, np.dtype, *numbers)
     # NumPy 1 and NumPy 2 wrote the same two functions under different names.
-    builders = (np.zeros(0).__reduce__()[0], np.float64().__reduce__()[0])
+    builders: Any = (np.zeros(0).__reduce__()[0], np.float64().__reduce__()[0])
     yield _Allowance(
         {f"{each.__module__}.{each.__qualname__}": each for each in classes}
         | {f"numpy.{core}.multiarray.{each.__name__}": each for core in ("core", "_core") for each in builders}

@@ -15,7 +15,7 @@ class Redirect(Swap):
     """
 
     def __init__(self, function: Any, fast: Callable[..., Any], alias: Callable[..., Any] | None = None) -> None:
-        def call(cls: type, *args: Any) -> Any:
+        def call(cls: Any, *args: Any) -> Any:
             routed = self.applied and cls is function and covered(args)  # a subclass has its own `forward`
             result = fast(*args) if routed else NotImplemented
             return super(function, cls).apply(*args) if result is NotImplemented else result

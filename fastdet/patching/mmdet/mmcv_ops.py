@@ -85,7 +85,7 @@ def _sigmoid_focal_loss(
     gamma: float = 2.0,
     alpha: float = 0.25,
     weight: Tensor | None = None,
-    reduction: str = "mean",
+    reduction: Any = "mean",
 ) -> Tensor:
     if weight is not None:  # one for each class, which leaves the background's undefined
         return NotImplemented
