@@ -121,6 +121,13 @@ def test_single_roi_extractor(models, layer, levels, scale, ran):
     same(lambda: with_gradients(lambda *maps: extractor(maps, rois, scale), *maps), *ran)
 
 
+@pytest.mark.parametrize("count", [0, 1, 3])
+def test_the_mask_head_gives_the_hosts_logits_and_layout(models, count):
+    head, pooled = models.FCNMaskHead(in_channels=4, conv_out_channels=4).eval(), torch.randn(count, 4, 14, 14)
+    found, expected = both_ways("mmdet", lambda: head(pooled), [])
+    torch.testing.assert_close(found, expected, check_stride=count > 1)
+
+
 def test_an_extractor_with_levels_of_its_own_keeps_them(models):
     class Coarsest(models.SingleRoIExtractor):
         def map_roi_levels(self, rois, num_levels):

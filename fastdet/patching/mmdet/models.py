@@ -1,4 +1,4 @@
-"""MMDetection's layers whose loops over classes or levels are one op of fastdet's."""
+"""MMDetection's layers that have a faster form than their calls of mmcv's ops."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -18,6 +18,7 @@ MAX_LEVELS = 8  # of `ops.multiscale_roi_align`
 def changes(models: ModuleType) -> Iterator[Change]:
     yield Route(models.layers, "multiclass_nms", _multiclass_nms)
     yield Route(models.SingleRoIExtractor, "forward", _extract_rois)
+    yield Route(models.FCNMaskHead, "forward", _mask_head)
     yield Route(models.FocalLoss, "forward", _focal_loss)
     yield Route(sys.modules["mmdet.structures.bbox"], "bbox_overlaps", _overlaps)
     # Prediction looks at every dense head's `loss_cls`, and SSD's has none.
@@ -70,6 +71,16 @@ def _extract_rois(self: Any, feats: Sequence[Tensor], rois: Tensor, roi_scale_fa
         aligned=layers[0].aligned,
         finest_scale=self.finest_scale,
     ).contiguous()
+
+
+def _mask_head(self: Any, x: Tensor) -> Tensor:
+    """On a CPU its layers take a third less time in channels_last, at 100 detections. mmcv's own layers need NCHW."""
+    from mmdet.models import FCNMaskHead
+
+    plain = self.conv_cfg is None and self.upsample_method == "deconv" and x.is_cpu and not self.training
+    if not plain or x.is_contiguous(memory_format=torch.channels_last):
+        return NotImplemented
+    return FCNMaskHead.forward(self, x.contiguous(memory_format=torch.channels_last)).contiguous()
 
 
 def _focal_loss(
