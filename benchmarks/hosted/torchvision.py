@@ -8,6 +8,7 @@ from torch import Tensor
 from torchvision.models import detection
 
 from baselines.shipped import TorchvisionSsd
+from harness.case import LAYOUTS
 from harness.inputs import generated_image, object_boxes
 from harness.weights import background_shift, rescale_layers
 from hosted import OBJECTS, Setting, Work, same_detections, shift_to_pass, training_step
@@ -45,9 +46,9 @@ def _build(name: str, image: Tensor) -> Any:
     return model
 
 
-def _inference(name: str, setting: Setting, target: float | None = None) -> Work:
+def _inference(name: str, setting: Setting, target: float | None = None, layout: str = "NCHW") -> Work:
     image = generated_image().to(setting.device) / 255
-    model = _build(name, image)
+    model = _build(name, image).to(memory_format=LAYOUTS[layout])
     return Work(torch.inference_mode()(lambda: model([image])), same_detections, target)
 
 
@@ -69,6 +70,9 @@ def _training(name: str, setting: Setting) -> Work:
 WORKS = {
     "Faster R-CNN inference": partial(_inference, "fasterrcnn_resnet50_fpn"),
     "Mask R-CNN inference": partial(_inference, "maskrcnn_resnet50_fpn", target=1.4),
+    "Mask R-CNN inference, channels_last": partial(
+        _inference, "maskrcnn_resnet50_fpn", target=1.4, layout="channels_last"
+    ),
     "Keypoint R-CNN inference": partial(_inference, "keypointrcnn_resnet50_fpn"),
     "RetinaNet inference": partial(_inference, "retinanet_resnet50_fpn"),
     "FCOS inference": partial(_inference, "fcos_resnet50_fpn"),

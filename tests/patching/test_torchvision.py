@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 from torchvision import ops
-from torchvision.models import detection
+from torchvision.models import detection, resnet
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 
 import fastdet
@@ -125,7 +125,7 @@ def test_what_fastdet_lacks_goes_to_torchvision():
     assert seen.names and not any(name.startswith("fastdet") for name in seen.names)
 
 
-@pytest.mark.parametrize("build", [small_faster_rcnn, small_ssd])
+@pytest.mark.parametrize("build", [mask_rcnn, small_ssd])
 def test_a_model_scripted_under_the_patch_needs_no_fastdet(build):
     model, (images, _) = build().eval(), scene("cpu")
     with fastdet.patch("torchvision"), torch.no_grad():
@@ -155,3 +155,23 @@ def test_wide_convolution_blocks_keep_their_values_layout_and_hooks(layout):
     assert_close(*both_ways("torchvision", lambda: block(maps), []))
     block[0].register_forward_hook(lambda _, __, output: -output)
     assert_close(*both_ways("torchvision", work, []))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_stock_backbone_and_mask_head_hide_their_layout(layout):
+    body = resnet.ResNet(resnet.BasicBlock, [1] * 4, norm_layer=ops.FrozenBatchNorm2d)
+    backbone = detection.backbone_utils.BackboneWithFPN(body, {"layer1": "0", "layer2": "1"}, [64, 128], 8)
+    head, image, seen = detection.mask_rcnn.MaskRCNNHeads(8, [8, 8], 1), torch.rand(1, 3, 64, 64), []
+    torch.nn.ModuleList([backbone, head]).to(memory_format=layout)
+
+    @torch.no_grad()
+    def work():
+        levels = backbone(image)
+        return levels["0"], levels["1"], head(levels["0"])
+
+    assert_close(*both_ways("torchvision", work, []), rtol=1e-4, atol=1e-4, check_stride=True)
+    for layer in (backbone.body["layer1"], head[0]):
+        layer.register_forward_hook(lambda _, __, output: seen.append(output.is_contiguous(memory_format=layout)))
+    with fastdet.patch("torchvision"):
+        work()
+        assert seen == [True, True]

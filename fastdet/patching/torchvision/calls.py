@@ -1,4 +1,4 @@
-"""torchvision: suppression, pooling, overlaps and losses; and on a CPU, its detectors' 3×3 convolutions."""
+"""Suppression, pooling, overlaps and losses, as torchvision's detectors and their users call them."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -6,17 +6,15 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastdet import ops
-from fastdet.ops.conv3x3 import kernel_pays
-from fastdet.patching.changes import Change, Route, Swap, covered, require_version
+from fastdet.patching.changes import Change, Route, covered
 
 _OVERLAPS = ("generalized_box_iou", "distance_box_iou", "complete_box_iou")
 
 
-def _changes(torchvision: ModuleType) -> Iterator[Change]:
-    require_version(torchvision, ">=0.25,<0.30")
+def changes(torchvision: ModuleType) -> Iterator[Change]:
     host = torchvision.ops
     yield Route(host, "nms", ops.nms)
     yield Route(host, "batched_nms", ops.batched_nms)
@@ -28,7 +26,6 @@ def _changes(torchvision: ModuleType) -> Iterator[Change]:
         yield Route(host, f"{name}_loss", _box_loss(getattr(ops, f"{name}_loss")))
     yield Route(host, "sigmoid_focal_loss", _focal_loss)
     yield Route(torchvision.models.detection.ssd.SSD, "postprocess_detections", _ssd_detections)
-    yield Swap(host.Conv2dNormActivation, "forward", _convolution_block)
 
 
 def _roi_align(
@@ -93,29 +90,3 @@ def _ssd_detections(
         {"boxes": boxes[:count], "scores": scores[:count], "labels": labels[:count] + 1}
         for boxes, scores, labels, count in zip(*padded, counts.tolist(), strict=True)
     ]
-
-
-@functools.wraps(nn.Sequential.forward)  # whose source TorchScript then compiles
-def _convolution_block(self: nn.Sequential, input: Tensor) -> Tensor:
-    """The pyramids and most heads are made of these blocks, and take most of an R-CNN's time on a CPU."""
-    for layer in self:
-        if _suits_winograd(layer, input):
-            conv: Any = layer
-            layout = torch.contiguous_format if input.is_contiguous() else torch.channels_last
-            input = ops.conv3x3(input, conv.weight, conv.bias).contiguous(memory_format=layout)
-        else:
-            input = layer(input)
-    return input
-
-
-def _suits_winograd(layer: nn.Module, input: Tensor) -> bool:
-    if type(layer) is not nn.Conv2d or torch.is_grad_enabled() or torch.compiler.is_compiling() or not covered([input]):
-        return False
-    form = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups, layer.padding_mode
-    hooked = nn.modules.module._has_any_global_hook() or layer._forward_hooks or layer._forward_pre_hooks
-    plain = form == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros") and not hooked
-    # On narrower maps the two changes of layout cost what the algorithm saves.
-    return plain and min(layer.weight.shape[:2]) >= 128 and kernel_pays(input, layer.weight, is_packed=False)
-
-
-PARTS = {"torchvision": _changes}
