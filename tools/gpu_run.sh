@@ -21,7 +21,7 @@ PYTHONPATH+=:$scratch/site
 python -c 'import pydantic' 2>/dev/null || {
   version=$(python -c 'import sys; print("%d.%d" % sys.version_info[:2])')
   echo "pydantic is missing. Where there is a network, run this and bring wheels/ along:" >&2
-  echo "  pip download -d wheels --only-binary=:all: --python-version $version --platform manylinux2014_x86_64 pydantic" >&2
+  echo "  pip download -d wheels --only-binary=:all: --python-version $version --platform manylinux2014_x86_64 pydantic wrapt" >&2
   exit 1
 }
 echo "$card" >"$results/summary.txt"
@@ -60,6 +60,11 @@ step fps 130 python benchmarks/fps.py --device cuda --seconds 2
 step kernels 90 python benchmarks/kernels.py
 # A cold torch.compile of each case would take longer than all the rest.
 step ops 80 python benchmarks/ops.py --device cuda --seconds 0.3 --peers torchvision eager --out "$results"
+if python -c 'import wrapt' 2>/dev/null; then
+  step hosts 40 python benchmarks/hosts.py --device cuda --hosts torchvision --seconds 0.5
+else
+  echo "hosts: not run, as wheels/ lacks wrapt" | tee -a "$results/summary.txt"
+fi
 
 step tests 120 env OMP_NUM_THREADS=2 python -m pytest -q -n 8 tests/ops tests/nn tests/models \
   -k '(cuda or gpu) and not (emulat or gpu_form or compile or more_than_32_shapes)' &
