@@ -4,11 +4,11 @@ import pytest
 import torch
 import torchvision
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 
 from fastdet import ops
+from tests.patching.watching import OpNames
 
 CLASSES = 4
 FEW_ROIS = {"rpn_post_nms_top_n_train": 40, "rpn_post_nms_top_n_test": 40, "box_batch_size_per_image": 32}
@@ -45,17 +45,6 @@ def resnet50_faster_rcnn():
 
 def vgg16_ssd():
     return detection.ssd300_vgg16(num_classes=CLASSES, weights_backbone=None, detections_per_img=30)
-
-
-class OpNames(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = set()
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace in ("fastdet", "torchvision"):
-            self.names.add(op.name())
-        return op(*args, **kwargs or {})
 
 
 def run(model):
