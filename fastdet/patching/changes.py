@@ -111,7 +111,8 @@ def _chooser(
 
 def covered(arguments: Iterable[Any]) -> bool:
     """Whether the kernels take these arguments. A traced or exported graph keeps the host's ops, to run anywhere."""
-    return not (torch.jit.is_tracing() or torch.compiler.is_exporting()) and all(map(_plain, arguments))
+    exporting = torch.compiler._is_exporting_flag  # in torch 2.10, is_exporting() is true under torch.compile too
+    return not (torch.jit.is_tracing() or exporting) and all(map(_plain, arguments))
 
 
 def _plain(value: Any) -> bool:

@@ -117,7 +117,8 @@ def test_what_fastdet_lacks_goes_to_torchvision():
     rotated = torch.cat([boxes, torch.rand(9, 1) * 90], 1)
 
     def work():
-        return ops.nms(*quantized, 0.1), ops.box_iou(rotated, rotated, fmt="cxcywhr")
+        turns = hasattr(torch.ops.torchvision, "box_iou_rotated")  # older releases do not
+        return ops.nms(*quantized, 0.1), ops.box_iou(rotated, rotated, fmt="cxcywhr") if turns else None
 
     expected = work()
     with fastdet.patch("torchvision"), OpNames() as seen:
@@ -139,7 +140,8 @@ def test_traced_and_exported_graphs_keep_torchvisions_ops_and_compiled_ones_get_
     graphs = []
     with fastdet.patch("torchvision"):
         assert "torchvision::roi_align" in str(torch.jit.trace(pool, arguments).inlined_graph)
-        assert "torchvision.roi_align" in torch.export.export(pool, arguments).graph_module.code
+        for strict in (False, True):
+            assert "torchvision.roi_align" in torch.export.export(pool, arguments, strict=strict).graph_module.code
         torch.compile(pool, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)(*arguments)
     assert "fastdet.roi_align" in graphs[0].code
 
