@@ -177,8 +177,8 @@ struct Outputs {
   Box<float> box(int index) const { return boxes[has_box_per_class() ? index : index / classes]; }
 };
 
-void one_image(Bench& bench, const Outputs& image, float iou_threshold, float score_threshold, int top_k, int limit,
-               bool class_agnostic = false) {
+void one_image(Bench& bench, const Outputs& image, const Settings& settings, float score_threshold, int top_k,
+               int limit, bool class_agnostic = false) {
   std::vector<std::vector<Pick>> lists(image.classes);
   for (int label = 0; label < image.classes; ++label) {
     std::vector<Pick> passed;
@@ -191,8 +191,7 @@ void one_image(Bench& bench, const Outputs& image, float iou_threshold, float sc
   }
   std::vector<Pick> picks;
   for (const std::vector<Pick>& list : lists) {
-    for (const Pick& pick : picks_of(list, [&](int i) { return image.box(i); }, hard(iou_threshold)))
-      picks.push_back(pick);
+    for (const Pick& pick : picks_of(list, [&](int i) { return image.box(i); }, settings)) picks.push_back(pick);
   }
   std::sort(picks.begin(), picks.end());
   picks.resize(std::min<size_t>(picks.size(), limit));
@@ -200,7 +199,7 @@ void one_image(Bench& bench, const Outputs& image, float iou_threshold, float sc
   const Array<Box<float>> boxes(image.boxes);
   const Array<float> scores(image.scores), best_boxes(4 * limit), best_scores(limit);
   const Array<int64_t> labels(limit), counts(1);
-  const suppression::BatchParams params{.settings = hard(iou_threshold),
+  const suppression::BatchParams params{.settings = settings,
                                         .boxes = boxes.data(),
                                         .scores = scores.data(),
                                         .box_per_class = image.has_box_per_class(),
@@ -244,7 +243,7 @@ void rpn(Bench& bench) {
     for (int row = 0; row < kRows; ++row)
       image.boxes[row * kLevels + level] = boxes[row], image.scores[row * kLevels + level] = scores[row];
   }
-  one_image(bench, image, 0.7f, 0, kRows, kRows);
+  one_image(bench, image, hard(0.7f), 0, kRows, kRows);
 }
 
 // About as many scores pass 0.01 as from an SSD300 trained on three classes of blood cell.
@@ -268,10 +267,10 @@ Outputs read_ssd_outputs(const char* path) {
   return image;
 }
 
-void ssd(Bench& bench, bool class_agnostic) {
+void ssd(Bench& bench, const Settings& settings, bool class_agnostic = false) {
   const char* path = std::getenv("FASTDET_SSD_IMAGE");
   std::printf("\n@input %s\n", path ? "a real SSD's outputs" : "generated outputs");
-  one_image(bench, path ? read_ssd_outputs(path) : generated_ssd_outputs(), 0.45f, 0.01f, 400, 200, class_agnostic);
+  one_image(bench, path ? read_ssd_outputs(path) : generated_ssd_outputs(), settings, 0.01f, 400, 200, class_agnostic);
 }
 
 }  // namespace
@@ -279,8 +278,9 @@ void ssd(Bench& bench, bool class_agnostic) {
 FASTDET_CASE("nms-1000", kWholeGpu, one_list(bench, clustered_boxes(1000, 50, 1), hard(0.7)));
 FASTDET_CASE("nms-5000", kWholeGpu, one_list(bench, clustered_boxes(5000, 50, 1), hard(0.7)));
 FASTDET_CASE("rpn-nms", kWholeGpu, rpn(bench));
-FASTDET_CASE("ssd-nms", kWholeGpu, ssd(bench, false));
-FASTDET_CASE("ssd-nms-agnostic", kWholeGpu, ssd(bench, true));
+FASTDET_CASE("ssd-nms", kWholeGpu, ssd(bench, hard(0.45f)));
+FASTDET_CASE("ssd-nms-agnostic", kWholeGpu, ssd(bench, hard(0.45f), true));
+FASTDET_CASE("ssd-nms-soft", kWholeGpu, ssd(bench, soft(Method::kLinear)));
 FASTDET_CASE("soft-nms-1000", kWholeGpu, one_list(bench, clustered_boxes(1000, 50, 1), soft(Method::kLinear)));
 FASTDET_CASE("soft-nms-gaussian", kOneSm, one_list(bench, clustered_boxes(1000, 50, 1), soft(Method::kGaussian)));
 // The worst case: every pick lowers every other score, and no box ever goes.

@@ -12,7 +12,7 @@ import numpy as np
 
 from programs import BenchmarkError
 
-CASES = ("ssd-nms", "ssd-nms-agnostic")
+CASES = ("ssd-nms", "ssd-nms-agnostic", "ssd-nms-soft")
 
 
 @contextlib.contextmanager
