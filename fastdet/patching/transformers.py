@@ -10,16 +10,10 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from fastdet import ops
+from fastdet.patching.attention import attend
 from fastdet.patching.changes import Change, Part, Route, covered, require_version
 
 Matches = list[tuple[Tensor, Tensor]]
-
-
-def _attention(
-    value: Tensor, value_spatial_shapes: Any, sampling_locations: Tensor, attention_weights: Tensor
-) -> Tensor:
-    shapes = [(int(height), int(width)) for height, width in value_spatial_shapes]
-    return ops.deformable_attention(value, shapes, sampling_locations, attention_weights)
 
 
 def _attention_layer(
@@ -32,7 +26,7 @@ def _attention_layer(
     attention_weights: Tensor,
     im2col_step: int,
 ) -> Tensor:
-    return _attention(value, value_spatial_shapes_list, sampling_locations, attention_weights)
+    return attend(value, value_spatial_shapes_list, sampling_locations, attention_weights)
 
 
 def _attention_v2(
@@ -54,7 +48,7 @@ def _attention_v2(
         return torch.stack([pad(own, (0, 0, 0, most - own.shape[3])) for own in samples.split(num_points_list, 3)], 3)
 
     weights = by_level(attention_weights[..., None])[..., 0]
-    return _attention(value, value_spatial_shapes, by_level(sampling_locations), weights)
+    return attend(value, value_spatial_shapes, by_level(sampling_locations), weights)
 
 
 def _generalized_box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
@@ -133,5 +127,5 @@ PARTS: dict[str, Part] = {
     **_models(
         "d_fine deimv2 rt_detr_v2", lambda module: [Route(module, "multi_scale_deformable_attention_v2", _attention_v2)]
     ),
-    **_models("mask2former oneformer", lambda module: [Route(module, "multi_scale_deformable_attention", _attention)]),
+    **_models("mask2former oneformer", lambda module: [Route(module, "multi_scale_deformable_attention", attend)]),
 }

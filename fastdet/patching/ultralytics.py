@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastdet import ops
+from fastdet.patching.attention import attend
 from fastdet.patching.changes import Change, Route, require_version
 
 
@@ -24,11 +25,9 @@ def _changes(ultralytics: ModuleType) -> Iterator[Change]:
 def _attention(
     value: Tensor, value_spatial_shapes: Any, sampling_locations: Tensor, attention_weights: Tensor
 ) -> Tensor:
-    shapes = [(int(height), int(width)) for height, width in value_spatial_shapes]
-    samples = (*sampling_locations.shape[:3], len(shapes), -1)
-    return ops.deformable_attention(
-        value, shapes, sampling_locations.reshape(*samples, 2), attention_weights.reshape(samples)
-    )
+    samples = (*sampling_locations.shape[:3], len(value_spatial_shapes), -1)
+    locations = sampling_locations.reshape(*samples, 2)
+    return attend(value, value_spatial_shapes, locations, attention_weights.reshape(samples))
 
 
 def _suppress(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastdet import ops
+from fastdet.patching.attention import attend
 from fastdet.patching.changes import Change, Route
 from fastdet.patching.mmdet import convolutions, stand_in
 from fastdet.patching.mmdet.functions import Redirect
@@ -23,7 +24,7 @@ def changes(host: ModuleType) -> Iterator[Change]:
     yield Redirect(align.RoIAlignFunction, _roi_align, align.roi_align)
     yield Redirect(host.focal_loss.SigmoidFocalLossFunction, _sigmoid_focal_loss, host.sigmoid_focal_loss)
     yield Redirect(attention.MultiScaleDeformableAttnFunction, _attention_function)
-    yield Route(attention, "multi_scale_deformable_attn_pytorch", _attention)
+    yield Route(attention, "multi_scale_deformable_attn_pytorch", attend)
     if nms.ext_module is stand_in:
         yield from convolutions.changes(host)
 
@@ -101,14 +102,7 @@ def as_labels(target: Tensor, logits: Tensor) -> Tensor:
     return target.masked_fill((target < 0) | (target > classes), classes)
 
 
-def _attention(
-    value: Tensor, value_spatial_shapes: Any, sampling_locations: Tensor, attention_weights: Tensor
-) -> Tensor:
-    shapes = torch.as_tensor(value_spatial_shapes).tolist()
-    return ops.deformable_attention(value, shapes, sampling_locations, attention_weights)
-
-
 def _attention_function(
     value: Tensor, shapes: Tensor, level_starts: Tensor, locations: Tensor, weights: Tensor, im2col_step: int
 ) -> Tensor:
-    return _attention(value, shapes, locations, weights)
+    return attend(value, shapes, locations, weights)
