@@ -99,6 +99,12 @@ def _decode_boxes(ops: ModuleType, x: Inputs) -> Tensor:
     return ops.decode_boxes(x.features(2, 300, 4), x.boxes(300), 60 + x.integers(80, 2, 2), stds=(0.1, 0.2))
 
 
+def _prepare_images(ops: ModuleType, x: Inputs) -> Tensor:
+    images = [x.integers(256, 3, 70, 150).byte(), x.integers(256, 19, 11, 3).byte().permute(2, 0, 1)]
+    form = {"dtype": x.dtype, "memory_format": x.layout, "channels": 8}
+    return ops.prepare_images(images, [(30, 47), (40, 23)], mean=(0.4, 0.5, 0.6), std=(0.2, 0.3, 0.25), **form)
+
+
 def _residual_epilogue(ops: ModuleType, x: Inputs) -> Tensor:
     norm = FrozenNorm(x.normal(24), x.normal(24).abs() + 0.5, x.features(24), x.features(24))
     input, *residuals = (x.features(2, 24, 20 // factor, 28 // factor) for factor in (1, 1, 2, 4))
@@ -145,6 +151,7 @@ BOX_CASES: dict[str, Case] = {
 
 # Checked in each layout, in full and in half precision.
 FEATURE_CASES: dict[str, Case] = {
+    "prepare_images": _prepare_images,
     "roi_align": lambda ops, x: ops.roi_align(x.features(2, 24, 40, 42), x.rois(30), 7, 0.25, 2),
     "multiscale_roi_align": _multiscale_roi_align,
     "deformable_attention": _deformable_attention,

@@ -16,6 +16,7 @@ from fastdet.ops.iou_loss import complete_box_iou_loss, distance_box_iou_loss, g
 from fastdet.ops.matching import hard_negative_mask, match_priors
 from fastdet.ops.multibox import multibox_losses
 from fastdet.ops.nms import batched_nms, multiclass_nms, nms, soft_nms
+from fastdet.ops.prepare_images import prepare_images
 from fastdet.ops.reference.dilated_chain import ChainLayer, ChainNorm
 from fastdet.ops.reference.epilogue import FrozenNorm
 from fastdet.ops.reference.matching import BACKGROUND, IGNORED
@@ -50,6 +51,7 @@ __all__ = [
     "multiscale_roi_align",
     "nms",
     "pack_conv3x3",
+    "prepare_images",
     "roi_align",
     "sigmoid_focal_loss",
     "soft_nms",

@@ -20,6 +20,7 @@ from fastdet.ops.reference.nms import batched_nms as batched_nms
 from fastdet.ops.reference.nms import multiclass_nms as multiclass_nms
 from fastdet.ops.reference.nms import nms as nms
 from fastdet.ops.reference.nms import soft_nms as soft_nms
+from fastdet.ops.reference.prepare_images import prepare_images as prepare_images
 from fastdet.ops.reference.roi_align import multiscale_roi_align as multiscale_roi_align
 from fastdet.ops.reference.roi_align import roi_align as roi_align
 from fastdet.ops.reference.upsample_concat import upsample_concat as upsample_concat
