@@ -76,6 +76,12 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _own_cache(monkeypatch, tmp_path_factory, request):
+    """No test meets the tunings of the user or of another test."""
+    monkeypatch.setenv("FASTDET_CACHE", str(tmp_path_factory.getbasetemp() / f"cache-{id(request.node)}"))
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     folder = os.environ.get("FASTDET_TEST_DATA")

@@ -68,7 +68,8 @@ class StandInCard:
             "Stream": lambda *_, **__: next(streams),
             "stream": contextlib.nullcontext,
             "device": contextlib.nullcontext,
-            "current_stream": mock.Mock,
+            "current_stream": lambda *_: mock.Mock(),
+            "get_device_name": lambda *_: "stand-in",
             "is_current_stream_capturing": lambda: False,
         }.items():
             monkeypatch.setattr(torch.cuda, name, stand_in)

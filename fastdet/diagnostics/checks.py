@@ -109,11 +109,11 @@ def replay_pairs(device: torch.device) -> Pairs:
     """Against the same calls with no graph: on new values, after other captures, and after another cache has gone."""
     inputs = Inputs(device, torch.float32, torch.float32, torch.contiguous_format)
     model = Miniature().to(device).eval().requires_grad_(False)
-    graphs = GraphCache(model, device)
+    graphs = GraphCache(device)
     for images in (2, 1, 3, 2, 1):
         batch = inputs.normal(images, 3, SIDE, SIDE)
-        yield from zip(graphs(batch), model(batch), strict=True)
-        GraphCache(model, device)(batch)
+        yield from zip(graphs(model, batch), model(batch), strict=True)
+        GraphCache(device)(model, batch)
 
 
 def _run(case: Case, namespace: ModuleType, inputs: Inputs) -> list[Tensor]:

@@ -2,15 +2,57 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdet.inference.protocol import Network
+from fastdet import ops
+from fastdet.inference.protocol import Detect, Network
+from fastdet.inference.transfers import Download, upload
 
 _SSD_PIXELS = 300 * 300
 _IMAGES_HELD, _PIXELS_HELD = 8, 8_000_000
+
+
+class View(NamedTuple):
+    """An image, or a part of one, that takes one place in a batch."""
+
+    pixels: Tensor  # uint8 [3, h, w]
+    size: tuple[int, int]  # the height and width that it is resized to
+    frame: tuple[int, int, int, int]  # the box that it covers in its image
+
+
+# Starts to detect in views that are padded to one size. What it downloads are the rows of `detect_in_frames`.
+Start = Callable[[Sequence[View], tuple[int, int]], Download]
+
+
+def pixels_of(views: Sequence[View], size: tuple[int, int], device: torch.device, **pixel_format: Any) -> Tensor:
+    """The batch. `pixel_format` holds options of `ops.prepare_images`, and by default gives what a detector takes."""
+    images, sizes = [upload(view.pixels, device) for view in views], [view.size for view in views]
+    return ops.prepare_images(images, sizes, size, **{"memory_format": torch.channels_last, **pixel_format})
+
+
+def frames_of(views: Sequence[View], device: torch.device) -> Tensor:
+    """The table `[B, 14]` that `detect_in_frames` reads, on the host and ready for an upload to `device`."""
+    rows = [(h, w, w, h, w, h, x1, y1, x1, y1, x2, y2, x2, y2) for _, (h, w), (x1, y1, x2, y2) in views]
+    return torch.tensor(rows, dtype=torch.float32, device="cpu", pin_memory=device.type == "cuda")
+
+
+def detect_in_frames(detect: Detect, pixels: Tensor, frames: Tensor) -> list[Tensor]:
+    """One tensor `[B, K, 6]` of boxes in their images' pixels, scores and labels, which one copy can bring back."""
+    boxes, scores, labels, _ = detect(pixels, frames[:, :2].long())
+    sizes, starts, ends = frames[:, None, 2:].to(boxes.dtype).chunk(3, -1)
+    # Dividing first maps the input's edge to exactly 1, so that no box ends a rounding error outside the image.
+    return [torch.cat([starts.lerp(ends, boxes / sizes), scores[..., None], labels[..., None].to(boxes.dtype)], -1)]
+
+
+def make_batch(model: Network, images: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Resizes and pads uint8 images. Returns the batch and its `image_sizes`, on the model's device."""
+    views = [View(image, model.input_size(*image.shape[1:]), (0, 0, 0, 0)) for image in images]
+    sizes = torch.tensor([view.size for view in views], device="cpu")
+    return pixels_of(views, model.padded_size(*sizes.amax(0).tolist()), model.device), sizes.to(model.device)
 
 
 def resize(image: Tensor, size: tuple[int, int]) -> Tensor:
@@ -20,20 +62,6 @@ def resize(image: Tensor, size: tuple[int, int]) -> Tensor:
     if image.device.type == "cpu":  # only the CPU interpolates bytes, and several times faster than floats
         return F.interpolate(image[None], size, mode="bilinear", antialias=True)[0]
     return F.interpolate(image[None].float(), size, mode="bilinear", antialias=True)[0].round().byte()
-
-
-def make_batch(model: Network, images: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Resizes and pads uint8 images. Returns the batch and its `image_sizes`, on the model's device."""
-    resized = [resize(image.to(model.device), model.input_size(*image.shape[1:])) for image in images]
-    return pad_batch(resized, model.padded_size(*(max(image.shape[axis] for image in resized) for axis in (1, 2))))
-
-
-def pad_batch(images: Sequence[Tensor], shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
-    """The batch and `image_sizes` of uint8 images that fit in `shape`, on their device."""
-    batch = torch.zeros(len(images), *shape, 3, device=images[0].device).permute(0, 3, 1, 2)
-    for slot, image in zip(batch, images, strict=True):
-        slot[:, : image.shape[1], : image.shape[2]] = image
-    return batch.div_(255), torch.tensor([image.shape[1:] for image in images], device=batch.device)
 
 
 def default_batch_size(shape: tuple[int, int], device: torch.device) -> int:

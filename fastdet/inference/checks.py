@@ -1,6 +1,6 @@
-"""Checks of what a caller hands to a detector. None of them waits for the device."""
+"""Checks of what a caller hands to a detector, which never wait for the device, and of what a kernel returns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +13,10 @@ def describe(value: object) -> str:
     if isinstance(value, Tensor):
         return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}"
     return f"a {type(value).__name__}"
+
+
+def first_line(failure: Exception) -> str:
+    return f"{type(failure).__name__}: {failure}".partition("\n")[0]
 
 
 def check_batch(batch: Tensor, image_sizes: Tensor | None, device: torch.device) -> None:
@@ -56,6 +60,12 @@ def check_image(image: Tensor, name: str) -> None:
     shaped = isinstance(image, Tensor) and image.ndim == 3 and image.shape[0] == 3 and image.numel() > 0
     if not shaped or image.dtype != torch.uint8:
         raise FastdetError(f"{name} must be a uint8 RGB tensor [3, H, W], got {describe(image)}")
+
+
+def relative_error(found: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
+    """The largest norm of a difference over the norm of what was wanted. It is NaN if any value is."""
+    pairs = ((one.float(), other.float()) for one, other in zip(found, wanted, strict=True))
+    return float(torch.stack([(one - other).norm() / other.norm().clamp(min=1e-30) for one, other in pairs]).max())
 
 
 def _is_one_images(target: object) -> bool:

@@ -1,17 +1,28 @@
-"""Runs a function of CUDA tensors as one CUDA graph per input shape."""
+"""Runs functions of CUDA tensors as CUDA graphs, one for each function and input shape."""
 
+import itertools
+import statistics
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from fastdet.devices import changed
+from fastdet.nn.streams import lending
+
+Function = Callable[..., Sequence[Tensor]]
+
+# A process can have one capture under way. Starting one, or cuDNN's search, also waits for the whole device, which
+# would break another thread's capture. Take this lock before any `_Streams.lock`.
+CAPTURING = threading.RLock()
 
 _POOLED_STREAMS = 32  # torch hands out this many in turn
+_STREAMS_PER_GRAPH = 4  # HRNet's branches
+_TIMED_REPLAYS = 7
 
 
 class _Capture(NamedTuple):
@@ -20,89 +31,123 @@ class _Capture(NamedTuple):
     outputs: Sequence[Tensor]
 
 
-class _Lane:
-    """A capture stream and every graph captured on it, which take turns and are destroyed together.
+class _Streams:
+    """Capture streams and every graph captured on them, which take turns and are destroyed together.
 
-    They share the stream's cuBLAS workspace, and torch frees that with the first of them (pytorch/pytorch#193402).
+    They share the streams' cuBLAS workspaces, and torch frees those with the first of them (pytorch/pytorch#193402).
     """
 
-    _in_use: ClassVar[WeakValueDictionary[object, "_Lane"]] = WeakValueDictionary()
+    _owners: ClassVar[WeakValueDictionary[object, "_Streams"]] = WeakValueDictionary()
 
-    def __init__(self, stream: torch.cuda.Stream) -> None:
-        self.stream = stream
+    def __init__(self, streams: Sequence[torch.cuda.Stream]) -> None:
+        self.main, *self.sides = streams
         self.graphs: list[torch.cuda.CUDAGraph] = []
         self.lock = threading.Lock()
         self.finished = torch.cuda.Event()
+        self._owners.update(dict.fromkeys(streams, self))
 
     @classmethod
-    def take(cls, device: torch.device) -> "_Lane":
-        """A lane that no other cache has, unless all are in use."""
-        for _ in range(_POOLED_STREAMS):
-            stream = torch.cuda.Stream(device, priority=-1)  # not the pool that torch's own captures draw from
-            if stream not in cls._in_use:
-                break
-        return cls._in_use.setdefault(stream, cls(stream))
+    def take(cls, device: torch.device) -> "_Streams":
+        """Streams that no other cache has, unless too few are left."""
+        with CAPTURING:
+            # At this priority they are not from the pool that torch's own captures draw from.
+            pool = dict.fromkeys(torch.cuda.Stream(device, priority=-1) for _ in range(_POOLED_STREAMS))
+            owners = {stream: cls._owners.get(stream) for stream in pool}
+            free = [stream for stream, owner in owners.items() if owner is None]
+            if len(free) >= _STREAMS_PER_GRAPH or len(free) == len(pool):
+                return cls(free[:_STREAMS_PER_GRAPH])
+            return min(filter(None, owners.values()), key=lambda owner: len(owner.graphs))
+
+
+def _copies(outputs: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.clone() for tensor in outputs]
 
 
 class GraphCache:
-    """Captures `function` the first time it meets a shape. Past `capacity` shapes, a new one runs without a graph.
+    """Captures a function the first time it meets a shape. Past `capacity` graphs, a new one runs without a graph.
 
     All graphs share their inputs' memory and one pool, so many shapes cost little more than the largest. A replay may
     then overwrite another graph's outputs. That is safe because calls take turns, on the host and on the device, and
     each copies its outputs before the next begins. With `search`, cuDNN times its algorithms before each capture.
     """
 
-    def __init__(
-        self, function: Callable[..., Sequence[Tensor]], device: torch.device, capacity: int = 128, search: bool = False
-    ) -> None:
-        self._function = function
+    def __init__(self, device: torch.device, capacity: int = 128, search: bool = False) -> None:
         self._device = device
         self._capacity = capacity
         self._search = search
         self._captures: dict[object, _Capture] = {}
-        self._lane = _Lane.take(device)
+        self._streams = _Streams.take(device)
 
     def __len__(self) -> int:
         return len(self._captures)
 
-    def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        key = tuple((tensor.shape, tensor.dtype) for tensor in inputs)
-        with self._lane.lock, torch.cuda.device(self._device):
-            is_full = key not in self._captures and len(self) >= self._capacity
-            if is_full or torch.cuda.is_current_stream_capturing():  # or the caller is building a graph of their own
-                return list(self._function(*inputs))
-            stream = torch.cuda.current_stream()
-            stream.wait_event(self._lane.finished)
-            if key not in self._captures:
-                with changed(torch.backends.cudnn, benchmark=True) if self._search else nullcontext():
-                    self._captures[key] = self._capture(inputs)
-            capture = self._captures[key]
-            for static, tensor in zip(capture.inputs, inputs, strict=True):
-                static.copy_(tensor)
-            capture.graph.replay()
-            outputs = [tensor.clone() for tensor in capture.outputs]
-            self._lane.finished.record(stream)
-            return outputs
+    def __call__(
+        self, function: Function, *inputs: Tensor, parallel: bool = False, copy: Callable[..., Any] = _copies
+    ) -> Any:
+        """What `copy` makes of the outputs of `function(*inputs)`. An input may be in pinned memory on the host.
 
-    def _capture(self, inputs: Sequence[Tensor]) -> _Capture:
+        With `parallel`, the function's `parallel_map`s become parallel branches of the graph.
+        """
+        with torch.cuda.device(self._device):
+            # A caller who is building a graph of their own gets the kernels in that.
+            capture = None if torch.cuda.is_current_stream_capturing() else self._find(function, inputs, parallel)
+            if capture is None:
+                return copy(function(*(tensor.to(self._device, non_blocking=True) for tensor in inputs)))
+            with self._streams.lock:
+                stream = torch.cuda.current_stream()
+                stream.wait_event(self._streams.finished)
+                for static, tensor in zip(capture.inputs, inputs, strict=True):
+                    static.copy_(tensor, non_blocking=tensor.is_cpu)
+                capture.graph.replay()
+                outputs = copy(capture.outputs)
+                self._streams.finished.record(stream)
+                return outputs
+
+    def time(self, function: Function, *inputs: Tensor, parallel: bool = False) -> tuple[list[Tensor], float]:
+        """The outputs of a replay, and the median of the milliseconds that several take on the device."""
+        outputs = self(function, *inputs, parallel=parallel)
+        capture = self._find(function, inputs, parallel)
+        assert capture is not None
+        with torch.cuda.device(self._device), self._streams.lock:
+            events = [torch.cuda.Event(enable_timing=True) for _ in range(_TIMED_REPLAYS + 1)]
+            for event in events:
+                capture.graph.replay()
+                event.record()
+            events[-1].synchronize()
+        return outputs, statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events))
+
+    def _find(self, function: Function, inputs: Sequence[Tensor], parallel: bool) -> _Capture | None:
+        key = function, parallel, *((tensor.shape, tensor.dtype) for tensor in inputs)
+        if key not in self._captures and len(self) < self._capacity:
+            search = changed(torch.backends.cudnn, benchmark=True) if self._search else nullcontext()
+            with CAPTURING, self._streams.lock, search, lending(self._streams.sides if parallel else ()):
+                if key not in self._captures:
+                    self._captures[key] = self._capture(function, inputs)
+        return self._captures.get(key)
+
+    def _capture(self, function: Function, inputs: Sequence[Tensor]) -> _Capture:
+        current, main = torch.cuda.current_stream(), self._streams.main  # the pool's memory is reused within a stream
+        current.wait_event(self._streams.finished)
         statics = [self._static_copy(index, tensor) for index, tensor in enumerate(inputs)]
-        side = self._lane.stream  # the pool's memory is reused only within one stream
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
+        main.wait_stream(current)
+        with torch.cuda.stream(main):
             for _ in range(2):  # cuDNN, cuBLAS and Triton set themselves up on first use, which cannot be captured
-                self._function(*statics)
-        torch.cuda.current_stream().wait_stream(side)
+                function(*statics)
+        current.wait_stream(main)
         graph = torch.cuda.CUDAGraph()
-        self._lane.graphs.append(graph)  # also if its capture fails
+        self._streams.graphs.append(graph)  # also if its capture fails
         pool = next((capture.graph.pool() for capture in self._captures.values()), None)
         # thread_local lets other threads, such as a loader that pins memory, go on using CUDA meanwhile.
-        with torch.cuda.graph(graph, pool=pool, stream=side, capture_error_mode="thread_local"):
-            outputs = self._function(*statics)
+        with (
+            torch.cuda.stream(current),
+            torch.cuda.graph(graph, pool=pool, stream=main, capture_error_mode="thread_local"),
+        ):
+            outputs = function(*statics)
         return _Capture(graph, statics, outputs)
 
     def _static_copy(self, index: int, tensor: Tensor) -> Tensor:
         """Outside the pool, where no replay writes; in another shape's memory if that is large enough."""
-        copy = tensor.clone()
+        copy = tensor.to(self._device, copy=True)
         for other in (x for capture in self._captures.values() for x in capture.inputs[index : index + 1]):
             if other.dtype == copy.dtype and other.numel() >= copy.numel():
                 return other.as_strided(copy.shape, copy.stride()).copy_(copy)

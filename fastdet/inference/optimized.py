@@ -1,20 +1,33 @@
 """A detector prepared for inference: folded, in the form that suits its device, and on a GPU one CUDA graph."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from fastdet.errors import FastdetError
+from fastdet.inference.batching import View, frames_of, pixels_of
 from fastdet.inference.checks import check_batch
-from fastdet.inference.cuda_graph import GraphCache
-from fastdet.inference.forms import default_form, fastest, in_form, try_forms
+from fastdet.inference.cuda_graph import CAPTURING, GraphCache
+from fastdet.inference.forms import Folded, Form, default_form
 from fastdet.inference.inputs import Images
 from fastdet.inference.predict import predict_images
 from fastdet.inference.protocol import Network
+from fastdet.inference.transfers import Download
+from fastdet.inference.tuning import Shape, Trial, Tuning, size_class, tuning_for
 from fastdet.nn.boxes import Candidates, Detections
+
+_EXAMPLE_IMAGE = (480, 640)
+
+
+class _Plan(NamedTuple):
+    """How batches of one size class run."""
+
+    folded: Folded
+    tuning: Tuning | None
 
 
 class OptimizedDetector:
@@ -25,7 +38,7 @@ class OptimizedDetector:
     It is not an `nn.Module` on purpose. Its weights are a private copy that nothing can train, load, move or save, so
     the folded and packed forms can neither go stale nor end up in a checkpoint.
 
-    `form` is what it runs, and `trials` what a GPU timed to choose that. Printing it shows both.
+    Printing it shows its `form`, its `trials`, and any convolution kernel that was passed over.
 
     Args:
         model: The detector to copy.
@@ -39,38 +52,64 @@ class OptimizedDetector:
         self.name, self.config, self.class_names = model.name, model.config, list(model.class_names)
         self.device, self.dtype = model.device, dtype or model.dtype
         repeatable = torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-        tune = tune and _has_graphs(self.device) and not repeatable
+        self._tunes = tune and _has_graphs(self.device) and not repeatable
+        self._graphs = GraphCache(self.device, search=self._tunes) if _has_graphs(self.device) else None
+        self._plans: dict[int, _Plan] = {}
+        self._latest: _Plan | None = None
         with self._inference():
-            self.trials = try_forms(model, self.dtype) if tune else []
-            self.form = fastest(self.trials) or default_form(model, self.dtype)
-            self._model = in_form(model, self.dtype, self.form)
-        self._graphs = GraphCache(self._model, self.device, search=tune) if _has_graphs(self.device) else None
+            if self._tunes:  # each size of batch is folded from this when it first comes
+                self._model: Any = copy.deepcopy(model).cpu()  # type: ignore[attr-defined]
+            else:
+                self._latest = _Plan(self._folded(model, None), None)
+                self._model = self._latest.folded.model
+
+    @property
+    def form(self) -> Form:
+        """What ran the latest batch. Before the first, it is what would run one image."""
+        return self._current().folded.form
+
+    @property
+    def trials(self) -> list[Trial]:
+        """What a GPU timed to choose `form`, in this process or an earlier one."""
+        tuning = self._current().tuning
+        return tuning.trials if tuning else []
 
     def __str__(self) -> str:
         heading = f"{self.name} on {self.device} in {str(self.dtype).removeprefix('torch.')}: {self.form}"
-        return "\n  ".join([heading, *map(str, self.trials)])
+        tuning = self._current().tuning
+        return "\n  ".join([heading, *map(str, self.trials), *(tuning.problems if tuning else [])])
 
     def __call__(self, batch: Tensor, image_sizes: Tensor | None = None) -> Detections:
         """As the model's own call. The result is the caller's to keep: later calls do not overwrite it."""
         check_batch(batch, image_sizes, self.device)
         inputs = (batch,) if image_sizes is None else (batch, image_sizes)
         with self._inference():
-            run = self._model if self._graphs is None or len(batch) == 0 else self._graphs
-            return Detections(*run(*inputs))
+            plan = self._plan((len(batch), batch.shape[2], batch.shape[3]))
+            return Detections(*self._run(plan, plan.folded.model, inputs))
 
     def predict(self, images: Images, batch_size: int | None = None) -> list[dict[str, Tensor]]:
         """As `Detector.predict`: a dict for each of the `images`, run `batch_size` at a time."""
-        return predict_images(self._model, self, images, batch_size)
+        largest = 0
+
+        def start(views: Sequence[View], size: tuple[int, int]) -> Download:
+            nonlocal largest
+            largest = max(largest, len(views))  # a short last batch is not worth a tuning of its own
+            with self._inference():
+                plan = self._plan((largest, *size))
+                inputs = pixels_of(views, size, self.device, **plan.folded.pixel_format), frames_of(views, self.device)
+                return self._run(plan, plan.folded.detect_in_frames, inputs, copy=Download)
+
+        return predict_images(self._model, self.device, start, images, batch_size)
 
     def network(self, batch: Tensor, image_sizes: Tensor | None = None) -> Candidates:
         """The first part of a call, outside any graph: `Detector.network` of `batch` and `image_sizes`."""
         with self._inference():
-            return self._model.network(batch, image_sizes)
+            return self._current().folded.model.network(batch, image_sizes)
 
     def postprocess(self, candidates: Candidates) -> Detections:
         """The second part of a call, outside any graph: `Detector.postprocess` of `candidates`."""
         with self._inference():
-            return self._model.postprocess(candidates)
+            return self._current().folded.model.postprocess(candidates)
 
     def input_size(self, height: int, width: int) -> tuple[int, int]:
         """The `(height, width)` that `predict` resizes an image of `height` and `width` to."""
@@ -87,10 +126,42 @@ class OptimizedDetector:
     def __getstate__(self) -> NoReturn:
         self.state_dict()
 
+    def _run(self, plan: _Plan, function: Callable[..., Any], inputs: Sequence[Tensor], copy: Any = None) -> Any:
+        if self._graphs is None or len(inputs[0]) == 0 or (plan.tuning and plan.tuning.fastest is None):
+            return (copy or list)(function(*(tensor.to(self.device, non_blocking=True) for tensor in inputs)))
+        return self._graphs(function, *inputs, parallel=plan.folded.form.parallel, **{"copy": copy} if copy else {})
+
+    def _current(self) -> _Plan:
+        if self._latest is not None:
+            return self._latest
+        with self._inference():
+            return self._plan((1, *self.padded_size(*self.input_size(*_EXAMPLE_IMAGE))))
+
+    def _plan(self, shape: Shape) -> _Plan:
+        if not self._tunes or shape[0] == 0:
+            return self._current()
+        if (size := size_class(shape)) not in self._plans:
+            if torch.cuda.is_current_stream_capturing():
+                if self._latest is None:
+                    raise FastdetError("call an optimized detector once before you capture it in a graph of your own")
+                return self._latest
+            with CAPTURING:
+                if size not in self._plans:
+                    tuning = tuning_for(self._model, self.device, self.dtype, shape)
+                    self._plans[size] = _Plan(self._folded(self._model, tuning), tuning)
+                    torch.cuda.current_stream(self.device).synchronize()  # other streams may read the new weights
+        plan = self._latest = self._plans[size]
+        return plan
+
+    def _folded(self, model: Network, tuning: Tuning | None) -> Folded:
+        form = (tuning and tuning.fastest) or default_form(model, self.device, self.dtype)
+        return Folded(model, self.device, self.dtype, form, tuning.choices if tuning else None)
+
     @contextmanager
     def _inference(self) -> Iterator[None]:
         """The same modes whatever the caller's, since a graph outlives the call that captured it."""
-        plain = nullcontext() if self.device.type == "meta" else torch.autocast(self.device.type, enabled=False)
+        autocasts = self.device.type != "meta" and torch.is_autocast_enabled(self.device.type)
+        plain = torch.autocast(self.device.type, enabled=False) if autocasts else nullcontext()
         with torch.inference_mode(False), torch.no_grad(), plain:
             yield
 

@@ -1,45 +1,76 @@
 """`predict`: from a caller's images to each one's detections, in its own pixels."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from fastdet.errors import FastdetError
-from fastdet.inference.batching import default_batch_size, make_batch
+from fastdet.inference.batching import Start, View, default_batch_size, detect_in_frames, frames_of, pixels_of
 from fastdet.inference.inputs import Images, as_tensors
-from fastdet.inference.protocol import Detect, Network
+from fastdet.inference.protocol import Network
 from fastdet.inference.tiling import predict_tiled
+from fastdet.inference.transfers import Download
+
+Found = dict[str, Tensor]
 
 
-def predict_images(model: Network, detect: Detect, images: Images, batch_size: int | None) -> list[dict[str, Tensor]]:
-    """Batches images of one padded size, since extra padding would make a result depend on the other images."""
+def predict_eagerly(model: Network, images: Images, batch_size: int | None) -> list[Found]:
+    def start(views: Sequence[View], size: tuple[int, int]) -> Download:
+        frames = frames_of(views, model.device).to(model.device, non_blocking=True)
+        return Download(detect_in_frames(model, pixels_of(views, size, model.device), frames))
+
+    return predict_images(model, model.device, start, images, batch_size)
+
+
+def predict_images(
+    model: Network, device: torch.device, start: Start, images: Images, batch_size: int | None
+) -> list[Found]:
+    """Batches images of one padded size, since extra padding would make a result depend on the other images.
+
+    A batch is started before the one ahead of it is waited for, so that the host prepares one while the GPU runs the
+    other.
+    """
     if batch_size is not None and batch_size < 1:
         raise FastdetError(f"batch_size must be at least 1, got {batch_size}")
-    results: dict[int, dict[str, Tensor]] = {}
-    waiting: dict[tuple[int, int], dict[int, Tensor]] = defaultdict(dict)
+    results: dict[int, Found] = {}
+    waiting: dict[tuple[int, int], dict[int, View]] = defaultdict(dict)
+    running: list[tuple[dict[int, torch.device], Download]] = []
+
+    def finish(leave: int) -> None:
+        while len(running) > leave:
+            homes, download = running.pop(0)
+            for (index, home), rows in zip(homes.items(), download.wait(), strict=True):
+                results[index] = _columns(rows, home)
+
+    def submit(size: tuple[int, int]) -> None:
+        views = waiting.pop(size)
+        running.append(({index: view.pixels.device for index, view in views.items()}, start([*views.values()], size)))
+        finish(leave=1)
+
     for index, image in enumerate(as_tensors(model, images)):
-        if 0 < model.config.tile < max(image.shape[1:]):
-            results[index] = predict_tiled(model, detect, image, batch_size)
+        height, width = image.shape[1:]
+        if 0 < model.config.tile < max(height, width):
+            results[index] = predict_tiled(model, device, start, image, batch_size)
             continue
-        shape = model.padded_size(*model.input_size(*image.shape[1:]))
-        waiting[shape][index] = image
-        if len(waiting[shape]) == (batch_size or default_batch_size(shape, model.device)):
-            results |= _predict_batch(model, detect, waiting.pop(shape))
-    for group in waiting.values():
-        results |= _predict_batch(model, detect, group)
+        view = View(image, model.input_size(height, width), (0, 0, width, height))
+        size = model.padded_size(*view.size)
+        waiting[size][index] = view
+        if len(waiting[size]) == (batch_size or default_batch_size(size, device)):
+            submit(size)
+    for size in list(waiting):
+        submit(size)
+    finish(leave=0)
     return [results[index] for index in range(len(results))]
 
 
-def _predict_batch(model: Network, detect: Detect, images: dict[int, Tensor]) -> dict[int, dict[str, Tensor]]:
-    found, results = detect(*make_batch(model, list(images.values()))), {}
-    for row, ((index, image), count) in enumerate(zip(images.items(), found.counts.tolist(), strict=True)):
-        boxes, scores, labels = (tensor[row, :count].to(image.device, copy=True) for tensor in found[:3])
-        results[index] = {"boxes": _to_image(model, boxes, image), "scores": scores, "labels": labels}
-    return results
-
-
-def _to_image(model: Network, boxes: Tensor, image: Tensor) -> Tensor:
-    height, width = image.shape[1:]
-    input_height, input_width = model.input_size(height, width)
-    # Dividing first maps the input's edge to exactly 1, so that no box ends a rounding error outside the image.
-    return boxes / boxes.new_tensor([input_width, input_height] * 2) * boxes.new_tensor([width, height] * 2)
+def _columns(rows: np.ndarray, device: torch.device) -> Found:
+    """One image's rows of `detect_in_frames`. NumPy slices them in a quarter of torch's time."""
+    rows = rows[: np.count_nonzero(rows[:, 5] >= 0)]
+    columns = {"boxes": rows[:, :4].copy(), "scores": rows[:, 4].copy(), "labels": rows[:, 5].astype(np.int64)}
+    return {
+        name: torch.from_numpy(column).to(device, non_blocking=device.type == "cuda")
+        for name, column in columns.items()
+    }

@@ -13,7 +13,7 @@ from fastdet.inference.batching import evaluating
 from fastdet.inference.checks import check_batch, checked_targets
 from fastdet.inference.inputs import Images
 from fastdet.inference.optimized import OptimizedDetector
-from fastdet.inference.predict import predict_images
+from fastdet.inference.predict import predict_eagerly
 from fastdet.models.config import DetectorConfig
 from fastdet.models.transfer import transfer_weights
 from fastdet.nn.backbones import Backbone
@@ -122,9 +122,7 @@ class Detector(nn.Module):
 
     def network(self, batch: Tensor, image_sizes: Tensor | None = None) -> Candidates:
         """The first part of `forward`: from its `batch` and `image_sizes` to deltas and logits."""
-        levels = self.levels(batch, image_sizes)
-        size = batch.shape[2], batch.shape[3]
-        return self.candidates(levels, size, self._sizes(image_sizes, batch.shape[0], size))
+        return self._candidates_in(self.levels(batch, image_sizes), batch, image_sizes)
 
     def postprocess(self, candidates: Candidates) -> Detections:
         """The second part of `forward`: decoding, clipping, softmax and suppression of the `candidates`."""
@@ -161,7 +159,7 @@ class Detector(nn.Module):
             fp32, or fp64 from an fp64 model.
         """
         with evaluating(self):
-            return predict_images(self, self, images, batch_size)
+            return predict_eagerly(self, images, batch_size)
 
     def loss(
         self,
@@ -217,8 +215,9 @@ class Detector(nn.Module):
 
         Args:
             dtype: The snapshot's floating-point dtype. By default the model's.
-            tune: On a GPU, times the forms that the model can take, and has cuDNN time its algorithms. Timings vary, so
-                the last bits of the results may then differ from one process to the next.
+            tune: On a GPU, times the forms that the model can take when a new size of batch first comes, and remembers
+                the fastest on disk. cuDNN times its algorithms too. Timings vary, so the last bits of the results may
+                then differ from one process to the next.
         """
         return OptimizedDetector(self, dtype, tune)
 
@@ -289,6 +288,24 @@ class Detector(nn.Module):
             normalizer: Turns the count of samples behind a sum into its divisor.
         """
         raise NotImplementedError(f"{type(self).__name__} must define losses")
+
+    def _has_stock_forward(self) -> bool:
+        """Whether no override or hook would miss the batch, were `_detect_normalized` to run in place of a call."""
+        steps = ("forward", "network", "levels", "normalize")
+        stock = all(getattr(getattr(self, name), "__func__", None) is getattr(Detector, name) for name in steps)
+        return stock and not self._forward_hooks and not self._forward_pre_hooks
+
+    def _detect_normalized(self, pixels: Tensor, image_sizes: Tensor) -> Detections:
+        """`forward` for `pixels` that are normalised, and in the model's dtype and layout already."""
+        fitted = self.fit_pixels(pixels).contiguous(memory_format=self.layout or torch.contiguous_format)
+        return self._detect_in(self.pyramid(self.backbone([fitted])), pixels, image_sizes)
+
+    def _detect_in(self, levels: list[Tensor], batch: Tensor, image_sizes: Tensor | None) -> Detections:
+        return self.postprocess(self._candidates_in(levels, batch, image_sizes))
+
+    def _candidates_in(self, levels: list[Tensor], batch: Tensor, image_sizes: Tensor | None) -> Candidates:
+        size = batch.shape[2], batch.shape[3]
+        return self.candidates(levels, size, self._sizes(image_sizes, batch.shape[0], size))
 
     def _sizes(self, image_sizes: Tensor | None, images: int, size: tuple[int, int]) -> Tensor:
         # Filled on the device: a copy from the host cannot be captured in a CUDA graph.

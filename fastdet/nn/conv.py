@@ -1,6 +1,6 @@
 """Convolutions that take along what follows them: batch norm, residuals, ReLU and pooling cost one pass together."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -20,9 +20,9 @@ def takes_cpu_form(tensor: Tensor) -> bool:
 class Conv(nn.Conv2d):
     """An `nn.Conv2d` with the same state dict. On a CPU its 3×3 form at stride 1 runs on `fastdet.ops.conv3x3`."""
 
-    # `fastdet.nn.folding` sets these two, on weights that never change again.
+    # `optimize()` sets these two, on weights that never change again.
     _packed: Tensor | None = None
-    _fused_by_cudnn = False
+    _chosen_kernels: Callable[..., Tensor] | None = None
 
     def reset_parameters(self) -> None:
         """Draws weights by He's rule for a ReLU, and zeroes the bias."""
@@ -69,10 +69,9 @@ class Conv(nn.Conv2d):
                 # Two passes in place cost a CPU less than one into fresh memory.
                 return finish(output.add_(residuals[0]), relu=relu, pool=pool)
             return finish(output, relu=relu, residuals=residuals, pool=pool)
-        one_sum = len(residuals) < 2 and all(x.shape[2:] == input.shape[2:] for x in residuals)
-        if self._fused_by_cudnn and relu and one_sum and norm is None and pool is None:
-            return self._convolve_in_cudnn(input, residuals)
-        return finish(self._conv_forward(input, self.weight, None), self.bias, norm, relu, residuals, pool)
+        if self._chosen_kernels is not None and norm is None:
+            return self._chosen_kernels(self, input, relu, residuals, pool)
+        return self._convolve_and_finish(input, norm, relu, residuals, pool)
 
     def folded(self, norm: Any) -> tuple[Tensor, Tensor]:
         """The weight and bias that equal this convolution followed by `norm` with its running statistics."""
@@ -92,12 +91,10 @@ class Conv(nn.Conv2d):
         output = self._conv_forward(input, weight, bias)
         return output.relu_() if relu else output
 
-    def _convolve_in_cudnn(self, input: Tensor, residuals: Sequence[Tensor]) -> Tensor:
-        """With a ReLU, and at most one residual, which is not upsampled."""
-        form: Any = self.bias, self.stride, self.padding, self.dilation, self.groups
-        if residuals:
-            return torch.cudnn_convolution_add_relu(input, self.weight, residuals[0], 1, *form)
-        return torch.cudnn_convolution_relu(input, self.weight, *form)
+    def _convolve_and_finish(
+        self, input: Tensor, norm: nn.Module | None, relu: bool, residuals: Sequence[Tensor], pool: nn.MaxPool2d | None
+    ) -> Tensor:
+        return finish(self._conv_forward(input, self.weight, None), self.bias, norm, relu, residuals, pool)
 
 
 def finish(

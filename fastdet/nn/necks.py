@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fastdet import ops
 from fastdet.nn.conv import Conv, takes_cpu_form
+from fastdet.nn.streams import parallel_map, run_each
 
 
 def _linear_conv(inputs: int, outputs: int, kernel: int) -> Conv:
@@ -28,7 +29,7 @@ class FPN(nn.Module):
         merged: list[Tensor] = []
         for index in reversed(range(len(maps))):
             merged.insert(0, self.laterals[index](maps[index], residuals=merged[:1]))
-        levels = [conv(x) for conv, x in zip(self.outputs, merged, strict=True)]
+        levels = run_each(self.outputs, merged)
         return [*levels, F.max_pool2d(levels[-1], 1, stride=2)]
 
 
@@ -44,17 +45,21 @@ class HRFPN(nn.Module):
         pooled = [self._reduce(maps)]
         while len(pooled) < len(self.outputs):
             pooled.append(F.avg_pool2d(pooled[-1], 2))
-        return [conv(x) for conv, x in zip(self.outputs, pooled, strict=True)]
+        return run_each(self.outputs, pooled)
 
     def _reduce(self, maps: list[Tensor]) -> Tensor:
         """The 1×1 commutes with upsampling. Applied to each branch first, it needs an eighth of the multiply-adds."""
-        weights = [weight.contiguous() for weight in self.reduce.weight.split([x.shape[1] for x in maps], 1)]
+        weights = self.reduce.weight.split([x.shape[1] for x in maps], 1)
         size = maps[0].shape[2], maps[0].shape[3]
-        pairs = zip(maps[1:], weights[1:], strict=True)
-        upsampled = (ops.upsample_concat([F.conv2d(x, weight)], size) for x, weight in pairs)
+
+        def term(index: int, bias: Tensor | None = None) -> Tensor:
+            reduced = F.conv2d(maps[index], weights[index].contiguous(), bias)
+            return ops.upsample_concat([reduced], size) if index else reduced
+
         if not takes_cpu_form(maps[0]):
-            return ops.conv_epilogue(F.conv2d(maps[0], weights[0]), self.reduce.bias, residuals=list(upsampled))
-        total = F.conv2d(maps[0], weights[0], self.reduce.bias)
-        for term in upsampled:  # one at a time, which holds fewer full maps
-            total.add_(term)
+            first, *others = parallel_map(term, range(len(maps)))
+            return ops.conv_epilogue(first, self.reduce.bias, residuals=others)
+        total = term(0, self.reduce.bias)
+        for index in range(1, len(maps)):  # one at a time, which holds fewer full maps
+            total.add_(term(index))
         return total

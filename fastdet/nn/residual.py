@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from fastdet import ops
 from fastdet.nn.conv import Conv, ConvSequence
+from fastdet.nn.streams import parallel_map, run_each
 
 
 class ResidualBlock(nn.Module):
@@ -46,8 +47,8 @@ class HighResolutionModule(nn.Module):
         self.biases: nn.ParameterList | None = None  # one for each branch, once folding has taken them from its paths
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
-        maps = [branch(x) for branch, x in zip(self.branches, maps, strict=True)]
-        return [self._fuse(index, maps) for index in range(len(self.fuse_layers))]
+        maps = run_each(self.branches, maps)
+        return parallel_map(lambda index: self._fuse(index, maps), range(len(self.fuse_layers)))
 
     def _fuse(self, index: int, maps: list[Tensor]) -> Tensor:
         others = [path(maps[source]) for source, path in enumerate(self.fuse_layers[index]) if source != index]

@@ -13,6 +13,7 @@ from fastdet.nn.conv import Conv
 from fastdet.nn.heads import as_rows, initialize_predictor
 from fastdet.nn.losses import Normalizer, assign, at_least_one, sample, smooth_l1_sum
 from fastdet.nn.priors import Shapes, centred_boxes
+from fastdet.nn.streams import parallel_map
 
 
 class RegionProposalNetwork(nn.Module):
@@ -40,7 +41,7 @@ class RegionProposalNetwork(nn.Module):
 
     def forward(self, levels: list[Tensor]) -> list[Tensor]:
         """Each level's predictions, `[B, H × W × A, 5]`."""
-        return [as_rows(self.predictor(self.conv(x, relu=True)), 5) for x in levels]
+        return parallel_map(lambda x: as_rows(self.predictor(self.conv(x, relu=True)), 5), levels)
 
     @torch.no_grad()
     def propose(
@@ -51,7 +52,7 @@ class RegionProposalNetwork(nn.Module):
         Each level enters its best `per_level` boxes, by default `count`.
         """
         per_level = per_level or count
-        best = [_best_rows(*pair, per_level) for pair in zip(self(levels), self.anchors(levels), strict=True)]
+        best = parallel_map(lambda *pair: _best_rows(*pair, per_level), self(levels), self.anchors(levels))
         rows, anchors = (torch.stack(column, 2).flatten(1, 2) for column in zip(*best, strict=True))
         boxes = self.coder.decode(rows[..., :4], anchors, image_sizes)
         scores = torch.where(has_area(boxes), at_least_float(rows[..., 4]).sigmoid(), 0)

@@ -7,8 +7,15 @@ import torch
 import torch.nn.functional as F
 
 
-def _convolve(input, weight, residual, alpha, *rest):
-    output = F.conv2d(input, weight, *rest)
+@torch.library.custom_op(
+    "stand_in::fused_convolution",
+    mutates_args=(),
+    schema="(Tensor input, Tensor weight, Tensor? residual, float alpha, Tensor? bias, int[] stride, int[] padding, "
+    "int[] dilation, int groups) -> Tensor",
+)
+def _convolve(input, weight, residual, alpha, bias, stride, padding, dilation, groups):
+    """One op, as cuDNN's is one launch."""
+    output = F.conv2d(input, weight, bias, stride, padding, dilation, groups)
     assert residual is None or residual.shape == output.shape
     return (output if residual is None else output + alpha * residual).relu()
 

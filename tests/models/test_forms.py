@@ -1,19 +1,20 @@
-"""The forms that a GPU runs, on the emulator, and the choice among them, on a stand-in card."""
+"""The forms that a GPU runs, on the emulator."""
 
 import copy
-from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
-from fastdet.inference import forms, optimized
-from fastdet.inference.forms import LAYOUTS, Form, in_form
-from fastdet.ops import triton
+from fastdet.inference.batching import View, frames_of, pixels_of
+from fastdet.inference.forms import LAYOUTS, Folded, Form
+from fastdet.nn import Conv
+from fastdet.nn.streams import lending
 from tests.models import small
 from tests.models.gpu_form import gpu_form
 
+CPU = torch.device("cpu")
 CASCADE = "hr-cascade-rcnn-w18"
 NAMES = [*small.FAMILIES, "cascade-rcnn-r50"]
 
@@ -39,17 +40,38 @@ def test_the_gpu_form_detects_as_the_model_does(name, layout, emulated):
     model = with_biases(name)
     batch, sizes = small.batch_for(model), torch.tensor([[60, 250]])
     with gpu_form(), emulated() as emulator, torch.no_grad():
-        found = in_form(model, torch.float32, Form(layout))(batch, sizes)
+        found = Folded(model, CPU, torch.float32, Form(layout)).model(batch, sizes)
         assert emulator.launches > 30 and emulator.reads == 0
     small.assert_same_detections(found, model(batch, sizes))
 
 
-@pytest.mark.parametrize("name", ["rmfe-ssd300", CASCADE])
-def test_the_form_with_cudnns_epilogue_detects_the_same(name):
-    model = with_biases(name)
-    batch = small.batch_for(model, images=1 if "ssd" in name else 2)
+@pytest.mark.parametrize(
+    ("name", "chain"), [("afe-ssd300", "cuDNN"), *((name, None) for name in NAMES if name != "afe-ssd300")]
+)
+def test_the_padded_and_parallel_form_detects_the_same_from_bytes(name, chain, emulated, card):
+    model, image = with_biases(name), torch.randint(0, 256, (3, 48, 70), dtype=torch.uint8)
+    views = [View(image, model.input_size(48, 70), (0, 0, 70, 48))]
+    form = Form("channels_last", padded=True, parallel=True, chain=chain)
+    with gpu_form(), emulated() as emulator, torch.no_grad(), lending([torch.cuda.Stream() for _ in range(3)]):
+        folded = Folded(model, CPU, torch.float32, form)
+        pixels = pixels_of(views, model.padded_size(*views[0].size), CPU, **folded.pixel_format)
+        ((rows,),) = folded.detect_in_frames(pixels, frames_of(views, CPU))
+        assert emulator.reads == 0 and pixels.shape[1] == 8
+    (wanted,) = model.predict(image)
+    rows = rows[rows[:, 5] >= 0]
+    assert_close(rows[:, 4], wanted["scores"], atol=1e-4, rtol=1e-3)
+    boxes = torch.cat([wanted["boxes"], wanted["labels"][:, None]], 1)
+    assert len(rows) > 1 and torch.cdist(rows[:-1, [0, 1, 2, 3, 5]], boxes, p=torch.inf).amin(1).max() < 1e-2
+    convs = {key: layer for key, layer in folded.model.named_modules() if isinstance(layer, Conv)}
+    unpadded = [key for key, conv in convs.items() if conv.weight.shape[0] % 8 or conv.weight.shape[1] % 8]
+    assert all(key.startswith("attentions.") for key in unpadded)
+
+
+def test_a_padded_form_also_takes_an_ordinary_batch():
+    model = with_biases(CASCADE)
+    batch = small.batch_for(model, images=2)
     with gpu_form(), torch.no_grad():
-        found = in_form(model, torch.float32, Form("NCHW", "cuDNN"))(batch)
+        found = Folded(model, CPU, torch.float32, Form("NCHW", padded=True)).model(batch)
     small.assert_same_detections(found, model(batch))
 
 
@@ -69,51 +91,3 @@ def test_the_gpu_form_has_the_same_losses_and_gradients(name, layout, emulated):
     wanted, model.layout = step(copy.deepcopy(model)), LAYOUTS[layout]
     with gpu_form(), emulated():
         assert_close(step(model), wanted, rtol=1e-6, atol=1e-8)
-
-
-@pytest.fixture
-def tuning(card, monkeypatch):
-    """A model that `optimize()` tunes."""
-    monkeypatch.setattr(optimized, "_has_graphs", lambda _: True)
-    monkeypatch.setattr(forms, "_TIMED_CALLS", 1)
-    with gpu_form():
-        yield small.shared(CASCADE)
-
-
-def test_the_fastest_form_is_kept_and_cudnn_searches_only_meanwhile(tuning, card):
-    fast, batch = tuning.optimize(), small.batch_for(tuning)
-    times = {trial.form: trial.milliseconds for trial in fast.trials}
-    assert len(times) == 4 and times[fast.form] == min(times.values()) < max(times.values())
-    assert str(fast).splitlines()[0] == f"{CASCADE} on cpu in float32: {fast.form}"
-    small.assert_same_detections(fast(batch), tuning(batch))
-    assert card.searched == [True] * 5 and not torch.backends.cudnn.benchmark
-
-
-@pytest.mark.parametrize(
-    ("fault", "problem"), [(mock.Mock(side_effect=RuntimeError("no engine")), "no engine"), (None, "differ")]
-)
-def test_a_form_that_fails_or_disagrees_is_passed_over(tuning, monkeypatch, fault, problem):
-    right = torch.cudnn_convolution_relu
-    with monkeypatch.context() as patch:
-        patch.setattr(torch, "cudnn_convolution_relu", fault or (lambda *arguments: right(*arguments) * 1.01))
-        fast = tuning.optimize()
-    assert fast.form.epilogue == "fastdet"
-    assert [problem in str(trial) for trial in fast.trials] == [False, True, False, True]
-
-
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_nothing_is_timed_for_a_user_who_wants_repeatable_results(tuning, card, monkeypatch, deterministic):
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", deterministic)
-    fast = tuning.optimize(tune=deterministic)
-    fast(small.batch_for(tuning))
-    assert (fast.trials, card.searched) == ([], [False])
-
-
-@pytest.mark.parametrize(("obstacle", "chains"), [(None, ["native"] * 4 + ["triton"]), ("none", ["native"] * 4)])
-def test_the_chains_triton_kernel_is_tried_where_it_can_run(monkeypatch, obstacle, chains):
-    monkeypatch.setattr(triton, "obstacle", lambda *_: obstacle)
-    monkeypatch.setattr(forms, "_levels", lambda *_: [])
-    monkeypatch.setattr(forms, "_try", lambda model, dtype, form, *_: forms.Trial(form, len(str(form))))
-    trials = forms.try_forms(small.shared("afe-ssd300"), torch.float32)
-    assert [trial.form.chain for trial in trials] == chains
-    assert all(trial.form == Form("NCHW", "cuDNN", "triton") for trial in trials[4:])

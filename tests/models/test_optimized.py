@@ -46,6 +46,22 @@ def test_a_snapshot_predicts_but_cannot_be_saved():
             save()
 
 
+@pytest.mark.parametrize("by", ["hook", "override"])
+def test_a_snapshot_runs_what_its_model_does_to_a_batch(by):
+    model, image = copy.deepcopy(small.shared(CASCADE)), torch.randint(0, 256, (3, 64, 96), dtype=torch.uint8)
+    (wanted,) = model.predict(255 - image)
+
+    class Negative(type(model)):
+        def normalize(self, batch, image_sizes=None):
+            return super().normalize(1 - batch, image_sizes)
+
+    if by == "hook":
+        model.register_forward_pre_hook(lambda _, inputs: (1 - inputs[0], inputs[1]))
+    else:
+        model.__class__ = Negative
+    assert_close(model.optimize().predict(image)[0]["scores"], wanted["scores"], atol=1e-4, rtol=0)
+
+
 def test_a_snapshot_in_half_precision_scores_alike():
     model = small.shared(CASCADE)
     batch = small.batch_for(model)
@@ -60,10 +76,9 @@ def test_cuda_graph_replays_agree_with_eager_and_stay_valid(name, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model = copy.deepcopy(small.shared(name)).cuda()
     fast = model.optimize()
-    assert [trial for trial in fast.trials if trial.problem and trial.form.epilogue == "fastdet"] == []
     batches = [torch.rand(count, 3, *model.input_size(48, 72), device="cuda") for count in (1, 2, 1, 2)]
     results = [fast(batch) for batch in batches]
-    assert len(fast._graphs) == 2
+    assert len(fast._graphs) == 2 and [trial for trial in fast.trials if trial.problem] == []
     for batch, found in zip(batches, results, strict=True):
         small.assert_same_detections(found, model(batch), atol=0.1)
 
@@ -100,3 +115,37 @@ def test_graphs_of_more_than_32_shapes_replay_after_other_snapshots_have_gone():
     torch.cuda.empty_cache()
     assert len(fast._graphs) == 40
     assert_close([fast(batch) for batch in batches], first, atol=0, rtol=0)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["ssd300", CASCADE])
+def test_predict_on_a_gpu_agrees_with_the_cpu_and_waits_only_for_its_results(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model = small.shared(name)
+    fast = copy.deepcopy(model).cuda().optimize(tune=False)
+    images = [torch.randint(0, 256, (3, 48 + 2 * index, 72 + 3 * index), dtype=torch.uint8) for index in range(5)]
+    mixed = [images[0].cuda(), *images[1:]]
+    fast.predict(mixed, batch_size=2)
+    torch.cuda.set_sync_debug_mode("error")  # which allows the wait for a download's event
+    try:
+        results = fast.predict(mixed, batch_size=2)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    for image, found, wanted in zip(mixed, results, model.predict(images), strict=True):
+        assert {column.device for column in found.values()} == {image.device}
+        assert_close(found["scores"].cpu(), wanted["scores"], atol=1e-3, rtol=0)
+        assert torch.cdist(found["boxes"][:5].cpu(), wanted["boxes"], p=torch.inf).amin(1).max() < 0.1
+
+
+@needs_gpu
+def test_two_detectors_tune_and_capture_from_two_threads_on_a_gpu():
+    model, image = copy.deepcopy(small.shared(CASCADE)).cuda(), torch.randint(0, 256, (3, 64, 96), dtype=torch.uint8)
+
+    def serve(dtype):
+        fast = model.optimize(dtype)
+        return [fast.predict(image[..., :width])[0] for width in (96, 64, 40) * 3], fast.trials
+
+    with ThreadPoolExecutor(2) as pool:
+        for results, trials in pool.map(serve, (torch.float32, torch.float16)):
+            assert_close(results[:3], results[6:], atol=0, rtol=0)
+            assert not any(trial.problem for trial in trials)

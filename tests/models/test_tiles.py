@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import fastdet
 from fastdet.errors import FastdetError
 from fastdet.inference import merging, tiling
-from fastdet.inference.batching import resize
+from fastdet.inference.batching import View, resize
 from fastdet.inference.windows import Window, grid, level_sides
 from fastdet.models import Detections, configure, save_model
 from tests.models import small
@@ -177,7 +177,7 @@ def test_a_large_view_reaches_the_device_in_bands(monkeypatch):
     moved = []
     monkeypatch.setattr(tiling, "_BAND_PIXELS", 50_000)
     monkeypatch.setattr(tiling, "resize", lambda band, size: moved.append(band[0].numel()) or resize(band, size))
-    shrunk = tiling._resized(spotter(), image, (48, 64))
+    shrunk = tiling._shrunk(View(image, (48, 64), (0, 0, 803, 601)), TILE, image.device).pixels
     assert sum(moved) == 601 * 803 and max(moved) < 60_000
     assert (shrunk.int() - resize(image, (48, 64))).abs().max() < 12
 

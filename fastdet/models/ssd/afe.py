@@ -10,6 +10,7 @@ from fastdet.fields import Positives
 from fastdet.models.ssd.ssd import SSD, SSDConfig
 from fastdet.nn.dilated_chain import DilatedConvChain
 from fastdet.nn.enhancement import AdjacentFusion, ParallelDilatedConvs
+from fastdet.nn.streams import parallel_map
 
 _ENHANCED = 3
 
@@ -36,10 +37,14 @@ class AFESSD(SSD):
         return channels
 
     def pyramid(self, maps: list[Tensor]) -> list[Tensor]:
+        def enhance(index: int) -> Tensor:
+            return self.mfems[index](
+                self.fusions[index](*maps[index : index + 2]) if self.config.fusion else maps[index]
+            )
+
         if self.config.fusion:
             conv4_3, _, *deeper = self._trunk(maps)
             maps = [conv4_3, *deeper]
-            maps = [fusion(maps[i], maps[i + 1]) for i, fusion in enumerate(self.fusions)] + maps[_ENHANCED:]
         else:
             maps = super().pyramid(maps)
-        return [mfem(maps[i]) for i, mfem in enumerate(self.mfems)] + maps[_ENHANCED:]
+        return parallel_map(enhance, range(_ENHANCED)) + maps[_ENHANCED:]

@@ -10,6 +10,7 @@ from fastdet.fields import Count
 from fastdet.models.ssd.ssd import SSD, SSDConfig
 from fastdet.nn.attention import Attention, attention
 from fastdet.nn.enhancement import ContextBlock, DeconvFusion, EnhancedFeatureBlock
+from fastdet.nn.streams import parallel_map, run_each
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,11 +45,11 @@ class RMFESSD(SSD):
 
     def pyramid(self, maps: list[Tensor]) -> list[Tensor]:
         if self.config.fusion == "none":
-            levels = [efb(x) for efb, x in zip(self.efbs, super().pyramid(maps), strict=True)]
+            levels = run_each(self.efbs, super().pyramid(maps))
         else:
-            maps = [efb(x) for efb, x in zip(self.efbs, self._trunk(maps), strict=True)]
-            conv4_3, conv5_3, conv7, conv8_2 = (cfb(maps[i]) for i, cfb in enumerate(self.cfbs))
-            levels = [self.fusions[0](conv4_3, conv5_3), self.fusions[1](conv7, conv8_2), *maps[3:]]
+            maps = run_each(self.efbs, self._trunk(maps))
+            context = run_each(self.cfbs, maps[:4])  # conv4_3, conv5_3, conv7 and conv8_2
+            levels = parallel_map(lambda i: self.fusions[i](*context[2 * i : 2 * i + 2]), range(2)) + maps[3:]
         if levels[0].shape[0] == 0:  # timm's attentions cannot reshape an empty batch
             return levels
-        return [attend(levels[i]) for i, attend in enumerate(self.attentions)] + levels[2:]
+        return run_each(self.attentions, levels[:2]) + levels[2:]
