@@ -30,10 +30,10 @@ def detect(
 ) -> None:
     """Finds objects in images and videos. No existing file is overwritten."""
     from fastdet.cli.detect_files import Detection
+    from fastdet.cli.json_list import JsonList, encoded
     from fastdet.data import free_path, open_dataset
     from fastdet.data.summary import remarks_on
     from fastdet.evaluation.results import ResultRows
-    from fastdet.files import JsonList
     from fastdet.loading import category_ids
 
     precision, problems = options.torch_dtype(dtype), list[str]()
@@ -42,7 +42,7 @@ def detect(
     dataset = open_dataset(data, images=image_folder, format=format) if data else None
     print_remarks(remarks_on(dataset) if dataset else [])
     classes = finder.model.class_names, category_ids(checkpoint, finder.model.class_names)
-    photo_rows, clip_rows = ResultRows(photos, *classes, dataset), ResultRows(clips, *classes)
+    photo_rows, clip_rows = ResultRows(photos, *classes, dataset, encoded), ResultRows(clips, *classes, text=encoded)
     pictures = Pictures(images, out, problems)
     out.mkdir(parents=True, exist_ok=True)
     with JsonList(results) as file:

@@ -11,6 +11,7 @@ from typing import Any
 import typer
 from torch import Tensor
 
+from fastdet.cli.json_list import JsonList
 from fastdet.cli.model import Finder
 from fastdet.cli.overlap import ahead, behind, one_interrupt
 from fastdet.cli.progress import ProgressBar
@@ -20,12 +21,10 @@ from fastdet.data.video import Frame, expected_frames, read_frames
 from fastdet.drawing import draw_detections
 from fastdet.errors import FastdetError
 from fastdet.evaluation.results import ResultRows
-from fastdet.files import JsonList
 
 Found = dict[str, Tensor]
 
 _BATCH, _BATCH_PIXELS = 8, 8 * 1920 * 1088  # the most that the model takes at once
-_PROGRESS_SECONDS = 0.2
 
 
 @dataclass
@@ -92,8 +91,7 @@ class Detection:
             self.problems.append(str(error))
 
     def _detected(self, frames: Iterator[Frame], path: Path, bar: ProgressBar) -> Iterator[tuple[Frame, Found]]:
-        started = shown = time.perf_counter()
-        done = 0
+        started, done = time.perf_counter(), 0
         for first in frames:
             self.finder.advise(path, first.image)
             more = min(_BATCH, _BATCH_PIXELS // first.image[0].numel()) - 1
@@ -102,9 +100,7 @@ class Detection:
                 # Here, as another thread's copy from a GPU would break the capture of a CUDA graph.
                 yield frame._replace(image=image.cpu()), {name: column.cpu() for name, column in found.items()}
             done += len(batch)
-            if (now := time.perf_counter()) - shown >= _PROGRESS_SECONDS:
-                bar.update(done, f"{done / (now - started):.1f} FPS")
-                shown = now
+            bar.update(done, f"{done / (time.perf_counter() - started):.1f} FPS")
 
     def _keep(self, rows: list[dict[str, Any]]) -> None:
         self.results.extend(rows)

@@ -1,6 +1,9 @@
 """`fastdet eval`: the average precision of a detector, or of a file of detections."""
 
 import json
+import math
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,6 +14,7 @@ from rich.console import Console
 from fastdet.cli import options
 from fastdet.cli.data import print_remarks
 from fastdet.cli.model import Finder
+from fastdet.cli.overlap import decoded_ahead
 from fastdet.cli.progress import ProgressBar
 from fastdet.errors import FastdetError
 
@@ -129,7 +133,6 @@ def _describe(choice: dict[str, Any], images: int, of_checkpoint: bool) -> str:
 
 def _detect(finder: Finder, dataset: "Dataset", iou: float) -> tuple[list[dict[str, "Tensor"]], list[str]]:
     """The detections in each image, and the model's class names."""
-    from fastdet.data import check_dataset
     from fastdet.evaluation import evaluate
     from fastdet.training.validation import no_detections
 
@@ -137,16 +140,43 @@ def _detect(finder: Finder, dataset: "Dataset", iou: float) -> tuple[list[dict[s
     dataset = replace(dataset, pixel_range=model.config.pixel_range)
     # Whatever would stop the scoring, such as no class in common or a missing image, should come before the work.
     evaluate(dataset, no_detections(len(dataset)), iou, class_names=model.class_names, coco=False)
-    check_dataset(dataset)
+    _check_headers(dataset)
     _warn_if_too_dense(dataset, model.config)
     detections = []
     with ProgressBar() as bar:
         bar.start("Image", len(dataset))
-        for index, (image, found) in enumerate(finder.each(dataset[index][0] for index in range(len(dataset)))):
+        for index, (image, found) in enumerate(finder.each(_images(dataset))):
             finder.advise(dataset.records[index].image, image)
             detections.append(found)
             bar.update(index + 1)
     return detections, model.class_names
+
+
+def _check_headers(dataset: "Dataset") -> None:
+    """Decoding every image beforehand would take a GPU longer than the work itself."""
+    from fastdet.data.images import read_size
+
+    with _naming_every_bad_image(dataset):
+        for record in dataset.records:
+            record.require_size(read_size(record.image))
+
+
+def _images(dataset: "Dataset") -> Iterator["Tensor"]:
+    futures = decoded_ahead(dataset.image, range(len(dataset)), lambda index: math.prod(dataset.records[index].size))
+    with _naming_every_bad_image(dataset), closing(futures):
+        for future in futures:
+            yield future.result()
+
+
+@contextmanager
+def _naming_every_bad_image(dataset: "Dataset") -> Iterator[None]:
+    from fastdet.data import check_dataset
+
+    try:
+        yield
+    except FastdetError:
+        check_dataset(dataset)
+        raise
 
 
 def _warn_if_too_dense(dataset: "Dataset", config: "DetectorConfig") -> None:

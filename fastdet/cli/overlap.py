@@ -1,14 +1,38 @@
-"""Threads that keep reading and writing out of the model's way, and hold only a few frames."""
+"""Threads that keep reading and writing out of the model's way, and hold only a few images."""
 
+import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_IMAGES_AHEAD, _PIXELS_AHEAD = 16, 8_000_000  # the first besides one for each thread, and the second for each thread
+
+
+def decoded_ahead(
+    decode: Callable[[Item], Result], items: Iterable[Item], pixels: Callable[[Item], int]
+) -> Generator["Future[Result]", None, None]:
+    """The future of each item's `decode`, in order, from a thread for each core. Large images run fewer at a time."""
+    threads = len(os.sched_getaffinity(0))
+    pool, pending, held = ThreadPoolExecutor(threads), deque[tuple[Future[Result], int]](), 0
+    try:
+        for item in items:
+            held += (size := pixels(item))
+            while pending and (len(pending) >= threads + _IMAGES_AHEAD or held > threads * _PIXELS_AHEAD):
+                future, done = pending.popleft()
+                held -= done
+                yield future
+            pending.append((pool.submit(decode, item), size))
+        while pending:
+            yield pending.popleft()[0]
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 Bar = TypeVar("Bar", bound="ProgressBar")
 
 _LOG_SECONDS = 30.0
+_DRAW_SECONDS = 0.1  # drawing the bar takes longer than a GPU takes for an image
 
 
 class ProgressBar:
@@ -31,12 +32,16 @@ class ProgressBar:
         """`total` may be an estimate, or unknown."""
         self._title, self._total, self._first = title, total, done
         self._started = self._logged = time.monotonic()
+        self._drawn = -_DRAW_SECONDS
         self._task = self._bar.add_task(title, total=total, completed=done, status="")
         if self.console.is_interactive:
             self._bar.start()
 
     def update(self, done: int, status: str = "") -> None:
         now = time.monotonic()
+        if now - self._drawn < _DRAW_SECONDS and now - self._logged < _LOG_SECONDS:
+            return
+        self._drawn = now
         if self._total is not None:
             self._total = max(self._total, done)
             left = timedelta(seconds=round((now - self._started) / (done - self._first) * (self._total - done)))

@@ -1,11 +1,15 @@
 """Reads a command's images, so that one bad file does not cost the results of the others."""
 
+import math
 from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import typer
 
+from fastdet.cli.overlap import decoded_ahead
 from fastdet.errors import FastdetError
 
 if TYPE_CHECKING:
@@ -60,13 +64,21 @@ class ReadableImages:
         self._candidates, self._pixel_range, self._problems = candidates, pixel_range, problems
 
     def __iter__(self) -> Iterator["Tensor"]:
-        from fastdet.data import read_image
+        from fastdet.data.images import read_interleaved, read_size
 
-        for path in self._candidates:
+        def pixels(path: Path) -> int:
             try:
-                image = read_image(path, self._pixel_range)
-            except FastdetError as error:
-                self._problems.append(str(error))
-            else:
-                self.paths.append(path)
-                yield image
+                return math.prod(read_size(path))
+            except FastdetError:
+                return 0  # decoding reports it
+
+        read = partial(read_interleaved, pixel_range=self._pixel_range)
+        with closing(decoded_ahead(read, self._candidates, pixels)) as futures:
+            for path, future in zip(self._candidates, futures, strict=True):
+                try:
+                    image = future.result()
+                except FastdetError as error:
+                    self._problems.append(str(error))
+                else:
+                    self.paths.append(path)
+                    yield image

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdet.data.images import PixelRange, read_image, read_size
+from fastdet.data.images import PixelRange, read_interleaved, read_size
 from fastdet.data.samples import as_columns, as_pixels
 from fastdet.errors import FastdetError
 
@@ -187,10 +187,20 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
             image, columns = record.fetch(seed)
             record = replace(record, **columns)  # type: ignore[arg-type]
         else:
-            image = read_image(record.image, self.pixel_range)
-            record.require_size((image.shape[1], image.shape[2]))
+            image = self._read(record).contiguous()
         target = record.target((image.shape[1], image.shape[2]))
         return (self.effect(image, record.image) if self.effect else image), target
+
+    def image(self, index: int) -> Tensor:
+        """The image of item `index` alone, uint8 `[3, H, W]`, with whatever strides cost no copy."""
+        record = self.records[index]
+        image = record.fetch(0)[0] if record.fetch else self._read(record)
+        return self.effect(image, record.image) if self.effect else image
+
+    def _read(self, record: Record) -> Tensor:
+        image = read_interleaved(record.image, self.pixel_range)
+        record.require_size((image.shape[1], image.shape[2]))
+        return image
 
     @property
     def category_ids(self) -> list[Id]:

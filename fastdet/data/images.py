@@ -46,18 +46,23 @@ def read_image(path: str | Path, pixel_range: PixelRange = "used") -> Tensor:
         pixel_range: What becomes 0 to 255 in an image of more than 8 bits. `used` is its own darkest to brightest
             value. `full` is 0 to 65,535, or 0 to 1 for floats. A model's own is `model.config.pixel_range`.
     """
-    with open_image(Path(path)) as image:
-        return read_pixels(image, Path(path), pixel_range)
+    return read_interleaved(Path(path), pixel_range).contiguous()
+
+
+def read_interleaved(path: Path, pixel_range: PixelRange) -> Tensor:
+    """As `read_image`, but each pixel's colours stay side by side in memory, which saves a copy."""
+    with open_image(path) as image:
+        return read_pixels(image, path, pixel_range)
 
 
 def read_pixels(image: ImageFile.ImageFile, path: Path, pixel_range: PixelRange) -> Tensor:
-    """As `read_image`, for the frame that `image`, from `open_image(path)`, is at."""
+    """As `read_interleaved`, for the frame that `image`, from `open_image(path)`, is at."""
     low_bytes = _low_bytes(path, image) if pixel_range == "used" else None
     if low_bytes is not None:
         pixels = _stretched(np.asarray(upright(image)).astype(np.uint16)[..., :3] << 8 | low_bytes)
     else:
         pixels = np.array(_to_rgb(upright(image), pixel_range))
-    return torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
+    return torch.from_numpy(pixels).permute(2, 0, 1)
 
 
 def read_size(path: Path, *, verify: bool = False) -> tuple[int, int]:
@@ -134,7 +139,7 @@ def _to_rgb(image: Image.Image, pixel_range: PixelRange) -> Image.Image:
         image = Image.fromarray(to_bytes(np.asarray(image), pixel_range))
     elif image.mode == "P":
         image = image.convert("RGBA")  # going straight to RGB warns about a palette with transparency
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _scaled(values: np.ndarray) -> np.ndarray:

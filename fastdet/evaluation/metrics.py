@@ -146,7 +146,7 @@ def evaluate(
 
 def _detect(model: Any, dataset: Dataset) -> list[dict[str, Tensor]]:
     dataset = replace(dataset, pixel_range=model.config.pixel_range)
-    return [found for _, found in predict_each(model.predict, (dataset[index][0] for index in range(len(dataset))))]
+    return [found for _, found in predict_each(model.predict, map(dataset.image, range(len(dataset))))]
 
 
 def _most(numbers: np.ndarray) -> int:

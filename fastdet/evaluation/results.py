@@ -1,7 +1,7 @@
 """COCO-style results: a JSON list with an `image_id`, `category_id`, `bbox` and `score` for each detection."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ from fastdet.errors import FastdetError
 from fastdet.evaluation.file_names import match_files
 from fastdet.evaluation.pairs import ImageDetections
 
-_COLUMNS = ("boxes", "scores", "labels")
 _ELSEWHERE = "If they stand for its images, as fogged copies do, give their folder with --image-folder"
 
 
@@ -41,7 +40,7 @@ def coco_results(
 
 
 class ResultRows:
-    """`coco_results` for one image at a time."""
+    """`coco_results` for one image at a time. Every name and id goes through `text` once, however many rows hold it."""
 
     def __init__(
         self,
@@ -49,6 +48,7 @@ class ResultRows:
         class_names: Sequence[str],
         category_ids: Sequence[Id] | None = None,
         dataset: Dataset | None = None,
+        text: Callable[[Id], Any] = lambda value: value,
     ) -> None:
         image_ids, categories = _name_ids(images), dict(enumerate(category_ids or range(len(class_names))))
         if dataset is not None:
@@ -58,28 +58,30 @@ class ResultRows:
             image_ids, own = [dataset.records[positions[image.as_posix()]].id for image in images], dataset.category_ids
             labels = enumerate(match_classes(class_names, dataset))
             categories = {old: own[new] for old, new in labels if new != LEFT_OUT}
-        self._image_ids, self._categories, self._names = (
-            dict(zip(images, image_ids, strict=True)),
-            categories,
-            class_names,
-        )
+        self._image_ids, self._text = dict(zip(images, image_ids, strict=True)), text
+        self._categories = {label: text(category) for label, category in categories.items()}
+        self._names = list(map(text, class_names))
 
     def of(self, found: ImageDetections, image: Path) -> list[dict[str, Any]]:
+        boxes = torch.as_tensor(found["boxes"]).double().numpy(force=True).reshape(-1, 4).copy()
+        scores, labels = found["scores"], found["labels"]
+        boxes[:, 2:] -= boxes[:, :2]
+        image_id, file_name = self._text(self._image_ids[image]), self._text(image.as_posix())
         return [
             {
-                "image_id": self._image_ids[image],
+                "image_id": image_id,
                 "category_id": self._categories[label],
-                "bbox": [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)],
+                "bbox": box,
                 "score": score,
-                "file_name": image.as_posix(),
+                "file_name": file_name,
                 "category_name": self._names[label],
             }
-            for (x1, y1, x2, y2), score, label in zip(*(found[column].tolist() for column in _COLUMNS), strict=True)
+            for box, score, label in zip(boxes.round(3).tolist(), scores.tolist(), labels.tolist(), strict=True)
             if label in self._categories
         ]
 
     def of_frame(self, found: ImageDetections, clip: Path, frame: int, time: float | None) -> list[dict[str, Any]]:
-        own = {"image_id": f"{self._image_ids[clip]}#{frame}", "frame": frame, "time": time}
+        own = {"image_id": self._text(f"{self._image_ids[clip]}#{frame}"), "frame": frame, "time": time}
         return [row | own for row in self.of(found, clip)]
 
 

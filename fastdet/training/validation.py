@@ -24,7 +24,7 @@ def no_detections(images: int) -> list[Found]:
 def validate(model: Detector, dataset: Dataset, after_image: Callable[[], None]) -> dict[str, float]:
     """Every process detects in its own share of the images, none twice, and all return the same scores."""
     processes, dataset = distributed.processes(), replace(dataset, pixel_range=model.config.pixel_range)
-    images = (dataset[index][0] for index in range(distributed.rank(), len(dataset), processes))
+    images = map(dataset.image, range(distributed.rank(), len(dataset), processes))
     share = []
     for _, found in predict_each(model.predict, images):
         share.append(found)

@@ -35,7 +35,7 @@ def read_pages(path: Path, pixel_range: PixelRange) -> Iterator[Frame]:
     with open_image(path) as image:
         timed, elapsed = image.format in _ANIMATED and getattr(image, "is_animated", False), 0.0
         for _ in _seek_each(image):
-            pixels = read_pixels(image, path, pixel_range)
+            pixels = read_pixels(image, path, pixel_range).contiguous()
             stated = image.info.get("duration", 0)
             milliseconds = stated if stated > 10 else 100  # as browsers play it
             yield Frame(pixels, elapsed / 1000, milliseconds / 1000) if timed else Frame(pixels)

@@ -1,0 +1,37 @@
+"""The file of detections, which grows as they are found."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+
+def encoded(value: Any) -> msgspec.Raw:
+    """`value` as ASCII JSON, for a `JsonList`'s rows. Unlike msgspec, this takes file names that are not UTF-8."""
+    return msgspec.Raw(json.dumps(value))
+
+
+class JsonList:
+    """A new file that is a whole JSON list after every `extend`, and so whenever the process ends."""
+
+    def __init__(self, path: Path) -> None:
+        self._file, self._end = path.open("xb", buffering=0), 1
+        self._file.write(b"[]")
+
+    def __enter__(self) -> "JsonList":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with self._file:  # takes back rows that a full disk or Ctrl-C cut short
+            os.pwrite(self._file.fileno(), b"]", self._end)
+            self._file.truncate(self._end + 1)
+
+    def extend(self, rows: Sequence[Any]) -> None:
+        if rows:
+            content, done = b"," * (self._end > 1) + msgspec.json.encode(rows)[1:], 0
+            while done < len(content):
+                done += os.pwrite(self._file.fileno(), content[done:], self._end + done)
+            self._end += done - 1
