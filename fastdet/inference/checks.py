@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastdet.errors import FastdetError
 from fastdet.nn.boxes import Targets, is_filled
+from fastdet.ops.private_torch import assert_on_device
 
 
 def describe(value: object) -> str:
@@ -47,8 +48,8 @@ def checked_targets(targets: object, images: int, num_classes: int, device: torc
     labels, counts = targets.labels.long(), targets.counts.long()
     known = ((labels >= 0) & (labels < num_classes)) | ~is_filled(counts, rows)
     message = f"targets.labels must be from 0 to {num_classes - 1}: the background has no label"
-    torch._assert_async(known.all(), f"{message}, unlike in torchvision, which counts from 1")
-    torch._assert_async(((counts >= 0) & (counts <= rows)).all(), "targets.counts exceeds the rows of targets.boxes")
+    assert_on_device(known.all(), f"{message}, unlike in torchvision, which counts from 1")
+    assert_on_device(((counts >= 0) & (counts <= rows)).all(), "targets.counts exceeds the rows of targets.boxes")
     return Targets(targets.boxes.float(), labels, counts)
 
 

@@ -5,8 +5,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.jit._builtins import _register_builtin
+
+from fastdet.ops import _onnx, private_torch
 
 OUT_OF_MEMORY = ": out of memory on "  # as csrc/common/binding.cpp words it
 
@@ -19,14 +19,16 @@ class Op:
         self.overload = getattr(torch.ops.fastdet, name).default
         self.backward: Callable[..., Any] | None = None
         self.setup_context: Callable[..., None] | None = None
-        _register_builtin(self, f"fastdet::{name}")  # TorchScript then compiles a call of this object as the op
+        if private_torch.register_builtin:  # TorchScript then compiles a call of this object as the op
+            private_torch.register_builtin(self, f"fastdet::{name}")
 
     def __call__(self, *arguments: Any) -> Any:
         if torch.compiler.is_compiling():
+            _onnx.explain_missing_forms()
             return self.overload(*arguments)
         try:
             # A registered gradient fails under torch.func, and in forward mode passes for zero.
-            if self.backward and (torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0):
+            if self.backward and private_torch.is_transformed(arguments):
                 form = _Form(self, arguments)
                 result = _Transformed.apply(form, *form.flatten(arguments))
                 return list(result) if form.returns_list else result
@@ -53,11 +55,9 @@ class _Form:
     """Where a call has lists of tensors, which an `autograd.Function` must get one by one."""
 
     def __init__(self, op: Op, arguments: Sequence[Any]) -> None:
-        schema, tensors = op.overload._schema, torch._C.ListType.ofTensors()
         self.op = op
-        self.returns_list = schema.returns[0].type == tensors
-        pairs = zip(arguments, schema.arguments, strict=True)
-        self.lengths = [len(value) if declared.type == tensors else None for value, declared in pairs]
+        self.returns_list = False  # known once the op has run
+        self.lengths = [len(value) if _is_tensor_list(value) else None for value in arguments]
 
     def flatten(self, values: Iterable[Any]) -> list[Any]:
         pairs = zip(values, self.lengths, strict=True)
@@ -68,12 +68,17 @@ class _Form:
         return tuple(next(rest) if n is None else [next(rest) for _ in range(n)] for n in self.lengths)
 
 
+def _is_tensor_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value)
+
+
 class _Transformed(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
     def forward(form: _Form, *items: Any) -> Any:
         result = form.op.overload(*form.unflatten(items))
+        form.returns_list = isinstance(result, list)
         return tuple(result) if form.returns_list else result
 
     @staticmethod

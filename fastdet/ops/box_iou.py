@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastdet.ops._arguments import require_one_device
 from fastdet.ops._library import define, has_kernels
+from fastdet.ops._script import script_form
 from fastdet.ops.reference import overlap  # TorchScript reads a constant only through its module
 from fastdet.ops.reference.box_iou import corners, pairwise
 from fastdet.ops.reference.boxes import in_box_precision
@@ -81,6 +82,9 @@ def _pairwise(boxes1: Tensor, boxes2: Tensor, kind: int, eps: float) -> Tensor:
     if boxes1.dim() >= 2 and boxes2.dim() >= 2 and boxes1.shape[:-2] != boxes2.shape[:-2]:
         boxes1, boxes2 = _spread(boxes1, boxes2), _spread(boxes2, boxes1)
     return _overlaps(boxes1, boxes2, kind, eps)
+
+
+script_form(_pairwise)(_pairwise)  # which is compiled as it stands, if this torch can
 
 
 def _spread(boxes: Tensor, other: Tensor) -> Tensor:

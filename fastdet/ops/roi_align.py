@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.jit.annotations import BroadcastingList2
 
 from fastdet.ops import reference
 from fastdet.ops._feature_maps import as_pair, empty_map, is_channels_last, promoted
 from fastdet.ops._library import define, has_kernels
 from fastdet.ops._rois import as_rois
 from fastdet.ops._script import script_form
+
+BroadcastingList2 = list  # TorchScript reads this name as "one value or two"
 
 _align = define(
     "roi_align(Tensor input, Tensor boxes, float spatial_scale, SymInt height, SymInt width, int sampling_ratio, "

@@ -109,9 +109,14 @@ def _chooser(
     return call
 
 
+@torch.compiler.assume_constant_result  # in torch 2.10, dynamo takes is_exporting() to be always true
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
 def covered(arguments: Iterable[Any]) -> bool:
     """Whether the kernels take these arguments. A traced or exported graph keeps the host's ops, to run anywhere."""
-    exporting = torch.compiler._is_exporting_flag  # in torch 2.10, is_exporting() is true under torch.compile too
+    exporting = _is_exporting()
     return not (torch.jit.is_tracing() or exporting) and all(map(_plain, arguments))
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastdet.models import Detector
+from fastdet.ops.private_torch import lerp_all_
 
 
 class WeightAverage:
@@ -19,7 +20,7 @@ class WeightAverage:
 
     def update(self, step: int) -> None:
         """Until it reaches `decay`, it remembers about a ninth of the steps so far, and so forgets the start."""
-        torch._foreach_lerp_(self.tensors, self._targets, 1 - min(self._decay, step / (step + 9)))
+        lerp_all_(self.tensors, self._targets, 1 - min(self._decay, step / (step + 9)))
 
     def state(self) -> dict[str, Tensor]:
         """A checkpoint's own weights are the average, so those that train are part of the run's state."""

@@ -15,6 +15,7 @@ from tests.ops.boxes import INF, NAN, clustered_boxes, lattice_boxes
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
+from tests.torchscript import needs_torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 both_exporters = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
@@ -190,6 +191,7 @@ def test_multiclass_nms(method, per_class, top_k, limit):
     check(detect, *examples, [bad_boxes, bad_scores], *fewer)
 
 
+@needs_torchscript
 @pytest.mark.parametrize("opset", [11, 13, 15, 16])
 def test_the_torchscript_exporter_takes_scripted_callers_and_older_opsets(opset):
     @torch.jit.script

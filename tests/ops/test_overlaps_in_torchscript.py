@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from fastdet import ops
 from tests.ops.boxes import assert_same, clustered_boxes
 from tests.ops.test_torchscript import reloaded
+from tests.torchscript import needs_torchscript
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
+pytestmark = [needs_torchscript, pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")]
 
 
 class Compare(nn.Module):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fastdet import ops
 from tests.ops.boxes import assert_same, clustered_boxes
+from tests.torchscript import needs_torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
 
@@ -52,6 +53,7 @@ def regions(count):
     return torch.randn(2, 3, 30, 30, requires_grad=True), rois
 
 
+@needs_torchscript
 @pytest.mark.parametrize("how", ["script", "trace"])
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.float32])
 def test_suppression_survives_saving(how, dtype):
@@ -62,6 +64,7 @@ def test_suppression_survives_saving(how, dtype):
         assert_same(saved(*inputs), model(*inputs))
 
 
+@needs_torchscript
 @pytest.mark.parametrize("how", ["script", "trace"])
 @pytest.mark.parametrize("size", [2, (2, 3), [3, 2]], ids=str)
 def test_roi_align_and_its_gradient_survive_saving(how, size):
@@ -75,6 +78,7 @@ def test_roi_align_and_its_gradient_survive_saving(how, size):
             assert_same(torch.autograd.grad(found, features, grad), torch.autograd.grad(expected, features, grad))
 
 
+@needs_torchscript
 def test_a_scripted_function_names_a_wrong_argument():
     with pytest.raises(torch.jit.Error, match="method must be one of"):
         torch.jit.script(ops.soft_nms)(*candidates(3)[:2], method="hard")

@@ -2,15 +2,21 @@
 
 import importlib
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
+import torch
+
+from fastdet.ops import private_torch
+
 # A module of each exporter, and ours that registers the forms with it.
 _FOLLOWERS = {
-    "torch.onnx._internal.exporter._torchlib.ops": "fastdet.ops._onnx.dynamo",
+    private_torch.ONNX_OPS_MODULE: "fastdet.ops._onnx.dynamo",
     "torch.onnx": "fastdet.ops._onnx.torchscript",
 }
+has_dynamo_forms = False
 
 
 class _Finder:
@@ -23,7 +29,7 @@ class _Finder:
 
             def execute_both(module: ModuleType) -> None:
                 execute(module)
-                importlib.import_module(_FOLLOWERS[name])
+                _follow(name)
 
             spec.loader.exec_module = execute_both  # type: ignore[method-assign]
         return spec
@@ -32,6 +38,22 @@ class _Finder:
 def register() -> None:
     """An exporter lists its ops before it runs the model, so the first call of an op would be too late for this."""
     sys.meta_path.insert(0, _Finder())
-    for name, follower in _FOLLOWERS.items():
+    for name in _FOLLOWERS:
         if name in sys.modules:
-            importlib.import_module(follower)
+            _follow(name)
+
+
+def _follow(name: str) -> None:
+    global has_dynamo_forms
+    registered = importlib.import_module(_FOLLOWERS[name]).register()
+    if name == private_torch.ONNX_OPS_MODULE:
+        has_dynamo_forms = registered
+
+
+def explain_missing_forms() -> None:
+    """Names the cause if the default exporter is about to fail on an op, because it could not be given the forms.
+
+    The exporter would swallow an error here and try another way to capture the model, so the error is left to it.
+    """
+    if not has_dynamo_forms and torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
+        warnings.warn(private_torch.missing("Exporting fastdet's ops to ONNX", "register_onnx_form"), stacklevel=1)

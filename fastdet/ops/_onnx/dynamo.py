@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from onnxscript import opset18
-from torch.onnx._internal.exporter._torchlib._torchlib_registry import onnx_impl
 
+from fastdet.ops import private_torch
 from fastdet.ops._onnx import resampling, suppression
 from fastdet.ops._onnx.graph import DOUBLE, Value
 
@@ -35,5 +35,10 @@ class _Graph:
         return function(*inputs)
 
 
-for form in FORMS:
-    onnx_impl(getattr(torch.ops.fastdet, form.__name__).default, no_compile=True)(partial(form, _Graph()))
+def register() -> bool:
+    """False if this torch has no registry for the forms."""
+    if (onnx_impl := private_torch.find("register_onnx_form")) is None:
+        return False
+    for form in FORMS:
+        onnx_impl(getattr(torch.ops.fastdet, form.__name__).default, no_compile=True)(partial(form, _Graph()))
+    return True

@@ -1,11 +1,12 @@
 """Registers the drop-in ops' forms with the exporter that is built on TorchScript (`dynamo=False`)."""
 
+import inspect
+import sys
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
-from torch.onnx import register_custom_op_symbolic, symbolic_helper
 
 from fastdet.ops._onnx import resampling, suppression
 from fastdet.ops._onnx.graph import DOUBLE, FLOAT, HALF, Value
@@ -14,6 +15,7 @@ FORMS = (suppression.nms, suppression.batched_nms, suppression.soft_nms, resampl
 _OUTPUTS = {"TopK": 2, "Unique": 4}
 _ONNX_TYPES = {"Float": FLOAT, "Double": DOUBLE, "Half": HALF}
 _KINDS = {int: "i", float: "f", str: "s", list: "i"}
+_CONSTANTS: dict[Any, Any] = {int: "i", float: "f", bool: "b"}  # as `parse_args` names them
 
 
 class _Graph:
@@ -47,16 +49,23 @@ class _Graph:
 
 
 def _translate(form: Callable[..., Any], context: Any, *values: Value) -> Value:
-    declared = getattr(torch.ops.fastdet, form.__name__).default._schema.arguments
-    return form(_Graph(context), *map(_argument, declared, values))
+    """Gives `form` a Python constant for each parameter that it declares as a number, and None for a missing value."""
+    _, *parameters = inspect.signature(form).parameters.values()
+
+    @torch.onnx.symbolic_helper.parse_args(*(_CONSTANTS.get(each.annotation, "v") for each in parameters))
+    @wraps(form)  # `parse_args` reads the parameters' names
+    def translate(context: Any, *arguments: Any) -> Value:
+        given = [None if isinstance(each, torch.Value) and each.node().mustBeNone() else each for each in arguments]
+        return form(_Graph(context), *given)
+
+    return translate(context, *values)
 
 
-def _argument(declared: torch.Argument, value: Value) -> Any:
-    """A tensor as it is, and anything else as the Python constant that it must be."""
-    if symbolic_helper._is_none(value):
-        return None
-    return value if "Tensor" in str(declared.type) else symbolic_helper._get_const(value, "t", declared.name).item()
-
-
-for form in FORMS:
-    register_custom_op_symbolic(f"fastdet::{form.__name__}", partial(_translate, form), 11)
+def register() -> bool:
+    """False if this torch no longer has the exporter."""
+    onnx = sys.modules["torch.onnx"]  # while it is being imported, it is not yet an attribute of torch
+    if not hasattr(onnx, "register_custom_op_symbolic"):
+        return False
+    for form in FORMS:
+        onnx.register_custom_op_symbolic(f"fastdet::{form.__name__}", partial(_translate, form), 11)
+    return True

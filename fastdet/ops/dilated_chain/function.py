@@ -9,6 +9,7 @@ from torch import Tensor
 from fastdet.ops._library import has_kernels
 from fastdet.ops.dilated_chain.op import chain, check
 from fastdet.ops.dilated_chain.steps import MEAN_ROW, VARIANCE_ROW, Plan
+from fastdet.ops.private_torch import lerp_all_
 from fastdet.ops.reference import dilated_chain as reference
 from fastdet.ops.reference.dilated_chain import ChainLayer, ChainNorm
 
@@ -108,7 +109,7 @@ def _update_running(norms: list[ChainNorm], table: Tensor) -> None:
             batch += [mean.to(norm.running_mean.dtype), variance.to(norm.running_var.dtype)]
             momenta += [norm.momentum] * 2
     if averages:
-        torch._foreach_lerp_(averages, batch, momenta)
+        lerp_all_(averages, batch, momenta)
 
 
 def check_arguments(input: Tensor, layers: Sequence[ChainLayer], weight: Tensor, bias: Tensor | None) -> None:

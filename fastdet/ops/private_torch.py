@@ -1,0 +1,100 @@
+"""Every private or undocumented name of torch's that fastdet uses. Any release may drop one, so each is optional.
+
+Where public functions can do the same work more slowly, they take over. Otherwise only the name's own feature goes.
+"""
+
+import pkgutil
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+NAMES = {
+    "register_builtin": "torch.jit._builtins:_register_builtin",
+    "transforms_active": "torch._C:_are_functorch_transforms_active",
+    "dual_level": "torch.autograd.forward_ad:_current_level",
+    "foreach_lerp": "torch:_foreach_lerp_",
+    "assert_async": "torch:_assert_async",
+    "global_hooks": "torch.nn.modules.module:_has_any_global_hook",
+    "function_modes": "torch.overrides:_get_current_function_mode_stack",
+    "default_device_mode": "torch.utils._device:DeviceContext",
+    "dispatch_mode_count": "torch._C:_len_torch_dispatch_stack",
+    "register_onnx_form": "torch.onnx._internal.exporter._torchlib._torchlib_registry:onnx_impl",
+}
+# The default ONNX exporter imports this module just before it lists the ops that it knows.
+ONNX_OPS_MODULE = "torch.onnx._internal.exporter._torchlib.ops"
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def find(key: str) -> Any:
+    """The object that `NAMES` has under `key`, or None if this torch lacks it."""
+    try:
+        return pkgutil.resolve_name(NAMES[key])
+    except (ImportError, AttributeError):
+        return None
+
+
+def missing(feature: str, key: str) -> str:
+    """The message for a `feature` that needs the name under `key`."""
+    name = NAMES[key].replace(":", ".")
+    return f"{feature} needs {name}, which torch {torch.__version__} does not have. Use an older torch."
+
+
+register_builtin = find("register_builtin")
+_transforms_active = find("transforms_active")
+_has_dual_level = find("dual_level") is not None
+_foreach_lerp = find("foreach_lerp")
+_assert_async = find("assert_async")
+_global_hooks = find("global_hooks")
+_function_modes = find("function_modes")
+_default_device_mode = find("default_device_mode")
+_dispatch_mode_count = find("dispatch_mode_count")
+
+
+def is_transformed(arguments: Iterable[Any]) -> bool:
+    """Whether a call with these arguments runs under a `torch.func` transform or forward-mode differentiation."""
+    if _transforms_active is not None and _has_dual_level:
+        return _transforms_active() or forward_ad._current_level >= 0
+    items = [item for value in arguments for item in (value if isinstance(value, list | tuple) else [value])]
+    return any(
+        torch.func.debug_unwrap(item) is not item or forward_ad.unpack_dual(item).tangent is not None
+        for item in items
+        if isinstance(item, Tensor)
+    )
+
+
+def lerp_all_(tensors: Sequence[Tensor], ends: Sequence[Tensor], weight: float | Sequence[float]) -> None:
+    """`Tensor.lerp_` of each tensor, with one weight or a weight for each, in as few launches as torch can."""
+    if _foreach_lerp is not None:
+        _foreach_lerp(tensors, ends, weight)
+        return
+    weights = weight if isinstance(weight, Sequence) else [weight] * len(tensors)
+    for tensor, end, own in zip(tensors, ends, weights, strict=True):
+        tensor.lerp_(end, own)
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fails unless `condition` is true. It does not wait for the device if torch can avoid that."""
+    if _assert_async is not None:
+        _assert_async(condition, message)
+    elif not condition:
+        raise RuntimeError(message)
+
+
+def may_have_hooks(module: nn.Module) -> bool:
+    """False only if calling `module` is known to run no hook."""
+    return _global_hooks is None or bool(_global_hooks()) or any(getattr(module, name, True) for name in HOOK_TABLES)
+
+
+def may_have_function_mode(tensors: Sequence[Tensor]) -> bool:
+    """False only if no `TorchFunctionMode` is active, other than the one behind `torch.set_default_device`."""
+    if _function_modes is None or _default_device_mode is None:
+        return torch.overrides.has_torch_function(tensors)
+    return not all(isinstance(mode, _default_device_mode) for mode in _function_modes())
+
+
+def may_have_dispatch_mode() -> bool:
+    """False only if it is known that no `TorchDispatchMode` is active."""
+    return _dispatch_mode_count is None or _dispatch_mode_count() > 0
