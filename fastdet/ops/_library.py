@@ -1,6 +1,7 @@
 """What every op's Python side is written with."""
 
-from typing import NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -20,7 +21,15 @@ def define(schema: str) -> Op:
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     if _native.cuda is None:
         library.impl(name, _refuse_cuda, "CUDA")
-    return Op(name)
+    return Op(schema)
+
+
+def define_in_python(schema: str, kernel: Callable[..., Any]) -> Op:
+    """Declares an op whose `kernel`, on every device that has kernels, is a Python function of other ops."""
+    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    for key in ("CPU", "CUDA"):
+        library.impl(name, kernel, key)
+    return Op(schema)
 
 
 def has_kernels(tensor: Tensor) -> bool:

@@ -1,6 +1,7 @@
-"""The way from Python to a torch op: what the dispatcher does not do for an op from outside torch."""
+"""The way from Python to a torch op: a short one for eager calls, and what the dispatcher does not do for it."""
 
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -12,34 +13,44 @@ OUT_OF_MEMORY = ": out of memory on "  # as csrc/common/binding.cpp words it
 
 
 class Op:
-    """Calls `torch.ops.fastdet.<name>`, also under `torch.func`, and raises torch's own error when memory runs out."""
+    """Calls the op `torch.ops.fastdet.<name>` of a `schema`, and raises torch's own error when memory runs out.
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.overload = getattr(torch.ops.fastdet, name).default
-        self.backward: Callable[..., Any] | None = None
-        self.setup_context: Callable[..., None] | None = None
+    Its gradient is defined once and reached in three ways. Tracers and compilers find it registered with the op. That
+    costs more than the kernel on small tensors, so eager calls go through an `autograd.Function`. It fails under
+    `torch.func`, and in forward mode passes for zero, so transformed calls go through another.
+    """
+
+    def __init__(self, schema: str) -> None:
+        self.name, arguments, results = re.fullmatch(r"(\w+)\((.*)\) -> (.*)", schema).groups()  # type: ignore[union-attr]
+        self.overload = getattr(torch.ops.fastdet, self.name).default
+        self._gradient: _Gradient | None = None
+        kinds = [argument.split()[0] for argument in arguments.split(",")]
+        self._lists = len(kinds), kinds.index("Tensor[]") if "Tensor[]" in kinds else None, results == "Tensor[]"
         if private_torch.register_builtin:  # TorchScript then compiles a call of this object as the op
-            private_torch.register_builtin(self, f"fastdet::{name}")
+            private_torch.register_builtin(self, f"fastdet::{self.name}")
 
     def __call__(self, *arguments: Any) -> Any:
         if torch.compiler.is_compiling():
             _onnx.explain_missing_forms()
             return self.overload(*arguments)
         try:
-            # A registered gradient fails under torch.func, and in forward mode passes for zero.
-            if self.backward and private_torch.is_transformed(arguments):
-                form = _Form(self, arguments)
-                result = _Transformed.apply(form, *form.flatten(arguments))
-                return list(result) if form.returns_list else result
-            return self.overload(*arguments)
+            if (gradient := self._gradient) is None:
+                return self.overload(*arguments)
+            if private_torch.is_transformed(arguments):
+                return gradient.apply(gradient.transformed, arguments)
+            if not private_torch.is_plainly_eager():
+                return self.overload(*arguments)
+            if torch.is_grad_enabled() and private_torch.any_requires_grad(*arguments):
+                return gradient.apply(gradient.eager, arguments)
+            with private_torch.below_autograd():
+                return self.overload(*arguments)
         except RuntimeError as error:
             if OUT_OF_MEMORY in str(error):  # torch's stable interface carries no type of error
                 raise torch.OutOfMemoryError(str(error)) from None
             raise
 
     def register_gradient(self, backward: Callable[..., Any], setup_context: Callable[..., None] | None = None) -> None:
-        self.backward, self.setup_context = backward, setup_context
+        self._gradient = _Gradient(self, backward, setup_context or (lambda *_: None), *self._lists)
         torch.library.register_autograd(self.overload, backward, setup_context=setup_context)
 
     def refuse_gradient(self, function: str) -> None:
@@ -51,60 +62,69 @@ class Op:
         self.register_gradient(refuse)
 
 
-class _Form:
-    """Where a call has lists of tensors, which an `autograd.Function` must get one by one."""
+class _Gradient:
+    """An op's `autograd.Function`s. They see no tensor inside a list, so those follow the op's `count` arguments.
 
-    def __init__(self, op: Op, arguments: Sequence[Any]) -> None:
-        self.op = op
-        self.returns_list = False  # known once the op has run
-        self.lengths = [len(value) if _is_tensor_list(value) else None for value in arguments]
+    `listed` is the place of the op's list of tensors, if it takes one.
+    """
 
-    def flatten(self, values: Iterable[Any]) -> list[Any]:
-        pairs = zip(values, self.lengths, strict=True)
-        return [item for value, length in pairs for item in ([value] if length is None else value)]
+    def __init__(
+        self,
+        op: Op,
+        backward: Callable[..., Any],
+        setup_context: Callable[..., None],
+        count: int,
+        listed: int | None,
+        returns_list: bool,
+    ) -> None:
+        self._listed, self._returns_list = listed, returns_list
 
-    def unflatten(self, items: Iterable[Any]) -> tuple[Any, ...]:
-        rest = iter(items)
-        return tuple(next(rest) if n is None else [next(rest) for _ in range(n)] for n in self.lengths)
+        def nested(items: Sequence[Any]) -> Sequence[Any]:
+            return items if listed is None else (*items[:listed], list(items[count:]), *items[listed + 1 : count])
 
+        def run(*items: Any) -> Any:
+            result = op.overload(*nested(items))
+            return tuple(result) if returns_list else result
 
-def _is_tensor_list(value: Any) -> bool:
-    return isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value)
+        def run_and_save(ctx: Any, *items: Any) -> Any:
+            arguments = nested(items)
+            with private_torch.below_autograd():
+                result = op.overload(*arguments)
+            setup_context(ctx, arguments, result)
+            return tuple(result) if returns_list else result
 
+        def run_backward(ctx: Any, *grads: Any) -> Any:
+            grads = (list(grads),) if returns_list else grads
+            if listed is None:
+                return backward(ctx, *grads)
+            needed = ctx.needs_input_grad
+            ctx.needs_input_grad = nested(needed)
+            try:
+                return self._flat(backward(ctx, *grads))
+            finally:
+                ctx.needs_input_grad = needed
 
-class _Transformed(torch.autograd.Function):
-    generate_vmap_rule = True
+        def refuse_jvp(ctx: Any, *tangents: Tensor) -> NoReturn:
+            raise NotImplementedError(
+                f"{op.name} has no forward-mode derivative; the twins in fastdet.ops.reference have"
+            )
 
-    @staticmethod
-    def forward(form: _Form, *items: Any) -> Any:
-        result = form.op.overload(*form.unflatten(items))
-        form.returns_list = isinstance(result, list)
-        return tuple(result) if form.returns_list else result
+        def function(**members: Any) -> Any:
+            methods = {name: staticmethod(x) if callable(x) else x for name, x in members.items()}
+            return type(op.name, (torch.autograd.Function,), {"backward": staticmethod(run_backward), **methods})
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.form, *items = inputs
-        if ctx.form.op.setup_context:
-            ctx.form.op.setup_context(ctx, ctx.form.unflatten(items), output)
+        self.eager = function(forward=run_and_save)
+        self.transformed = function(
+            forward=run,
+            setup_context=lambda ctx, inputs, output: setup_context(ctx, nested(inputs), output),
+            jvp=refuse_jvp,
+            generate_vmap_rule=True,
+        )
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
-        form = ctx.form
-        grads = form.op.backward(_Context(ctx), *([list(grads)] if form.returns_list else grads))
-        return None, *form.flatten(grads)
+    def apply(self, function: Any, arguments: Sequence[Any]) -> Any:
+        result = function.apply(*(arguments if self._listed is None else self._flat(arguments)))
+        return list(result) if self._returns_list else result
 
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor) -> NoReturn:
-        name = ctx.form.op.name
-        raise NotImplementedError(f"{name} has no forward-mode derivative; the twins in fastdet.ops.reference have")
-
-
-class _Context:
-    """A `_Transformed` context, as the op's own backward expects it."""
-
-    def __init__(self, ctx: Any) -> None:
-        self._ctx = ctx
-        self.needs_input_grad = ctx.form.unflatten(ctx.needs_input_grad[1:])
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._ctx, name)
+    def _flat(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        listed: Any = self._listed
+        return (*values[:listed], None, *values[listed + 1 :], *values[listed])

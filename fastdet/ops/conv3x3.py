@@ -19,11 +19,11 @@ _MIN_PIXELS = 256
 _MIN_CHANNELS = 16
 _MIN_SIDE = 3
 
-library.define(
-    "winograd(Tensor input, Tensor weight, Tensor packed, Tensor? bias, bool relu, bool verify=False) -> Tensor"
-)
-library.define("winograd_weight_backward(Tensor grad, Tensor input) -> Tensor")
-winograd, _weight_backward = Op("winograd"), Op("winograd_weight_backward")
+_WINOGRAD = "winograd(Tensor input, Tensor weight, Tensor packed, Tensor? bias, bool relu, bool verify=False) -> Tensor"
+_WEIGHT_BACKWARD = "winograd_weight_backward(Tensor grad, Tensor input) -> Tensor"
+library.define(_WINOGRAD)
+library.define(_WEIGHT_BACKWARD)
+winograd, _weight_backward = Op(_WINOGRAD), Op(_WEIGHT_BACKWARD)
 
 
 def conv3x3(

@@ -15,6 +15,12 @@ NAMES = {
     "register_builtin": "torch.jit._builtins:_register_builtin",
     "transforms_active": "torch._C:_are_functorch_transforms_active",
     "dual_level": "torch.autograd.forward_ad:_current_level",
+    "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
+    "any_requires_grad": "torch._C:_any_requires_grad",
+    "is_tracing": "torch._C:_is_tracing",
+    "function_mode_enabled": "torch._C:_is_torch_function_mode_enabled",
+    "dispatch_mode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "foreach_copy": "torch:_foreach_copy_",
     "foreach_lerp": "torch:_foreach_lerp_",
     "assert_async": "torch:_assert_async",
     "global_hooks": "torch.nn.modules.module:_has_any_global_hook",
@@ -45,6 +51,11 @@ def missing(feature: str, key: str) -> str:
 register_builtin = find("register_builtin")
 _transforms_active = find("transforms_active")
 _has_dual_level = find("dual_level") is not None
+below_autograd, any_requires_grad = find("below_autograd"), find("any_requires_grad")
+_is_tracing, _function_mode_enabled = find("is_tracing"), find("function_mode_enabled")
+_has_short_way = all((below_autograd, any_requires_grad, _is_tracing, _function_mode_enabled))
+DispatchMode = find("dispatch_mode")
+_foreach_copy = find("foreach_copy")
 _foreach_lerp = find("foreach_lerp")
 _assert_async = find("assert_async")
 _global_hooks = find("global_hooks")
@@ -63,6 +74,20 @@ def is_transformed(arguments: Iterable[Any]) -> bool:
         for item in items
         if isinstance(item, Tensor)
     )
+
+
+def is_plainly_eager() -> bool:
+    """True only if `below_autograd` and `any_requires_grad` exist, and nothing records calls above autograd."""
+    return _has_short_way and not _is_tracing() and not _function_mode_enabled()
+
+
+def copy_all_(tensors: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """`Tensor.copy_` of each tensor, in as few launches as torch can."""
+    if _foreach_copy is not None and tensors:
+        _foreach_copy(tensors, sources)
+        return
+    for tensor, source in zip(tensors, sources, strict=True):
+        tensor.copy_(source)
 
 
 def lerp_all_(tensors: Sequence[Tensor], ends: Sequence[Tensor], weight: float | Sequence[float]) -> None:

@@ -6,17 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdet.ops._library import has_kernels, library
-from fastdet.ops._op import Op
+from fastdet.ops._library import define_in_python, has_kernels
 from fastdet.ops.dilated_chain import function, op, steps
 from fastdet.ops.dilated_chain.projection import Projection
 from fastdet.ops.reference.dilated_chain import ChainLayer
-
-library.define(
-    f"_chain_layers(Tensor input, Tensor parameters, Tensor table, int kernel, {steps.PLAN}) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-_chain_layers = Op("_chain_layers")
 
 
 class FrozenChain:
@@ -69,6 +62,7 @@ def _layers_output(input: Tensor, parameters: Tensor, table: Tensor, kernel: int
     return steps.empty_padded(input, input.dtype, steps.Plan(*plan))
 
 
-for _key in ("CPU", "CUDA"):
-    library.impl("_chain_layers", _layers, _key)
+_chain_layers = define_in_python(
+    f"_chain_layers(Tensor input, Tensor parameters, Tensor table, int kernel, {steps.PLAN}) -> Tensor", _layers
+)
 torch.library.register_fake("fastdet::_chain_layers", _layers_output)

@@ -10,24 +10,11 @@ import torch
 from torch import Tensor
 
 from fastdet.ops import triton
-from fastdet.ops._library import layout_of, library
-from fastdet.ops._op import Op
+from fastdet.ops._library import define_in_python, layout_of
 from fastdet.ops.dilated_chain import projection, steps
 from fastdet.ops.dilated_chain.steps import PLAN, Plan
 
 AUTO, NATIVE, TRITON = range(3)
-
-library.define(
-    "dilated_conv_chain(Tensor input, Tensor parameters, Tensor running, Tensor weight, Tensor? bias, int kernel, "
-    f"{PLAN}) -> (Tensor, Tensor, Tensor, Tensor)",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-library.define(
-    "dilated_conv_chain_backward(Tensor grad, Tensor input, Tensor parameters, Tensor weight, Tensor table, "
-    f"Tensor hidden, Tensor grown, int kernel, {PLAN}) -> (Tensor, Tensor, Tensor, Tensor)",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-chain, _chain_backward = Op("dilated_conv_chain"), Op("dilated_conv_chain_backward")
 
 
 def check(
@@ -182,9 +169,16 @@ def _gradients(ctx: Any, grad: Tensor | None, *unused: Tensor | None) -> tuple:
     return input, parameters, None, weight, bias if ctx.has_bias else None, None, *[None] * len(ctx.plan)
 
 
-for _key in ("CPU", "CUDA"):
-    library.impl("dilated_conv_chain", _forward, _key)
-    library.impl("dilated_conv_chain_backward", _backward, _key)
+chain = define_in_python(
+    "dilated_conv_chain(Tensor input, Tensor parameters, Tensor running, Tensor weight, Tensor? bias, int kernel, "
+    f"{PLAN}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _forward,
+)
+_chain_backward = define_in_python(
+    "dilated_conv_chain_backward(Tensor grad, Tensor input, Tensor parameters, Tensor weight, Tensor table, "
+    f"Tensor hidden, Tensor grown, int kernel, {PLAN}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _backward,
+)
 torch.library.register_fake("fastdet::dilated_conv_chain", _forward_outputs)
 torch.library.register_fake("fastdet::dilated_conv_chain_backward", _backward_outputs)
 chain.register_gradient(_gradients, _setup_context)
