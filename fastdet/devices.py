@@ -30,6 +30,10 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
     return device
 
 
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def uses_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether convolutions in `dtype` run on tensor cores, with torch's settings as they are."""
     if device.type != "cuda":

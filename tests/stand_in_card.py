@@ -37,6 +37,7 @@ class StandInCard:
             def pool(self):
                 return 0, 1
 
+            @torch.no_grad()
             def replay(self):
                 assert self.stream.destroyed == self.destroyed, "cuBLAS's workspace was freed"
                 card.clock += len(self.steps)

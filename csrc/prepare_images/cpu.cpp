@@ -63,6 +63,7 @@ class Resizer {
       : image_(params.images[index]),
         output_(params.output),
         normalization_(params.normalization.as<Real>()),
+        jitter_(params.jitter.from(index)),
         rows_(image_.height, image_.resized_height),
         columns_(image_.width, image_.resized_width),
         interleaved_(image_.channel_stride == 1 && image_.column_stride == kColours) {
@@ -83,7 +84,7 @@ class Resizer {
       for (int row = 0; row < rows; ++row) resize_vertically(top + row, by_row + row * length);
       std::fill(by_row + rows * length, by_column, 0);
       copy_transposed(by_row, length, 1, kBand, length, by_column, kBand);
-      resize_horizontally(by_column, rows, band);
+      resize_horizontally(by_column, top, rows, band);
     }
     store(band, top, std::min(kBand, output_.height - top));
   }
@@ -99,9 +100,11 @@ class Resizer {
     }
   }
 
-  void resize_horizontally(const Real* by_column, int rows, Real* band) const {
+  void resize_horizontally(const Real* by_column, int top, int rows, Real* band) const {
     const RowOrder from(interleaved_, image_.width), to(output_.channel_stride == 1, output_.width, output_.channels);
     const auto inside = simd::iota<Real>() < Real(rows);
+    auto covered = inside;
+    for (int row = 0; row < kBand; ++row) covered[row] = -jitter_.covers(1, top + row);
     for (int x = 0; x < image_.resized_width; ++x) {
       simd::Vec<Real> sums[kColours] = {};
       for (const Tap<Real> tap : columns_[x]) {
@@ -109,6 +112,11 @@ class Resizer {
           const Real* source = by_column + (tap.pixel * from.column_step + c * from.colour_step) * kBand;
           sums[c] = simd::fma(simd::broadcast(tap.weight), simd::load(source), sums[c]);
         }
+      }
+      if (jitter_.covers(0, x)) {
+        simd::Vec<Real> changed[kColours] = {sums[0], sums[1], sums[2]};
+        jitter_.apply<Real>(changed);
+        for (int c = 0; c < kColours; ++c) sums[c] = covered ? changed[c] : sums[c];
       }
       for (int c = 0; c < kColours; ++c) {
         const simd::Vec<Real> values = sums[c] * normalization_.scale[c] + normalization_.shift[c];
@@ -128,6 +136,7 @@ class Resizer {
   Image image_;
   FeatureMap output_;
   Normalization<Real> normalization_;
+  Jitter jitter_;
   TapTable<Real> rows_, columns_;
   bool interleaved_;
 };

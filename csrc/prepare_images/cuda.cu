@@ -37,14 +37,16 @@ __device__ __forceinline__ void resample(const Image& image, int y, int x, Real 
 // `Packed` is for channels_last outputs whose pixels are whole 16-byte packs, as those padded for tensor cores are.
 template <class T, bool Packed>
 __global__ void __launch_bounds__(kThreads)
-    prepare_kernel(const Images images, const Normalization<Math<T>> normalization, const FeatureMap output,
-                   unsigned blocks_per_row) {
+    prepare_kernel(const Images images, const Normalization<Math<T>> normalization, const Jitter jitters,
+                   const FeatureMap output, unsigned blocks_per_row) {
   const int y = blockIdx.x / blocks_per_row, x = (blockIdx.x - y * blocks_per_row) * kThreads + threadIdx.x;
   if (x >= output.width) return;
   const Image image = images.items[blockIdx.y];
   Math<T> colours[kColours] = {};
   if (y < image.resized_height && x < image.resized_width) {
     resample(image, y, x, colours);
+    const Jitter jitter = jitters.from(blockIdx.y);
+    if (jitter.covers(0, x) && jitter.covers(1, y)) jitter.apply<Math<T>>(colours);
 #pragma unroll
     for (int c = 0; c < kColours; ++c) colours[c] = colours[c] * normalization.scale[c] + normalization.shift[c];
   }
@@ -74,8 +76,8 @@ void run(const Params& params, Context& context) {
       std::copy_n(&params.images[first], count, images.items);
       FeatureMap output = params.output;
       output.data = output.at<T>(first);
-      launch(context, kernel, dim3(blocks, count), kThreads, 0, images, params.normalization.as<Math<T>>(), output,
-             blocks_per_row);
+      launch(context, kernel, dim3(blocks, count), kThreads, 0, images, params.normalization.as<Math<T>>(),
+             params.jitter.from(first), output, blocks_per_row);
     }
   });
 }

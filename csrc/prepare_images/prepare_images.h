@@ -1,4 +1,4 @@
-// From uint8 images of different sizes to a network's input: resized, normalised and padded.
+// From uint8 images of different sizes to a network's input: resized, recoloured, normalised and padded.
 // The resize is Pillow's and torch's antialiased bilinear one: a triangle filter that widens as the image shrinks.
 #pragma once
 
@@ -6,10 +6,9 @@
 
 #include "common/context.h"
 #include "common/feature_map.h"
+#include "prepare_images/jitter.h"
 
 namespace fastdet::preparation {
-
-inline constexpr int kColours = 3;
 
 // A uint8 [3, height, width] tensor with any strides, and the size that it is resized to.
 struct Image {
@@ -35,6 +34,7 @@ struct Params {
   Dtype dtype;
   std::span<const Image> images;
   Normalization<double> normalization;
+  Jitter jitter;
   FeatureMap output;  // dense. Whatever lies past an image's size or past the colours becomes zero
 };
 

@@ -182,12 +182,16 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
 
     def sample(self, index: int, seed: int = 0) -> tuple[Tensor, Target]:
         """Item `index`. Where that comes from a user's data set that draws random numbers, `seed` fixes them."""
+        image, target = self._sample(index, seed)
+        return image if self.records[index].fetch else image.contiguous(), target
+
+    def _sample(self, index: int, seed: int) -> tuple[Tensor, Target]:
         record = self.records[index]
         if record.fetch:
             image, columns = record.fetch(seed)
             record = replace(record, **columns)  # type: ignore[arg-type]
         else:
-            image = self._read(record).contiguous()
+            image = self._read(record)
         target = record.target((image.shape[1], image.shape[2]))
         return (self.effect(image, record.image) if self.effect else image), target
 

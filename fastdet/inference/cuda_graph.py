@@ -3,6 +3,7 @@
 import itertools
 import statistics
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, ClassVar, NamedTuple
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fastdet.devices import changed
+from fastdet.inference.static import NotStatic, only_static_ops
 from fastdet.nn.streams import lending
 
 Function = Callable[..., Sequence[Tensor]]
@@ -59,6 +61,10 @@ class _Streams:
             return min(filter(None, owners.values()), key=lambda owner: len(owner.graphs))
 
 
+def _key(function: Function, inputs: Sequence[Tensor], parallel: bool) -> object:
+    return function, parallel, *((tensor.shape, tensor.dtype) for tensor in inputs)
+
+
 def _copies(outputs: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.clone() for tensor in outputs]
 
@@ -76,6 +82,7 @@ class GraphCache:
         self._capacity = capacity
         self._search = search
         self._captures: dict[object, _Capture] = {}
+        self._refused: set[Function] = set()
         self._streams = _Streams.take(device)
 
     def __len__(self) -> int:
@@ -105,9 +112,8 @@ class GraphCache:
 
     def time(self, function: Function, *inputs: Tensor, parallel: bool = False) -> tuple[list[Tensor], float]:
         """The outputs of a replay, and the median of the milliseconds that several take on the device."""
+        capture = self.capture(function, *inputs, parallel=parallel)
         outputs = self(function, *inputs, parallel=parallel)
-        capture = self._find(function, inputs, parallel)
-        assert capture is not None
         with torch.cuda.device(self._device), self._streams.lock:
             events = [torch.cuda.Event(enable_timing=True) for _ in range(_TIMED_REPLAYS + 1)]
             for event in events:
@@ -116,24 +122,43 @@ class GraphCache:
             events[-1].synchronize()
         return outputs, statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events))
 
-    def _find(self, function: Function, inputs: Sequence[Tensor], parallel: bool) -> _Capture | None:
-        key = function, parallel, *((tensor.shape, tensor.dtype) for tensor in inputs)
-        if key not in self._captures and len(self) < self._capacity:
-            search = changed(torch.backends.cudnn, benchmark=True) if self._search else nullcontext()
-            with CAPTURING, self._streams.lock, search, lending(self._streams.sides if parallel else ()):
-                if key not in self._captures:
+    def would_capture(self, function: Function, *inputs: Tensor, parallel: bool = False) -> bool:
+        """Whether this call has no graph yet, and there is room for one."""
+        is_new = _key(function, inputs, parallel) not in self._captures and function not in self._refused
+        return is_new and len(self) < self._capacity
+
+    def capture(self, function: Function, *inputs: Tensor, parallel: bool = False) -> _Capture:
+        """Makes the graph of this call, for which the function runs twice. Raises `NotStatic` if it can have none."""
+        key = _key(function, inputs, parallel)
+        search = changed(torch.backends.cudnn, benchmark=True) if self._search else nullcontext()
+        with CAPTURING, self._streams.lock, torch.cuda.device(self._device):
+            if key not in self._captures:
+                with search, lending(self._streams.sides if parallel else ()):
                     self._captures[key] = self._capture(function, inputs)
-        return self._captures.get(key)
+        return self._captures[key]
+
+    def _find(self, function: Function, inputs: Sequence[Tensor], parallel: bool) -> _Capture | None:
+        capture = self._captures.get(_key(function, inputs, parallel))
+        if capture is None and self.would_capture(function, *inputs, parallel=parallel):
+            try:
+                return self.capture(function, *inputs, parallel=parallel)
+            except NotStatic as reason:
+                self._refused.add(function)
+                warnings.warn(f"fastdet runs this model without a CUDA graph, since {reason}", stacklevel=1)
+        return capture
 
     def _capture(self, function: Function, inputs: Sequence[Tensor]) -> _Capture:
         current, main = torch.cuda.current_stream(), self._streams.main  # the pool's memory is reused within a stream
         current.wait_event(self._streams.finished)
         statics = [self._static_copy(index, tensor) for index, tensor in enumerate(inputs)]
         main.wait_stream(current)
-        with torch.cuda.stream(main):
-            for _ in range(2):  # cuDNN, cuBLAS and Triton set themselves up on first use, which cannot be captured
-                function(*statics)
-        current.wait_stream(main)
+        try:
+            with torch.cuda.stream(main):
+                function(*statics)  # cuDNN, cuBLAS and Triton set themselves up on first use, which cannot be captured
+                with only_static_ops(self._device):
+                    function(*statics)
+        finally:
+            current.wait_stream(main)
         graph = torch.cuda.CUDAGraph()
         self._streams.graphs.append(graph)  # also if its capture fails
         pool = next((capture.graph.pool() for capture in self._captures.values()), None)

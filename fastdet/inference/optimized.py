@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from fastdet.devices import has_graphs
 from fastdet.errors import FastdetError
 from fastdet.inference.batching import View, frames_of, pixels_of
 from fastdet.inference.checks import check_batch
@@ -52,8 +53,9 @@ class OptimizedDetector:
         self.name, self.config, self.class_names = model.name, model.config, list(model.class_names)
         self.device, self.dtype = model.device, dtype or model.dtype
         repeatable = torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-        self._tunes = tune and _has_graphs(self.device) and not repeatable
-        self._graphs = GraphCache(self.device, search=self._tunes) if _has_graphs(self.device) else None
+        graphs = has_graphs(self.device) and model.capturable
+        self._tunes = tune and graphs and not repeatable
+        self._graphs = GraphCache(self.device, search=self._tunes) if graphs else None
         self._plans: dict[int, _Plan] = {}
         self._latest: _Plan | None = None
         with self._inference():
@@ -164,7 +166,3 @@ class OptimizedDetector:
         plain = torch.autocast(self.device.type, enabled=False) if autocasts else nullcontext()
         with torch.inference_mode(False), torch.no_grad(), plain:
             yield
-
-
-def _has_graphs(device: torch.device) -> bool:
-    return device.type == "cuda"

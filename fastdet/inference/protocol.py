@@ -16,6 +16,7 @@ class Network(Protocol):
 
     name: str
     layout: torch.memory_format | None
+    capturable: bool
     backbone: Any
 
     @property

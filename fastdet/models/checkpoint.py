@@ -49,7 +49,7 @@ def save_model(model: Detector, path: str | Path, state: Mapping[str, Tensor] | 
     """
     require_loadable(model)
     tensors = {**model.state_dict(), **{_STATE_PREFIX + name: tensor for name, tensor in (state or {}).items()}}
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    tensors = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     if name := _first_not_finite(tensors):
         raise FastdetError(f"{name} is no longer finite, so {path} was not written; train with a lower --lr")
     header = asdict(_Header(1, model.name, asdict(model.config), model.class_names))

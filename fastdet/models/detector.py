@@ -20,6 +20,7 @@ from fastdet.nn.backbones import Backbone
 from fastdet.nn.boxes import BoxCoder, Candidates, Detections, Targets, at_least_float
 from fastdet.nn.constant import Constant
 from fastdet.nn.losses import Normalizer, at_least_one
+from fastdet.ops.private_torch import may_have_hooks
 
 
 class Frozen(NamedTuple):
@@ -53,12 +54,14 @@ class Detector(nn.Module):
         coder: Decodes what `network` returns.
         top_k: The candidates of each class that suppression looks at. By default all.
         layout: Of the feature maps. By default what suits the device and dtype.
+        capturable: False keeps the model out of CUDA graphs, which replay its kernels and skip its Python.
     """
 
     backbone: Backbone
     coder = BoxCoder(0.1, 0.2)  # decodes what `network` returns
     top_k: int | None = None
     layout: torch.memory_format | None = None
+    capturable = True
 
     def __init__(self, name: str, config: DetectorConfig, pretrained_backbone: bool = False) -> None:
         super().__init__()
@@ -293,7 +296,7 @@ class Detector(nn.Module):
         """Whether no override or hook would miss the batch, were `_detect_normalized` to run in place of a call."""
         steps = ("forward", "network", "levels", "normalize")
         stock = all(getattr(getattr(self, name), "__func__", None) is getattr(Detector, name) for name in steps)
-        return stock and not self._forward_hooks and not self._forward_pre_hooks
+        return stock and not may_have_hooks(self)
 
     def _detect_normalized(self, pixels: Tensor, image_sizes: Tensor) -> Detections:
         """`forward` for `pixels` that are normalised, and in the model's dtype and layout already."""

@@ -16,9 +16,12 @@ def _refuse_cuda(*args: object, **kwargs: object) -> NoReturn:
     raise RuntimeError(_native.NO_CUDA_KERNELS)
 
 
-def define(schema: str) -> Op:
-    """Declares the op `torch.ops.fastdet.<name>`, whose kernels the extension modules supply."""
-    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+def define(schema: str, waits: bool = False) -> Op:
+    """Declares the op `torch.ops.fastdet.<name>`, whose kernels the extension modules supply.
+
+    One that `waits` for the device cannot be part of a CUDA graph.
+    """
+    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *[torch.Tag.cudagraph_unsafe] * waits))
     if _native.cuda is None:
         library.impl(name, _refuse_cuda, "CUDA")
     return Op(schema)

@@ -19,11 +19,14 @@ Array = TypeVar("Array", Tensor, "np.ndarray")
 
 METHODS = ("hard", "linear", "gaussian", "naive")
 
-_nms = define("nms(Tensor boxes, Tensor scores, float iou_threshold) -> Tensor")
-_batched_nms = define("batched_nms(Tensor boxes, Tensor scores, Tensor idxs, float iou_threshold) -> Tensor")
+_nms = define("nms(Tensor boxes, Tensor scores, float iou_threshold) -> Tensor", waits=True)
+_batched_nms = define(
+    "batched_nms(Tensor boxes, Tensor scores, Tensor idxs, float iou_threshold) -> Tensor", waits=True
+)
 _soft_nms = define(
     "soft_nms(Tensor boxes, Tensor scores, float iou_threshold, float sigma, float min_score, int method, int offset, "
-    "Tensor? idxs, SymInt? max_output) -> (Tensor scores, Tensor keep)"
+    "Tensor? idxs, SymInt? max_output) -> (Tensor scores, Tensor keep)",
+    waits=True,
 )
 _multiclass_nms = define(
     "multiclass_nms(Tensor boxes, Tensor scores, float score_threshold, float iou_threshold, SymInt max_detections, "

@@ -2,8 +2,9 @@
 
 from fastdet.models.checkpoint import save_model
 from fastdet.training.collate import Collate
+from fastdet.training.own_loop import TrainingStep
 from fastdet.training.reporter import Reporter
 from fastdet.training.run import train
 from fastdet.training.settings import Settings
 
-__all__ = ["Collate", "Reporter", "Settings", "save_model", "train"]
+__all__ = ["Collate", "Reporter", "Settings", "TrainingStep", "save_model", "train"]

@@ -4,21 +4,24 @@ import multiprocessing
 import signal
 from collections.abc import Generator
 from dataclasses import replace
-from functools import lru_cache
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from fastdet import ops
 from fastdet.data import Augmentation, AugmentationName, Dataset, Fog
 from fastdet.data.augment import Transform
 from fastdet.errors import FastdetError
 from fastdet.models import DetectorConfig, Targets
 from fastdet.training import distributed
-from fastdet.training.collate import Sample, padded, resized
+from fastdet.training.collate import padded_targets
+from fastdet.training.order import Order, rounded_up
 from fastdet.training.seeds import Draw, seed_for
 from fastdet.training.settings import Settings
+from fastdet.training.variations import draw_variation
 
 
 class View(NamedTuple):
@@ -33,28 +36,47 @@ class Batch(NamedTuple):
 
     pixels: Tensor  # uint8 [B, H, W, 3], padded at the right and the bottom
     image_sizes: Tensor
+    color_steps: Tensor  # with `color_regions`, as `ops.prepare_images` takes them
+    color_regions: Tensor
     targets: Targets
     views: list[View]
 
     def to(self, device: torch.device) -> "Batch":
-        pixels, sizes = (tensor.to(device, non_blocking=True) for tensor in self[:2])
-        return Batch(pixels, sizes, self.targets.to(device, non_blocking=True), self.views)
+        return Batch(*(part.to(device, non_blocking=True) for part in self[:-1]), self.views)  # type: ignore[call-arg, arg-type]
 
     def images(self) -> Tensor:
-        """`[B, 3, H, W]` in 0 to 1."""
-        return self.pixels.permute(0, 3, 1, 2) / 255
+        """`[B, 3, H, W]` in 0 to 1, with the augmentation's colours."""
+        images, size = self.pixels.permute(0, 3, 1, 2).unbind(), (self.pixels.shape[1], self.pixels.shape[2])
+        colours: dict[str, Any] = {"color_steps": self.color_steps, "color_regions": self.color_regions}
+        return ops.prepare_images(images, [size] * len(images), memory_format=torch.channels_last, **colours)
+
+
+class _Sample(NamedTuple):
+    pixels: np.ndarray
+    color_steps: np.ndarray
+    color_region: tuple[int, int, int, int]
+    target: dict[str, Tensor]
 
 
 class Batches(torch.utils.data.Dataset[list[Batch] | Exception]):
-    """Item `step` is this process's share of that step, in `settings.accumulate` parts."""
+    """Item `step` is this process's share of that step, in `settings.accumulate` parts.
+
+    With `few_shapes`, batches are padded to one of a few sizes, so that a few CUDA graphs serve them all.
+    """
 
     def __init__(
-        self, dataset: Dataset, config: DetectorConfig, settings: Settings, transform: Transform | None = None
+        self,
+        dataset: Dataset,
+        config: DetectorConfig,
+        settings: Settings,
+        transform: Transform | None = None,
+        few_shapes: bool = False,
     ) -> None:
         dataset = replace(dataset, pixel_range=config.pixel_range)
         self.dataset = dataset.with_effect(Fog(probability=settings.fog)) if settings.fog else dataset
         self.settings = settings
-        self.config = config
+        self.config, self.few_shapes = config, few_shapes
+        self.order = Order(dataset, config, settings)
         self.augment = Augmentation(transform or cast(AugmentationName, settings.augmentation))
         self.max_boxes = max(len(record.labels) for record in dataset.records)  # one shape for the whole run
         self.part_size = settings.images_per_pass(distributed.processes())
@@ -71,8 +93,7 @@ class Batches(torch.utils.data.Dataset[list[Batch] | Exception]):
     def view_at(self, position: int) -> View:
         """The `position`-th image that the run sees. Epochs follow each other with no short batch between."""
         epoch, place = divmod(position, len(self.dataset))
-        order = _permutation(len(self.dataset), seed_for(self.settings.seed, Draw.ORDER, epoch))
-        return View(order[place], epoch % self.settings.views if self.settings.views else epoch)
+        return View(self.order.of(epoch)[place], epoch % self.settings.views if self.settings.views else epoch)
 
     def load(self, first_step: int, device: torch.device) -> Generator[list[Batch], None, None]:
         """The steps from `first_step` on, prepared by loader workers."""
@@ -98,13 +119,30 @@ class Batches(torch.utils.data.Dataset[list[Batch] | Exception]):
                 worker.kill()
 
     def _batch(self, views: list[View]) -> Batch:
-        return Batch(*padded(self.config, [self._sample(view) for view in views], self.max_boxes), views)
+        samples = [self._sample(view) for view in views]
+        sizes = torch.tensor([sample.pixels.shape[:2] for sample in samples])
+        size = self.config.padded_size(*sizes.amax(0).tolist())
+        pixels = np.zeros((len(samples), *(rounded_up(size, self.config) if self.few_shapes else size), 3), np.uint8)
+        for slot, sample in zip(pixels, samples, strict=True):
+            slot[: len(sample.pixels), : sample.pixels.shape[1]] = sample.pixels
+        steps = torch.from_numpy(np.stack([sample.color_steps for sample in samples]))
+        regions = torch.tensor([sample.color_region for sample in samples])
+        targets = padded_targets([sample.target for sample in samples], self.max_boxes)
+        return Batch(torch.from_numpy(pixels), sizes, steps, regions, targets, views)
 
-    def _sample(self, view: View) -> Sample:
+    def _sample(self, view: View) -> _Sample:
         torch.default_generator.manual_seed(seed := seed_for(self.settings.seed, Draw.AUGMENTATION, *view))
-        image, target = self.dataset.sample(view.image, seed)
+        image, target = self.dataset._sample(view.image, seed)
         single = ~target["iscrowd"]  # a crowd's box is no object's
-        return resized(self.config, *self.augment(image, {name: column[single] for name, column in target.items()}))
+        target = {name: target[name][single] for name in ("boxes", "labels")}
+        if self.augment.transform is not None:
+            image, target = self.augment(image.contiguous(), target)
+        boxes, size = target["boxes"].numpy().astype(float), (image.shape[1], image.shape[2])
+        variation = draw_variation(self.augment.steps, size, boxes, np.random.default_rng(seed))
+        pixels = np.empty((*self.config.input_size(*variation.size), 3), np.uint8)
+        boxes, region = variation.place(image, boxes, pixels)
+        target = {"boxes": torch.from_numpy(boxes), "labels": target["labels"][torch.from_numpy(variation.kept)]}
+        return _Sample(pixels, variation.colour_steps(image), region, target)
 
 
 def require_batches(settings: Settings, transform: Transform | None) -> None:
@@ -112,11 +150,6 @@ def require_batches(settings: Settings, transform: Transform | None) -> None:
     if (settings.augmentation == "custom") != (transform is not None):
         raise FastdetError("a custom augmentation is a transform, passed to train() at the start and on each resume")
     settings.images_per_pass(distributed.processes())
-
-
-@lru_cache(maxsize=2)
-def _permutation(count: int, seed: int) -> list[int]:
-    return torch.randperm(count, generator=torch.Generator().manual_seed(seed)).tolist()
 
 
 def _ignore_signals(worker: int) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastdet.data.samples import as_columns, as_pixels
@@ -29,25 +30,22 @@ class Collate:
         for image, target in items:
             columns = as_columns(target, self.config.num_classes, "an item of the batch")
             single = {name: torch.from_numpy(columns[name][~columns["iscrowd"]]) for name in ("boxes", "labels")}
-            samples.append(resized(self.config, as_pixels(image, "an item of the batch"), single))
-        pixels, sizes, targets = padded(self.config, samples)
-        return pixels.permute(0, 3, 1, 2) / 255, sizes, targets
+            samples.append(_resized(self.config, as_pixels(image, "an item of the batch"), single))
+        sizes = torch.tensor([image.shape[1:] for image, _ in samples])
+        pixels = torch.zeros(len(samples), *self.config.padded_size(*sizes.amax(0).tolist()), 3, dtype=torch.uint8)
+        for slot, (image, _) in zip(pixels, samples, strict=True):
+            slot[: image.shape[1], : image.shape[2]] = image.permute(1, 2, 0)
+        return pixels.permute(0, 3, 1, 2) / 255, sizes, padded_targets([target for _, target in samples])
 
 
-def resized(config: DetectorConfig, image: Tensor, target: Mapping[str, Tensor]) -> Sample:
+def _resized(config: DetectorConfig, image: Tensor, target: Mapping[str, Tensor]) -> Sample:
     height, width = config.input_size(image.shape[1], image.shape[2])
     scale = torch.tensor([width / image.shape[2], height / image.shape[1]] * 2)
     return resize(image, (height, width)), {"boxes": target["boxes"] * scale, "labels": target["labels"]}
 
 
-def padded(config: DetectorConfig, samples: Sequence[Sample], rows: int = 1) -> tuple[Tensor, Tensor, Targets]:
-    """uint8 `[B, H, W, 3]`, each image's size, and targets with at least `rows` rows."""
-    sizes = torch.tensor([image.shape[1:] for image, _ in samples])
-    pixels = torch.zeros(len(samples), *config.padded_size(*sizes.amax(0).tolist()), 3, dtype=torch.uint8)
-    counts = [len(target["labels"]) for _, target in samples]
-    shape = len(samples), max(rows, *counts)
-    targets = Targets(torch.zeros(*shape, 4), torch.zeros(shape, dtype=torch.int64), torch.tensor(counts))
-    for row, ((image, target), count) in enumerate(zip(samples, counts, strict=True)):
-        pixels[row, : image.shape[1], : image.shape[2]] = image.permute(1, 2, 0)
-        targets.boxes[row, :count], targets.labels[row, :count] = target["boxes"], target["labels"]
-    return pixels, sizes, targets
+def padded_targets(targets: Sequence[Mapping[str, Tensor]], rows: int = 1) -> Targets:
+    """With at least `rows` rows."""
+    boxes, labels, counts = Targets.pad(targets)
+    spare = max(0, rows - labels.shape[1])
+    return Targets(F.pad(boxes, (0, 0, 0, spare)), F.pad(labels, (0, spare)), counts)

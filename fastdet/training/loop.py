@@ -17,6 +17,7 @@ from fastdet.training.batches import Batch, Batches
 from fastdet.training.folder import RunFolder
 from fastdet.training.forecast import Forecast
 from fastdet.training.images import Seen
+from fastdet.training.loader_watch import LoaderWatch
 from fastdet.training.reporter import Reporter
 from fastdet.training.survey import large_size
 from fastdet.training.trainer import EXPLODED_LOSS, Trainer
@@ -58,8 +59,10 @@ class Loop:
             self._validate(first_step)
         report_every = 1 if self.model.device.type == "cpu" else _GPU_STEPS_PER_REPORT
         forecast = Forecast(self.trainer, len(self.batches.dataset), self.val_set, first_step)
+        watch = LoaderWatch(self.model.device, settings.workers, self.reporter.note)
         with closing(self.batches.load(first_step, self.model.device)) as batches:
             for step, parts in enumerate(batches, first_step + 1):
+                watch.arrived()
                 losses = self.trainer.step(step - 1, parts)
                 forecast.stepped(step)
                 if step == forecast.step:
@@ -70,6 +73,7 @@ class Loop:
                     if milestone:
                         self._require_sound(step, parts[0])
                     self._checkpoint(step, milestone)
+                watch.asking()
 
     def _report(self, step: int, losses: dict[str, Tensor]) -> None:
         values = {name: float(value) for name, value in losses.items()}

@@ -1,10 +1,12 @@
 """Applies gradients, unless they are not finite. The choice is made on the device, so a step never waits for it."""
 
+import math
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from fastdet.training.flat import FlatModel
 from fastdet.training.settings import Settings
 
 _FIRST_LOSS_SCALE = 2.0**12
@@ -13,62 +15,65 @@ _LOSS_SCALE_DOUBLES_EVERY = 2000
 _ADAM_SQUARE_DECAY = 0.99
 
 
-class GuardedOptimizer:
-    """Fused SGD or AdamW with the schedule, gradient clipping and fp16's loss scaling."""
+def group_of(settings: Settings, name: str, parameter: Tensor) -> tuple[float, float]:
+    """The factor of a parameter's learning rate, and its weight decay."""
+    lr_factor = settings.backbone_lr_factor if name.startswith("backbone.") else 1.0
+    return lr_factor, settings.weight_decay if parameter.ndim > 1 else 0.0
 
-    def __init__(self, model: nn.Module, settings: Settings, scale_loss: bool) -> None:
-        self.settings = settings
-        self.scale_loss = scale_loss
-        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        device = next(model.parameters()).device
-        self.loss_scale = torch.tensor(_FIRST_LOSS_SCALE if scale_loss else 1.0, device=device)
-        self._scaler = torch.amp.GradScaler(device.type)
-        self._scaler.scale(self.loss_scale)  # puts its state on the device
-        groups = self._groups()
+
+class GuardedOptimizer:
+    """Fused SGD or AdamW with the schedule, gradient clipping and fp16's loss scaling. Each group is one tensor.
+
+    What changes from step to step is read from a tensor, so that a CUDA graph can replay `step`.
+    """
+
+    def __init__(self, flat: FlatModel, gradient: Tensor, settings: Settings, scale_loss: bool) -> None:
+        self.settings, self.scale_loss, self._flat, self._gradient = settings, scale_loss, flat, gradient
+        self.loss_scale = gradient.new_full((), _FIRST_LOSS_SCALE if scale_loss else 1.0, dtype=torch.float32)
+        self._parts = {group: flat.weights[place] for group, place in flat.groups.items()}
+        groups = [{"params": [part], "weight_decay": decay} for (_, decay), part in self._parts.items()]
         self._inner: Any
         if settings.optimizer == "sgd":
             self._inner = torch.optim.SGD(groups, momentum=settings.momentum, fused=True)
         else:
-            self._inner = torch.optim.AdamW(groups, betas=(settings.momentum, _ADAM_SQUARE_DECAY), fused=True)
-        for parameter in self.parameters.values():
-            self._inner.state[parameter] = self._first_state(parameter)
+            betas = settings.momentum, _ADAM_SQUARE_DECAY
+            self._inner = torch.optim.AdamW(groups, betas=betas, fused=True, capturable=gradient.is_cuda)
+        # Left to itself, fused SGD keeps uninitialised momentum when its first step is skipped.
+        kinds = ("momentum_buffer",) if settings.optimizer == "sgd" else ("exp_avg", "exp_avg_sq")
+        self._moments = {kind: torch.zeros_like(gradient) for kind in kinds}
+        self._steps = self.loss_scale.new_zeros(len(groups) * (settings.optimizer == "adamw"))
+        for index, (part, place) in enumerate(zip(self._parts.values(), flat.groups.values(), strict=True)):
+            part.grad = gradient[place]
+            self._inner.state[part] = {kind: moment[place] for kind, moment in self._moments.items()}
+            self._inner.state[part] |= {"step": self._steps[index]} if len(self._steps) else {}
+        self.tensors = [self.loss_scale, self._steps, *self._moments.values()]
 
-    def step(self, step: int, healthy: Tensor) -> Tensor:
-        """Updates the weights if `healthy` holds and every gradient is finite, and returns whether it did."""
-        gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
-        norm = nn.utils.get_total_norm(gradients) / self.loss_scale
-        applied = healthy & norm.isfinite()
-        excess = (norm / self.settings.clip_norm).clamp(min=1) if self.settings.clip_norm else 1.0
-        for group in self._inner.param_groups:
-            group["lr"] = self.settings.lr_at(step) * group["lr_factor"]
-        # The scaler has the fused kernels divide by its scale, and skip a step that has a gradient which is not finite.
-        gradients[-1].masked_fill_(~applied, torch.nan)
-        self._scaler.update(self.loss_scale * excess)
-        self._scaler.step(self._inner)
-        self._inner.zero_grad()
+    def schedule_at(self, step: int) -> list[float]:
+        """The factors of the loss scale after a good and a bad step, and each group's learning rate."""
+        growth = 2.0 if (step + 1) % _LOSS_SCALE_DOUBLES_EVERY == 0 else 1.0
+        return [growth, 0.5, *(self.settings.lr_at(step) * factor for factor, _ in self._parts)]
+
+    def step(self, schedule: Tensor, loss: Tensor) -> tuple[Tensor, Tensor]:
+        """Updates the weights if `loss` and every gradient are finite. Returns whether it did, and 1.0 if not."""
+        growth, backoff, *rates = schedule
+        norm = torch.linalg.vector_norm(self._gradient).float()
+        applied = norm.add(loss, alpha=0) < math.inf  # zero times an infinite loss is NaN
+        clip = self.settings.clip_norm
+        # As for a GradScaler, the fused kernels divide by `grad_scale`, and do nothing if `found_inf` is 1.
+        self._inner.grad_scale = torch.maximum(self.loss_scale, norm / clip) if clip else self.loss_scale
+        self._inner.found_inf = skipped = torch.logical_not(applied, out=torch.empty_like(norm))
+        for group, rate in zip(self._inner.param_groups, rates, strict=True):
+            group["lr"] = rate
+        self._inner.step()
         if self.scale_loss:
-            growth = 2.0 if (step + 1) % _LOSS_SCALE_DOUBLES_EVERY == 0 else 1.0
-            self.loss_scale.mul_(torch.where(applied, growth, 0.5)).clamp_(min=1)
-        return applied
+            self.loss_scale.mul_(torch.where(applied, growth, backoff)).clamp_(min=1)
+        return applied, skipped
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors, by name: saving them and later copying into them restores the optimiser."""
-        tensors = {"loss_scale": self.loss_scale}
-        for name, parameter in self.parameters.items():
-            tensors |= {f"{kind}/{name}": tensor for kind, tensor in self._inner.state[parameter].items()}
+        tensors, parameters = {"loss_scale": self.loss_scale}, self._flat.parameters
+        for kind, moment in self._moments.items():
+            tensors |= {f"{kind}/{name}": view for name, view in zip(parameters, self._flat.views(moment), strict=True)}
+        for name, parameter in parameters.items() if len(self._steps) else ():
+            tensors[f"step/{name}"] = self._inner.state[self._parts[group_of(self.settings, name, parameter)]]["step"]
         return tensors
-
-    def _groups(self) -> list[dict[str, Any]]:
-        members: dict[tuple[float, float], list[Tensor]] = {}
-        for name, parameter in self.parameters.items():
-            lr_factor = self.settings.backbone_lr_factor if name.startswith("backbone.") else 1.0
-            decay = self.settings.weight_decay if parameter.ndim > 1 else 0.0
-            members.setdefault((lr_factor, decay), []).append(parameter)
-        return [{"params": group, "lr_factor": key[0], "weight_decay": key[1]} for key, group in members.items()]
-
-    def _first_state(self, parameter: Tensor) -> dict[str, Tensor]:
-        # Left to itself, fused SGD keeps uninitialised momentum when its first step is skipped.
-        if self.settings.optimizer == "sgd":
-            return {"momentum_buffer": torch.zeros_like(parameter)}
-        moments = {kind: torch.zeros_like(parameter) for kind in ("exp_avg", "exp_avg_sq")}
-        return {"step": parameter.new_zeros(()), **moments}

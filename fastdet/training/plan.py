@@ -21,7 +21,7 @@ from fastdet.models.registry import entry_of
 from fastdet.training import distributed
 from fastdet.training.crops import crops_of
 from fastdet.training.seeds import Draw, seed_for
-from fastdet.training.settings import FREE_ON_RESUME, Settings
+from fastdet.training.settings import FREE_ON_RESUME, MAX_WORKERS, Settings
 from fastdet.training.survey import large_size, passes_for, survey_of
 
 _EPOCHS_PER_VIEW = 3  # in a quick run, which makes a view worth caching
@@ -186,5 +186,6 @@ def _with_steps(changes: Mapping[str, Any], batch_size: int, images: int) -> dic
 
 
 def _default_workers(device: torch.device) -> int:
-    cores = (os.cpu_count() or 1) // distributed.local_processes()
-    return 1 if device.type == "cpu" else max(1, min(8, cores))
+    """On a GPU, one for each core that the process may use, but for the one that launches the steps."""
+    cores = len(os.sched_getaffinity(0)) // distributed.local_processes()
+    return 1 if device.type == "cpu" else max(1, min(cores - 1, MAX_WORKERS))

@@ -12,7 +12,7 @@ import torch
 from fastdet.data import Dataset, as_dataset, check_dataset
 from fastdet.data.adapting import names_of
 from fastdet.data.augment import Transform
-from fastdet.devices import changed
+from fastdet.devices import changed, has_graphs
 from fastdet.errors import FastdetError
 from fastdet.files import write_json
 from fastdet.models import Detector
@@ -109,9 +109,11 @@ def train(
         require_batches(plan.settings, augmentation)
         val_images = _validation_images(val_set, plan)
         distributed.on_first(lambda: _check_data(train_set, val_set, reporter))  # last of the checks, as it is slowest
-        batches = Batches(_samples(train_set, plan, held), plan.config, plan.settings, augmentation)
+        samples, few_shapes = _samples(train_set, plan, held), has_graphs(own_device) and distributed.processes() == 1
+        batches = Batches(samples, plan.config, plan.settings, augmentation, few_shapes)
         reporter.planned(describe(plan, machine, len(train_set), len(batches.dataset), len(val_images), len(val_set)))
-        trainer, step = _start(plan, folder, train_set.class_names, weights, given, own_device)
+        trainer, step = _start(plan, folder, train_set.class_names, weights, given, own_device, reporter)
+        held.callback(trainer.release)
         seen = distributed.on_first(lambda: _list_images(folder, not record, train_set, val_set, inherited))
         if shared := len(seen.trained & seen.validated):
             reporter.note(f"{shared:,} of the validation images are trained on as well, which flatters their scores.")
@@ -216,6 +218,7 @@ def _start(
     weights: Detector | None,
     given: Detector | None,
     device: torch.device,
+    reporter: Reporter,
 ) -> tuple[Trainer, int]:
     """The trainer as it was at the last checkpoint, or else new, and the number of steps that it has done."""
     if len(set(distributed.gather(folder.last.exists()))) > 1:
@@ -224,7 +227,7 @@ def _start(
     model = given or (load_model(folder.last) if step else plan.build(class_names, weights))
     if given and step:
         given.load_state_dict(load_model(folder.last).state_dict())
-    trainer = Trainer(model.to(device), plan.settings)
+    trainer = Trainer(model.to(device), plan.settings, reporter.note)
     if 0 < step < plan.settings.steps:
         load_state(folder.last, trainer.state())
     return trainer, step

@@ -12,6 +12,7 @@ from fastdet.fields import Fraction, check_fields
 
 # These change how fast a run goes but not its weights, so a resumed run may differ in them.
 FREE_ON_RESUME = frozenset({"workers", "save_seconds", "cache_gb", "scratch_gb"})
+MAX_WORKERS = 256
 
 _Steps = Annotated[int, Interval(ge=0, le=10**9)]
 _Images = Annotated[int, Interval(ge=1, le=65536)]
@@ -74,7 +75,7 @@ class Settings:
     seed: Annotated[int, Interval(ge=0, le=2**63 - 1)] = 0
     validations: _Steps = 10
     val_images: _Steps = 0
-    workers: Annotated[int, Interval(ge=0, le=256)] = 1
+    workers: Annotated[int, Interval(ge=0, le=MAX_WORKERS)] = 1
     save_seconds: _Amount = 300.0
     cache_gb: _Amount = 3.0
     scratch_gb: _Amount = 20.0

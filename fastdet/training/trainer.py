@@ -1,20 +1,25 @@
 """One training step: forward, backward and update, with static shapes and without waiting for the device."""
 
-from contextlib import nullcontext
-from typing import Any
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
-from fastdet.devices import fastest_dtype
+from fastdet.devices import fastest_dtype, has_graphs, preferred_layout
 from fastdet.errors import FastdetError
-from fastdet.models import Detector
+from fastdet.models import Detector, Frozen, Targets
+from fastdet.nn.conv import takes_cpu_form
 from fastdet.training import distributed
 from fastdet.training.average import WeightAverage
 from fastdet.training.batches import Batch
+from fastdet.training.flat import FlatModel, Gradients
 from fastdet.training.frozen_cache import FrozenCache
-from fastdet.training.optimizer import GuardedOptimizer
+from fastdet.training.optimizer import GuardedOptimizer, group_of
+from fastdet.training.replay import CheckedGraphs
 from fastdet.training.seeds import Draw, seed_for
 from fastdet.training.settings import Settings
 
@@ -32,55 +37,75 @@ def choose_precision(precision: str, device: torch.device) -> str:
     return precision
 
 
+class Inputs(NamedTuple):
+    """The arguments of one pass through the model."""
+
+    images: Tensor | Frozen
+    image_sizes: Tensor
+    targets: Targets
+
+
 class Trainer:
-    """Trains `model`. `result` is what gets validated and saved: the average of its weights, or else itself."""
+    """Trains `model`. `result` is what gets validated and saved: the average of its weights, or else itself.
 
-    def __init__(self, model: Detector, settings: Settings) -> None:
-        self.model, self.settings = model.train(), settings
-        self.dtype = _DTYPES[choose_precision(settings.precision, model.device)]
-        self.optimizer = GuardedOptimizer(model, settings, scale_loss=self.dtype == torch.float16)
-        self.skipped = torch.zeros((), device=model.device)  # steps that changed nothing
-        self.strikes = torch.zeros((), device=model.device)  # recent diverged steps
-        norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d) and layer.training]
-        self.statistics = [buffer for norm in norms for buffer in norm.buffers()]
-        cached = settings.views > 0 and model.backbone.frozen_stages > 0 and model.device.type == "cpu"
-        self.cache = FrozenCache(model, settings.cache_gb) if cached else None
-        self._inputs = self.cache or Batch.images
-        self._average = WeightAverage(model, settings.average_decay) if settings.average_decay else None
+    Until `release`, the tensors of both are views of a few long ones, so neither model may be moved or cast.
+    """
+
+    def __init__(
+        self, model: Detector, settings: Settings, note: Callable[[str], None] = warnings.warn, graphs: bool = True
+    ) -> None:
+        self.model, self.settings, device = model.train(), settings, model.device
+        self.dtype = _DTYPES[choose_precision(settings.precision, device)]
+        layout = model.layout or preferred_layout(device, self.dtype)
+        layout = torch.contiguous_format if takes_cpu_form(model.mean.value) else layout
+        flatten = partial(FlatModel, group_of=partial(group_of, settings), layout=layout)
+        distributed.copy_from_first(list(model.state_dict().values()))
+        self._average = WeightAverage(model, settings.average_decay, flatten) if settings.average_decay else None
         self.result = self._average.model if self._average else model
-        self._rehearse = distributed.processes() > 1
-        self._shared: Any = DistributedDataParallel(model) if distributed.processes() > 1 else model
+        self._flat = flat = flatten(model)
+        self._gradients = Gradients(model, flat, self.dtype)
+        gradient = self._gradients.values
+        self._sum = torch.zeros_like(gradient) if settings.accumulate > 1 else gradient
+        self.optimizer = GuardedOptimizer(flat, self._sum, settings, scale_loss=self.dtype == torch.float16)
+        self.skipped = torch.zeros((), device=device)  # steps that changed nothing
+        self.strikes = torch.zeros((), device=device)  # recent diverged steps
+        self._strike = torch.tensor([-_FORGIVEN_PER_GOOD_STEP, 1.0], device=device)  # for a good and a bad step
+        self._loss = torch.zeros((), device=device)  # the sum of this step's earlier passes
+        self._statistics = [tensor for tensor in (flat.statistics, flat.counters) if len(tensor)]
+        self._backup = [torch.zeros_like(tensor) for tensor in self._statistics]
+        self._names: list[str] = []
+        cached = settings.views > 0 and model.backbone.frozen_stages > 0 and device.type == "cpu"
+        self.cache = FrozenCache(model, settings.cache_gb) if cached else None
+        self.graphs: CheckedGraphs | None = None
+        if graphs and model.capturable and has_graphs(device) and distributed.processes() == 1:
+            state = [flat.values, flat.counters, self._sum, self.skipped, self.strikes, self._loss, *self._backup]
+            state += [*self.optimizer.tensors, *map(model.get_buffer, flat.other_buffers)]
+            self.graphs = CheckedGraphs(device, state + (self._average.tensors if self._average else []), note)
 
-    def step(self, step: int, parts: list[Batch]) -> dict[str, Tensor]:
+    def step(self, step: int, parts: Sequence[Batch | Inputs]) -> dict[str, Tensor]:
         """Trains on one batch and returns its losses. If anything is not finite, the model stays as it was."""
-        before = [buffer.clone() for buffer in self.statistics]
-        if self._rehearse:
-            self._settle_buckets(step, parts[0], before)
-        passes = [self._backward(step, part, last=part is parts[-1]) for part in parts]
-        terms = torch.stack([torch.stack(list(losses.values())).detach() for losses in passes]).mean(0)
-        finite = [buffer.isfinite().all() for buffer in self.statistics if buffer.is_floating_point()]
-        if finite:  # a variance can overflow while the loss stays finite
-            terms = torch.where(torch.stack(finite).all(), terms, torch.nan)
-        total = distributed.average(terms).sum()
-        expected_overflow = self.optimizer.loss_scale > 1  # is how fp16 finds its scale
-        applied = self.optimizer.step(step, total.isfinite())
-        for buffer, old in zip(self.statistics, before, strict=True):
-            buffer.copy_(torch.where(applied, buffer, old))
-        if self._average:
-            self._average.update(step)
-        sound = (total < EXPLODED_LOSS) & (applied | expected_overflow)
-        self.strikes.add_(torch.where(sound, -_FORGIVEN_PER_GOOD_STEP, 1.0)).clamp_(min=0)
-        self.skipped.add_(~applied)
-        return {"total": total, **dict(zip(passes[0], terms, strict=True))}
+        values = [self._average.weight_at(step) if self._average else 0.0, *self.optimizer.schedule_at(step)]
+        schedule = torch.tensor(values, device="cpu", pin_memory=self.model.device.type == "cuda")
+        seed, passes = partial(torch.manual_seed, seed_for(self.settings.seed, Draw.SAMPLING, step)), []
+        for index, part in enumerate(parts):
+            images, sizes, targets = self._inputs(part)
+            run = _Pass(self, first=index == 0, last=index == len(parts) - 1)
+            if self.graphs is None:
+                seed()
+                passes += run(images, sizes, *targets, schedule.to(self.model.device, non_blocking=True))
+            else:
+                passes += self.graphs(run, (images, sizes, *targets, schedule), seed)  # type: ignore[arg-type]
+        terms = distributed.average(torch.stack(passes).mean(0) if len(passes) > 1 else passes[0])
+        return dict(zip(["total", *self._names], terms, strict=True))
 
     @torch.no_grad()
     def loss_of(self, step: int, part: Batch) -> float:
         """The loss that the weights have as they are. Nothing changes."""
-        before = [buffer.clone() for buffer in self.statistics]
+        before = [tensor.clone() for tensor in self._statistics]
         torch.manual_seed(seed_for(self.settings.seed, Draw.SAMPLING, step))
-        total = torch.stack(list(self._losses(self.model, part).values())).sum()
-        for buffer, old in zip(self.statistics, before, strict=True):
-            buffer.copy_(old)
+        total = self._terms(self._inputs(part)).sum()
+        for tensor, old in zip(self._statistics, before, strict=True):
+            tensor.copy_(old)
         return float(distributed.average(total))
 
     def state(self) -> dict[str, Tensor]:
@@ -90,26 +115,71 @@ class Trainer:
 
     def share_result(self) -> None:
         """Batch statistics are each process's own. This gives every `result` those of the first."""
-        distributed.copy_from_first(self._average.tensors if self._average else self.statistics)
+        distributed.copy_from_first(self._average.tensors if self._average else self._statistics)
 
-    def _settle_buckets(self, step: int, part: Batch, statistics: list[Tensor]) -> None:
-        """DDP regroups the gradients after its first pass, which changes their rounding. So that pass is discarded."""
-        self._backward(step, part, last=True)
-        self.model.zero_grad()
-        for buffer, old in zip(self.statistics, statistics, strict=True):
-            buffer.copy_(old)
-        self._rehearse = False
+    def release(self) -> None:
+        """Ends the training, and gives the models' tensors memory of their own again."""
+        self.graphs = None
+        for flat in (self._flat, *([self._average.flat] if self._average else [])):
+            flat.release()
 
-    def _backward(self, step: int, part: Batch, last: bool) -> dict[str, Tensor]:
-        torch.manual_seed(seed_for(self.settings.seed, Draw.SAMPLING, step))
-        with nullcontext() if last or distributed.processes() == 1 else self._shared.no_sync():
-            losses = self._losses(self._shared, part)
-            (sum(losses.values()) * self.optimizer.loss_scale / self.settings.accumulate).backward()
-        return losses
+    def _inputs(self, part: Batch | Inputs) -> Inputs:
+        if isinstance(part, Inputs):
+            return part
+        return Inputs(self.cache(part) if self.cache else part.images(), part.image_sizes, part.targets)
 
-    def _losses(self, model: nn.Module, part: Batch) -> dict[str, Tensor]:
-        with torch.autocast(self.model.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            return model(self._inputs(part), part.image_sizes, part.targets, normalizer=_shared_divisor)
+    def _terms(self, inputs: Inputs) -> Tensor:
+        device, is_half = self.model.device.type, self.dtype != torch.float32
+        # A cached cast would be made outside a graph and read inside it.
+        with torch.autocast(device, self.dtype, enabled=is_half, cache_enabled=False):
+            losses = self._gradients.forward(*inputs, normalizer=_shared_divisor)
+        self._names = list(losses)
+        return torch.stack(list(losses.values()))
+
+    def _pass(self, inputs: Inputs, schedule: Tensor, first: bool, last: bool) -> Tensor:
+        """Adds a part's gradient to the step's, and after the last one updates. Returns the loss and its terms."""
+        for backup, tensor in zip(self._backup, self._statistics, strict=True) if first else ():
+            backup.copy_(tensor)
+        with torch.enable_grad():
+            terms = self._terms(inputs)
+            loss, scale, parts = terms.sum(), self.optimizer.loss_scale, self.settings.accumulate
+            self._gradients.backward(loss, scale if parts == 1 else scale / parts)
+        terms, loss = terms.detach(), loss.detach()
+        if len(self._flat.statistics):  # a variance can overflow while the loss stays finite
+            loss = loss.add(torch.linalg.vector_norm(self._flat.statistics, math.inf), alpha=0)
+        if parts > 1:
+            for total, term in ((self._sum, self._gradients.values), (self._loss, loss / parts)):
+                total.copy_(term) if first else total.add_(term)
+        if last:
+            self._update(schedule, self._loss if parts > 1 else loss)
+        return torch.cat([loss[None], terms])
+
+    def _update(self, schedule: Tensor, loss: Tensor) -> None:
+        if distributed.processes() > 1:
+            distributed.average(self._sum)
+            loss = distributed.average(loss.clone())
+        sound = loss < EXPLODED_LOSS
+        is_scaled = self.optimizer.loss_scale > 1 if self.optimizer.scale_loss else None
+        applied, skipped = self.optimizer.step(schedule[1:], loss)
+        for backup, tensor in zip(self._backup, self._statistics, strict=True):
+            torch.where(applied, tensor, backup, out=tensor)
+        if self._average:
+            self._average.update(self._flat, schedule[0])
+        sound &= applied if is_scaled is None else applied | is_scaled  # an overflow is how fp16 finds its scale
+        self.strikes.add_(torch.where(sound, *self._strike)).clamp_(min=0)
+        self.skipped.add_(skipped)
+
+
+class _Pass(NamedTuple):
+    """A function of tensors alone, as a CUDA graph needs. Equal ones share a graph."""
+
+    trainer: Trainer
+    first: bool
+    last: bool
+
+    def __call__(self, images: Any, image_sizes: Tensor, *rest: Tensor) -> list[Tensor]:
+        *targets, schedule = rest
+        return [self.trainer._pass(Inputs(images, image_sizes, Targets(*targets)), schedule, self.first, self.last)]
 
 
 def _shared_divisor(count: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ def validate(model: Detector, dataset: Dataset, after_image: Callable[[], None])
     processes, dataset = distributed.processes(), replace(dataset, pixel_range=model.config.pixel_range)
     images = map(dataset.image, range(distributed.rank(), len(dataset), processes))
     share = []
-    for _, found in predict_each(model.predict, images):
+    for _, found in predict_each(model.optimize(tune=False).predict, images):
         share.append(found)
         after_image()
     shares = distributed.gather(share)

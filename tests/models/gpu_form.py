@@ -26,6 +26,8 @@ def gpu_form():
         mock.patch("fastdet.nn.conv.takes_cpu_form", lambda _: False),
         mock.patch("fastdet.nn.necks.takes_cpu_form", lambda _: False),
         mock.patch("fastdet.nn.folding.takes_cpu_form", lambda _: False),
+        mock.patch("fastdet.training.flat.takes_cpu_form", lambda _: False),
+        mock.patch("fastdet.training.trainer.takes_cpu_form", lambda _: False),
         mock.patch.object(torch, "cudnn_convolution_add_relu", _convolve),
         mock.patch.object(torch, "cudnn_convolution_relu", lambda x, w, *rest: _convolve(x, w, None, 0, *rest)),
     ):

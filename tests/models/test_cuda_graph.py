@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
+from fastdet import ops
 from fastdet.inference.cuda_graph import GraphCache
 from fastdet.nn.streams import lending, parallel_map
 
@@ -60,6 +61,20 @@ def test_a_failed_capture_leaves_the_other_graphs_whole(card):
     with pytest.raises(torch.OutOfMemoryError):
         cache(function, torch.ones(2))
     assert cache(function, torch.ones(1))[0].tolist() == [2]
+
+
+@pytest.mark.parametrize(
+    "waits", [lambda x: x * x.sum().item(), lambda x: x[x > 0] * 4, lambda x: x * 4 * len(ops.nms(x[None], x[:1], 0.5))]
+)
+def test_a_function_that_waits_for_the_device_runs_without_a_graph_and_says_why(device, waits):
+    cache, x = GraphCache(device), torch.ones(4, device=device)
+
+    def function(x):
+        return [waits(x)]
+
+    with pytest.warns(UserWarning, match="without a CUDA graph.*wait for the device") as warned:
+        assert [cache(function, x)[0].tolist() for _ in range(2)] == [[4] * 4] * 2
+    assert len(warned) == 1 and len(cache) == 0 and cache(double, x)[0].tolist() == [2] * 4
 
 
 def test_two_threads_never_capture_at_once(device):

@@ -21,7 +21,7 @@ CASCADE = "hr-cascade-rcnn-w18"
 @pytest.fixture
 def model(card, monkeypatch):
     """One that `optimize()` tunes."""
-    monkeypatch.setattr(optimized, "_has_graphs", lambda _: True)
+    monkeypatch.setattr(optimized, "has_graphs", lambda _: True)
     monkeypatch.setattr(cuda_graph, "_TIMED_REPLAYS", 1)
     monkeypatch.setattr(convolutions, "_REPEATS", 1)
     with gpu_form():

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from torchvision.transforms.v2.functional import adjust_hue
 
 from fastdet import ops
 from fastdet.ops import reference
@@ -62,6 +63,33 @@ def test_it_is_within_rounding_of_resizing_the_bytes(backend, size):
     assert (found - rounded).abs().max() < (1e-4 if size == (48, 64) else 1.05)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_colour_steps_match_the_reference_inside_their_regions_alone(backend, layout):
+    images, sizes = [noise(3, 40, 50), noise(3, 9, 9), noise(1, 20, 20).expand(3, -1, -1)], [(37, 45)] * 3
+    colours = {"color_steps": torch.rand(3, 3, 13) * 0.9 - 0.2, "color_regions": torch.tensor([[3, 5, 40, 33]] * 3)}
+    colours["color_steps"][..., 12] = torch.tensor([-0.5, 0.07, 0.5])
+    moved = {name: tensor.to(backend.device) for name, tensor in colours.items()}
+    on_device = [image.to(backend.device) for image in images]
+    found = ops.prepare_images(on_device, sizes, (48, 48), memory_format=layout, **moved).cpu()
+    assert_close(found, reference.prepare_images(images, sizes, (48, 48), **colours), atol=1e-4, rtol=0)
+    changed = (found != ops.prepare_images(on_device, sizes, (48, 48)).cpu()).any(1).nonzero()[:, 1:]
+    assert (changed.amin(0).tolist(), changed.amax(0).tolist()) == ([5, 3], [32, 39])
+
+
+@pytest.mark.parametrize("turn", [-0.5, -0.05, 0.2, 0.5])
+def test_a_turn_of_the_hue_is_torchvisions(backend, turn):
+    image, steps = noise(3, 20, 30), torch.cat([torch.eye(3, 4).flatten(), torch.tensor([turn])]).view(1, 1, 13)
+    found = ops.prepare_images([image.to(backend.device)], [(20, 30)], color_steps=steps.to(backend.device))
+    assert_close(found[0].cpu(), adjust_hue(image / 255, turn), atol=1e-5, rtol=0)
+
+
+def test_wild_colour_steps_change_no_other_image(backend):
+    images, steps = [noise(3, 5, 6, device=backend.device)] * 2, torch.rand(2, 2, 13, device=backend.device) / 2
+    wanted = ops.prepare_images(images, [(5, 6)] * 2, color_steps=steps)
+    steps[0, 0, ::2], steps[0, 1, 12] = torch.nan, torch.inf
+    assert ops.prepare_images(images, [(5, 6)] * 2, color_steps=steps)[1].equal(wanted[1])
+
+
 def test_a_large_batch_repeats_bit_for_bit_and_no_image_changes_another(backend):
     images = [noise(3, 5 + index % 4, 6, device=backend.device) for index in range(83)]
     batch = ops.prepare_images(images, [(4, 4)] * 83)
@@ -95,6 +123,8 @@ def test_it_compiles():
         ({"std": (1, 0, 1)}, "std"),
         ({"mean": (1,)}, "3 values"),
         ({"dtype": torch.int32}, "dtype"),
+        ({"color_steps": torch.zeros(2, 1, 13)}, r"color_steps must have shape \[1, \*, 13\]"),
+        ({"color_regions": torch.zeros(1, 4).long()}, "needs color_steps"),
         ({"channels": 1}, "channels"),
         ({"memory_format": torch.preserve_format}, "memory_format"),
     ],

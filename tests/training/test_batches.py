@@ -28,7 +28,7 @@ def test_every_epoch_sees_each_image_once_in_a_new_order():
 @pytest.mark.parametrize(("views", "distinct"), [(2, 12), (0, 36)])
 def test_views_limit_how_many_augmented_images_there_are(views, distinct):
     steps = batches(config=toy.ToyConfig(), views=views, augmentation="light")
-    assert len({image.numpy().tobytes() for step in range(9) for image in steps[step][0].pixels}) == distinct
+    assert len({image.numpy().tobytes() for step in range(9) for image in steps[step][0].images()}) == distinct
 
 
 def test_a_step_is_the_same_in_a_worker_and_from_any_starting_point():
