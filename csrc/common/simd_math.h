@@ -25,6 +25,11 @@ FASTDET_INLINE Vec<double> exp_to_one(Vec<double> x) {
   return x;
 }
 
+// exp(x) for any x. The series holds above 0 too, until 2^n overflows; so floats are infinite from 2.2e38 on.
+FASTDET_INLINE Vec<float> exp(Vec<float> x) { return x > 88.3f ? broadcast(INFINITY) : exp_to_one(x); }
+
+FASTDET_INLINE Vec<double> exp(Vec<double> x) { return exp_to_one(x); }
+
 // Folds the angle into ±π/8, where eight terms of the Taylor series are right to 2e-8. Not for (0, 0).
 FASTDET_INLINE Vec<float> atan2(Vec<float> y, Vec<float> x) {
   constexpr float kPi = std::numbers::pi_v<float>;

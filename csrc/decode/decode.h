@@ -23,60 +23,73 @@ struct Params {
 
 void run(const Params& params, Context& context);
 
+// Here and below, V is Real for one box, or on the CPU a vector of Real.
 // NaN stays NaN, so that suppression drops the box.
-template <class Real>
-FASTDET_HOST_DEVICE Real clamped(Real value, Real low, Real high) {
+template <class V>
+FASTDET_HOST_DEVICE V clamped(V value, V low, V high) {
   return value < low ? low : value > high ? high : value;
 }
 
-// One axis of a box.
-template <class Real>
+// One axis of a box. `exp` is the device's own.
+template <class Real, class V>
 class Span {
  public:
-  FASTDET_HOST_DEVICE Span(const Params& params, Real offset, Real growth, Real prior_low, Real prior_high, Real floor,
-                           Real ceiling)
-      : floor_(floor), ceiling_(ceiling) {
-    const Real size = prior_high - prior_low, centre_std = params.centre_std, size_std = params.size_std;
-    const Real wanted = growth * size_std,
-               log_scale = clamped<Real>(wanted, params.min_log_scale, params.max_log_scale);
-    const Real centre = (prior_low + prior_high) / 2 + offset * centre_std * size,
-               half = size / 2 * std::exp(log_scale);
+  template <class Exp>
+  FASTDET_HOST_DEVICE Span(const Params& params, V offset, V growth, V prior_low, V prior_high, Real floor,
+                           Real ceiling, const Exp& exp)
+      : floor_(all(floor)), ceiling_(all(ceiling)) {
+    const Real centre_std = params.centre_std, size_std = params.size_std;
+    const V size = prior_high - prior_low, wanted = growth * size_std;
+    const V log_scale = clamped(wanted, all(params.min_log_scale), all(params.max_log_scale));
+    const V centre = (prior_low + prior_high) / 2 + offset * centre_std * size, half = size / 2 * exp(log_scale);
     low_ = centre - half, high_ = centre + half;
-    offset_slope_ = centre_std * size, growth_slope_ = log_scale == wanted ? half * size_std : 0;
+    offset_slope_ = centre_std * size, growth_slope_ = log_scale == wanted ? half * size_std : V{};
   }
 
-  FASTDET_HOST_DEVICE Real low() const { return clamped(low_, floor_, ceiling_); }
-  FASTDET_HOST_DEVICE Real high() const { return clamped(high_, floor_, ceiling_); }
+  FASTDET_HOST_DEVICE V low() const { return clamped(low_, floor_, ceiling_); }
+  FASTDET_HOST_DEVICE V high() const { return clamped(high_, floor_, ceiling_); }
 
   // Turns the gradients of the two ends into those of the offset and the growth.
-  FASTDET_HOST_DEVICE void pass_back(Real& first, Real& second) const {
-    const Real grad_low = low() == low_ ? first : 0, grad_high = high() == high_ ? second : 0;
+  FASTDET_HOST_DEVICE void pass_back(V& first, V& second) const {
+    const V grad_low = low() == low_ ? first : V{}, grad_high = high() == high_ ? second : V{};
     first = (grad_low + grad_high) * offset_slope_, second = (grad_high - grad_low) * growth_slope_;
   }
 
  private:
-  Real floor_, ceiling_, low_, high_, offset_slope_, growth_slope_;
+  static FASTDET_HOST_DEVICE V all(Real value) { return value - V{}; }
+
+  V floor_, ceiling_, low_, high_, offset_slope_, growth_slope_;
 };
+
+// What an image's boxes are clipped to.
+template <class Real>
+FASTDET_HOST_DEVICE Box<Real> bounds_of(const Params& params, int64_t image) {
+  if (!params.image_sizes) return {-INFINITY, -INFINITY, INFINITY, INFINITY};
+  return {0, 0, Real(params.image_sizes[2 * image + 1]), Real(params.image_sizes[2 * image])};
+}
+
+// The box or, if there is a `params.grad`, the gradient of the deltas. Only then is `load_grad` called.
+template <class Real, class V, class LoadGrad, class Exp>
+FASTDET_HOST_DEVICE Box<V> decode_box(const Params& params, const Box<V>& deltas, const Box<V>& prior,
+                                      const Box<Real>& bounds, const LoadGrad& load_grad, const Exp& exp) {
+  const Span<Real, V> x(params, deltas.x1, deltas.x2, prior.x1, prior.x2, bounds.x1, bounds.x2, exp);
+  const Span<Real, V> y(params, deltas.y1, deltas.y2, prior.y1, prior.y2, bounds.y1, bounds.y2, exp);
+  if (!params.grad) return {x.low(), y.low(), x.high(), y.high()};
+  Box<V> grad = load_grad();
+  x.pass_back(grad.x1, grad.x2), y.pass_back(grad.y1, grad.y2);
+  return grad;
+}
 
 template <class T>
 FASTDET_HOST_DEVICE void decode_row(const Params& params, int64_t image, int64_t row) {
   using Real = Math<T>;
-  const int64_t index = image * params.count + row;
-  const T* deltas = static_cast<const T*>(params.deltas) + image * params.image_stride + row * params.row_stride;
+  const int64_t index = image * params.count + row, step = params.column_stride;
+  const T* source = static_cast<const T*>(params.deltas) + image * params.image_stride + row * params.row_stride;
+  const Box<Real> deltas{source[0], source[step], source[2 * step], source[3 * step]};
   const Box<Real> prior = static_cast<const Box<Real>*>(params.priors)[params.prior_per_image ? index : row];
-  const auto span = [&](int axis, Real low, Real high) {
-    const Real floor = params.image_sizes ? 0 : -INFINITY;
-    const Real ceiling = params.image_sizes ? Real(params.image_sizes[2 * image + 1 - axis]) : Real(INFINITY);
-    return Span<Real>(params, deltas[axis * params.column_stride], deltas[(axis + 2) * params.column_stride], low, high,
-                      floor, ceiling);
-  };
-  const Span<Real> x = span(0, prior.x1, prior.x2), y = span(1, prior.y1, prior.y2);
-  Box<Real> result{x.low(), y.low(), x.high(), y.high()};
-  if (params.grad) {
-    result = static_cast<const Box<Real>*>(params.grad)[index];
-    x.pass_back(result.x1, result.x2), y.pass_back(result.y1, result.y2);
-  }
-  static_cast<Box<Real>*>(params.result)[index] = result;
+  static_cast<Box<Real>*>(params.result)[index] = decode_box(
+      params, deltas, prior, bounds_of<Real>(params, image),
+      [&] { return static_cast<const Box<Real>*>(params.grad)[index]; }, [](Real x) { return std::exp(x); });
 }
 
 }  // namespace fastdet::decoding

@@ -5,6 +5,7 @@ from torchvision.models.detection._utils import BoxCoder
 from torchvision.ops import clip_boxes_to_image
 
 from fastdet.ops import decode_boxes, reference
+from tests.ops.boxes import FLOATS, VIEWS, assert_same, spoiled
 
 SIZES = torch.tensor([[70, 110], [120, 90]])
 
@@ -29,6 +30,36 @@ def test_boxes_and_gradients_match_float64(backend, dtype, count, per_image, cli
         found.append([x.cpu().double() for x in (boxes, *torch.autograd.grad(boxes, leaf, grad.to(boxes)))])
     assert_close(found[0][0], found[1][0], rtol=1e-5, atol=1e-3)
     assert_close(found[0][1], found[1][1], rtol=1e-2 if dtype.itemsize == 2 else 1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("count", [7, 8, 17, 64, 65])
+def test_strides_change_no_bit(backend, dtype, count):
+    deltas, priors = torch.randn(2, count, 4).to(backend.device, dtype), priors_of(count).to(backend.device)
+    wanted = decode_boxes(deltas, priors)
+    assert_close(wanted, reference.decode_boxes(deltas, priors), rtol=1e-5, atol=1e-3)
+    for view in [*VIEWS, lambda x: x.mT.contiguous().mT]:
+        assert_same(decode_boxes(view(deltas), priors), wanted)
+
+
+def test_the_thread_count_changes_no_bit(backend):
+    deltas, priors = torch.randn(3, 5003, 9).to(backend.device)[..., :4], priors_of(5003).to(backend.device)
+    before, found = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            found.append(decode_boxes(deltas, priors))
+    finally:
+        torch.set_num_threads(before)
+    assert_same(*found)
+
+
+@pytest.mark.parametrize("limit_shrink", [False, True])
+def test_bad_deltas_follow_the_reference(backend, limit_shrink):
+    deltas, priors = spoiled(torch.randn(2, 300, 4), share=0.1), priors_of(300)
+    boxes = decode_boxes(*(x.to(backend.device) for x in (deltas, priors, SIZES)), limit_shrink=limit_shrink).cpu()
+    wanted = reference.decode_boxes(deltas, priors, SIZES, limit_shrink=limit_shrink)
+    assert_close(boxes, wanted, rtol=1e-5, atol=1e-3, equal_nan=True)
 
 
 def test_it_is_torchvisions_coder_and_clip(backend):
