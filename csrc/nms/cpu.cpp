@@ -1,32 +1,90 @@
-// A list goes through one tournament, or one for each thread's share of its classes.
+// Threads share out a list's classes. Hard NMS filters each class (greedy.h), and leaves to a tournament only a long
+// one that does not thin out. Soft-NMS is a tournament from the start.
 // An image of a batch goes through one with only its best candidates, and again with more until it has enough picks.
 #include "common/cpu.h"
 
 #include <mutex>
 
+#include "common/radix_sort.h"
+#include "nms/greedy.h"
 #include "nms/tournament.h"
 
 namespace fastdet::suppression {
 namespace {
 
-constexpr int kBoxesPerThread = 1024;      // about 0.2 ms of work
-constexpr int kScoresPerThread = 1 << 18;  // likewise
+constexpr int kBoxesPerThread = 1024;      // 0.05 to 0.3 ms of work
+constexpr int kScoresPerThread = 1 << 18;  // about 0.2 ms
+
+// The picks among some `rows` of a list, through one tournament.
+template <class T, class S>
+std::vector<Rank<S>> pick_by_tree(const ListParams& params, const Rule<T, S>& rule, std::span<const int> rows) {
+  std::vector<Candidate<T, S>> candidates(rows.size());
+  std::ranges::transform(rows, candidates.begin(), [&](int row) {
+    return Candidate<T, S>{static_cast<const Box<T>*>(params.boxes)[row],
+                           make_rank(static_cast<const S*>(params.scores)[row], row),
+                           params.labels ? params.labels[row] : 0};
+  });
+  return suppress(candidates, rule, params.limit);
+}
+
+// The same for hard NMS, a class at a time. `rows` ascend.
+template <class T, class S>
+std::vector<Rank<S>> pick_by_filter(const ListParams& params, const Rule<T, S>& rule, std::vector<int> rows) {
+  const auto* scores = static_cast<const S*>(params.scores);
+  GreedyFilter<T, S> filter(static_cast<const Box<T>*>(params.boxes), scores, rule.iou_threshold);
+  std::vector<int> kept;
+  kept.reserve(rows.size());
+  if (params.labels) sort_by_key(rows, [&](int row) { return static_cast<uint64_t>(params.labels[row]); });
+  for (auto first = rows.begin(), end = first; first != rows.end(); first = end) {
+    const auto is_other = [&](int row) { return params.labels[row] != params.labels[*first]; };
+    end = params.labels ? std::find_if(first, rows.end(), is_other) : rows.end();
+    const std::span<int> undecided = filter.run({first, end}, kept);
+    for (const Rank<S> rank : pick_by_tree(params, rule, undecided)) kept.push_back(index_of(rank));
+  }
+  if (params.labels) {
+    sort_by_key(kept, [](int row) { return static_cast<unsigned>(row); });
+    sort_by_score(kept, scores);
+  }
+  std::vector<Rank<S>> picks(kept.size());
+  std::ranges::transform(kept, picks.begin(), [&](int row) { return make_rank(scores[row], row); });
+  return picks;
+}
+
+// With no branch to mispredict, unlike `std::erase_if`.
+template <class Test>
+void keep_if(std::vector<int>& rows, const Test& test) {
+  size_t count = 0;
+  for (const int row : rows) rows[count] = row, count += test(row);
+  rows.resize(count);
+}
+
+// The rows that the rule admits, of one share of the classes.
+template <class T, class S>
+std::vector<int> admitted_rows(const ListParams& params, const Rule<T, S>& rule, int share, int shares) {
+  const auto* boxes = static_cast<const T*>(params.boxes);
+  const auto* scores = static_cast<const S*>(params.scores);
+  // Nearly every list is admitted whole, which a vectorised pass finds out.
+  int refused = 0;
+  for (int i = 0; i < 4 * params.count; ++i) refused |= boxes[i] * 0 != 0;
+  for (int i = 0; i < params.count; ++i) refused |= !(scores[i] >= rule.min_score);
+  std::vector<int> rows(params.count);
+  std::iota(rows.begin(), rows.end(), 0);
+  if (shares > 1) {
+    keep_if(rows, [&](int row) { return static_cast<uint32_t>(params.labels[row]) % shares == uint32_t(share); });
+  }
+  if (refused)
+    keep_if(rows, [&](int row) { return rule.admits(static_cast<const Box<T>*>(params.boxes)[row], scores[row]); });
+  return rows;
+}
 
 template <class T, class S>
 int64_t suppress_list(const ListParams& params, const Rule<T, S>& rule) {
-  const auto* boxes = static_cast<const Box<T>*>(params.boxes);
-  const auto* scores = static_cast<const S*>(params.scores);
   const int shares = params.labels ? std::clamp(params.count / kBoxesPerThread, 1, thread_count()) : 1;
+  const bool filters = rule.method == Method::kHard && !rule.reaches_all();
   std::vector<std::vector<Rank<S>>> picks(shares);
   parallel_tasks(shares, shares, [&](int64_t share, int) {
-    std::vector<Candidate<T, S>> candidates;
-    candidates.reserve(params.count / shares);
-    for (int i = 0; i < params.count; ++i) {
-      const int64_t label = params.labels ? params.labels[i] : 0;
-      if (shares > 1 && static_cast<uint32_t>(label) % shares != share) continue;
-      if (rule.admits(boxes[i], scores[i])) candidates.push_back({boxes[i], make_rank(scores[i], i), label});
-    }
-    picks[share] = suppress(candidates, rule, params.limit);
+    std::vector<int> rows = admitted_rows(params, rule, share, shares);
+    picks[share] = filters ? pick_by_filter(params, rule, std::move(rows)) : pick_by_tree(params, rule, rows);
     std::ranges::reverse(picks[share]);
   });
 

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "common/box_tree.h"
+#include "common/radix_sort.h"
 #include "nms/nms.h"
 
 namespace fastdet::suppression {
@@ -17,22 +18,6 @@ struct Candidate {
   Rank<S> rank;
   int64_t label;
 };
-
-// Stable. Takes a pass for each byte in which the keys differ.
-template <class Key>
-void sort_by_key(std::vector<int>& order, const std::vector<Key>& keys) {
-  Key differing = 0;
-  for (const Key key : keys) differing |= key ^ keys[0];
-  std::vector<int> sorted(order.size());
-  for (int shift = 0; differing; shift += 8, differing >>= 8) {
-    if (!(differing & 255)) continue;
-    int starts[256] = {};
-    for (const Key key : keys) ++starts[key >> shift & 255];
-    std::exclusive_scan(starts, starts + 256, starts, 0);
-    for (const int i : order) sorted[starts[keys[i] >> shift & 255]++] = i;
-    order.swap(sorted);
-  }
-}
 
 // Each box's place on a Z-order curve through all four coordinates, so that close places have close sizes too.
 template <class T, class S>
@@ -84,7 +69,7 @@ class Tournament {
       position = position * kFanOut + slot;
     }
     Pick pick{tree_.box(position), position, 0, static_cast<int64_t>(labels_.size()) - 1};
-    if (labels_.front() != labels_.back()) {
+    if (has_classes_) {
       const auto [first, end] = std::equal_range(labels_.begin(), labels_.end(), labels_[position]);
       pick.first = first - labels_.begin();
       pick.last = end - labels_.begin() - 1;
@@ -120,10 +105,9 @@ class Tournament {
   static std::vector<int> tree_order(const std::vector<Candidate<T, S>>& candidates) {
     std::vector<int> order(candidates.size());
     std::iota(order.begin(), order.end(), 0);
-    sort_by_key(order, curve_places(candidates));
-    std::vector<uint64_t> labels(candidates.size());
-    for (size_t i = 0; i < labels.size(); ++i) labels[i] = candidates[i].label;
-    sort_by_key(order, labels);
+    const std::vector<uint32_t> places = curve_places(candidates);
+    sort_by_key(order, [&](int i) { return places[i]; });
+    sort_by_key(order, [&](int i) { return static_cast<uint64_t>(candidates[i].label); });
     return order;
   }
 
@@ -143,6 +127,7 @@ class Tournament {
         heats_[tree_.id(level + 1, node / kFanOut)].set(node % kFanOut, heats_[tree_.id(level, node)].best());
       }
     }
+    has_classes_ = labels_.front() != labels_.back();
     best_ = heats_.back().best();
   }
 
@@ -158,8 +143,10 @@ class Tournament {
   Rank<S> apply(const Pick& pick, int level, int64_t node, Rank<S> best) {
     Heat& heat = heats_[tree_.id(level, node)];
     const uint32_t near = reaches_all_ ? ~0u : tree_.reaching(level, node, pick.box, min_iou_);
-    uint32_t slots = near & heat.alive & slots_holding(pick.first, pick.last, level, node);
-    slots |= slots_holding(pick.position, pick.position, level, node);
+    uint32_t slots = near & heat.alive;
+    if (has_classes_) slots &= slots_holding(pick.first, pick.last, level, node);
+    const int64_t own = pick.position >> level * kFanOutBits;
+    slots |= uint32_t{own >> kFanOutBits == node} << (own & (kFanOut - 1));
     bool stale = false;
     for (; slots; slots &= slots - 1) {
       const int slot = std::countr_zero(slots);
@@ -181,6 +168,7 @@ class Tournament {
   BoxTree<T> tree_;
   std::vector<Heat> heats_;
   std::vector<uint64_t> labels_;  // by position, so ascending
+  bool has_classes_;
   Rank<S> best_;
 };
 

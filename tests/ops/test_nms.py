@@ -115,6 +115,14 @@ def test_rounding_decides_as_in_the_reference_at_any_scale(backend, dtype):
     check(backend, "nms", make.boxes_at_the_edge_of_rounding(900, dtype), torch.rand(900), 0.5)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("threshold", [0.0, 0.5])
+def test_rounding_decides_as_in_the_reference_among_boxes_of_one_scale(backend, dtype, threshold):
+    pairs = make.boxes_at_the_edge_of_rounding(1200, dtype).view(2, -1, 4)
+    for boxes in pairs.split(40, dim=1):  # the second of each pair ranks below all the first
+        check(backend, "nms", boxes.flatten(0, 1), falling(80), threshold)
+
+
 def test_a_chain_of_suppressions_alternates(backend):
     count = 4200  # each box overlaps only its neighbours, so every decision waits on the one before
     left = torch.arange(count) * 6.0
@@ -152,6 +160,17 @@ def test_a_hundred_thousand_boxes_on_the_cpu():
     order = torch.randperm(100_000)
     boxes = disjoint_boxes(50_000).repeat(2, 1)[order]
     assert_same(ops.nms(boxes, -order.float(), 0.5), order.argsort()[:50_000])
+
+
+@pytest.mark.parametrize("period", [1, 8])
+@pytest.mark.parametrize("classes", [1, 2])
+def test_a_long_list_that_stops_thinning_out_on_the_cpu(classes, period):
+    boxes = torch.cat([clustered_boxes(6000, objects=3) - 1000, disjoint_boxes(8000).repeat(2, 1)])
+    order = torch.randperm(len(boxes))
+    boxes, scores, idxs = boxes[order], -order.float(), torch.randint(classes, order.shape)
+    scores[::period] -= len(boxes)  # an even sample may meet only the worst scores
+    wanted = torchvision.ops.batched_nms(boxes, scores, idxs, 0.4)
+    assert_same(ops.batched_nms(boxes, scores, idxs, 0.4), wanted)
 
 
 @pytest.mark.slow
