@@ -68,6 +68,7 @@ FASTDET_INLINE void weighted_sum(const From* source, int64_t stride, const Footp
   }
   for (; i + 8 * kLanes <= count; i += 8 * kLanes) detail::sum_vectors<8>(source + i, footprint, target + i);
   for (; i + 4 * kLanes <= count; i += 4 * kLanes) detail::sum_vectors<4>(source + i, footprint, target + i);
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) detail::sum_vectors<2>(source + i, footprint, target + i);
   for (; i < count; i += kLanes) {
     const int first = std::min(i, count - kLanes);  // the last vector overlaps the one before
     detail::sum_vectors<1>(source + first, footprint, target + first);

@@ -133,6 +133,12 @@ def test_nchw_rows_with_and_without_packs_of_pixels(backend, dtype, width):
     check(backend, torch.randn(2, 19, 9, width).to(dtype), random_rois(6, 2, 9, width), 7, 1.0, 0, True)
 
 
+@pytest.mark.parametrize("count", [1, 30])
+@pytest.mark.parametrize("channels", [33, 48, 65, 79, 96])
+def test_nchw_blocks_of_channels_on_a_map_that_is_read_seldom_or_often(backend, channels, count):
+    check(backend, torch.randn(1, channels, 12, 17), random_rois(count, 1, 12, 17), 7, 1.0, 2, True)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("ratio", [0, 2])
 def test_multiscale_matches_the_reference(backend, layout, ratio):
