@@ -58,27 +58,37 @@ class Plan {
     for (const auto& key : keys) sorted_.push_back(std::get<4>(key));
   }
 
+  // Each chunk of RoIs lists its taps apart, and the lists are then joined.
   void list_taps() {
-    starts_.assign(regions_.size() * lists_ + 1, 0);
-    for_each_tap([&](int64_t list, int, Tap<Real>) { ++starts_[list + 1]; });
-    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
-    taps_.resize(starts_.back());
-    for_each_tap([&](int64_t list, int place, Tap<Real> tap) { taps_[starts_[list] + place] = tap; });
-  }
-
-  template <class Visit>
-  void for_each_tap(const Visit& visit) const {
-    parallel_for(regions_.size(), 256, [&](int64_t begin, int64_t end) {
-      for (int64_t roi = begin; roi < end; ++roi) {
-        for (int i = 0; i < lists_; ++i) {
-          const Axis<Real>& axis = i < down_ ? regions_[roi].y : regions_[roi].x;
-          int place = 0;
-          axis.for_each_tap(i < down_ ? i : i - down_, [&](Tap<Real> tap) { visit(roi * lists_ + i, place++, tap); });
-        }
+    const int64_t rois = regions_.size();
+    starts_.assign(rois * lists_ + 1, 0);
+    std::vector<std::vector<Tap<Real>>> chunks(ceil_div(rois, kChunkRois));
+    parallel_for(chunks.size(), 4, [&](int64_t begin, int64_t end) {
+      for (int64_t chunk = begin; chunk < end; ++chunk) {
+        chunks[chunk] = taps_of(chunk * kChunkRois, std::min((chunk + 1) * kChunkRois, rois));
       }
     });
+    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+    taps_.reserve(starts_.back());
+    for (const auto& chunk : chunks) taps_.insert(taps_.end(), chunk.begin(), chunk.end());
   }
 
+  // Also leaves each list's length in `starts_`.
+  std::vector<Tap<Real>> taps_of(int64_t begin, int64_t end) {
+    std::vector<Tap<Real>> taps;
+    taps.reserve(4 * (end - begin) * lists_);
+    for (int64_t roi = begin; roi < end; ++roi) {
+      for (int i = 0; i < lists_; ++i) {
+        const Axis<Real>& axis = i < down_ ? regions_[roi].y : regions_[roi].x;
+        const size_t before = taps.size();
+        axis.for_each_tap(i < down_ ? i : i - down_, [&](Tap<Real> tap) { taps.push_back(tap); });
+        starts_[roi * lists_ + i + 1] = taps.size() - before;
+      }
+    }
+    return taps;
+  }
+
+  static constexpr int kChunkRois = 64;
   static constexpr int kSortedRows = 16;  // RoIs whose centres share so many rows are taken from left to right
 
   int down_, lists_;  // a RoI has one list of taps for each row of bins, then one for each column

@@ -139,6 +139,16 @@ def test_nchw_blocks_of_channels_on_a_map_that_is_read_seldom_or_often(backend, 
     check(backend, torch.randn(1, channels, 12, 17), random_rois(count, 1, 12, 17), 7, 1.0, 2, True)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(("channels", "size"), [(128, 7), (67, (9, 11)), (3, 32), (3, 33)])
+def test_a_large_nchw_output_has_the_bits_of_channels_last_on_the_cpu(dtype, channels, size):
+    input = torch.randn(2, channels, 12, 17).to(dtype)
+    row_bytes = ops.roi_align(input, random_rois(1, 2, 12, 17), size).nbytes
+    rois = random_rois((17 << 20) // row_bytes, 2, 12, 17)  # enough for non-temporal stores
+    rois[::9, 0] = -1
+    assert_same(ops.roi_align(input, rois, size, 1.0, 2), ops.roi_align(channels_last(input), rois, size, 1.0, 2))
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("ratio", [0, 2])
 def test_multiscale_matches_the_reference(backend, layout, ratio):
