@@ -48,6 +48,17 @@ FASTDET_INLINE void sum_vectors(const From* source, const Footprint<Math<From>>&
   for (int i = 0; i < Vectors; ++i) simd::store(target + i * kLanes, sums[i]);
 }
 
+template <int Values, class From, class To>
+FASTDET_INLINE void sum_values(const From* source, int64_t stride, const Footprint<Math<From>>& footprint, To* target) {
+  simd::Vec<From> sums[Values] = {};
+  footprint.for_each([&](int64_t offset, simd::Vec<From> weight) {
+#pragma GCC unroll 4
+    for (int i = 0; i < Values; ++i) sums[i] = simd::fma(weight, simd::broadcast(source[offset + i * stride]), sums[i]);
+  });
+#pragma GCC unroll 4
+  for (int i = 0; i < Values; ++i) target[i] = static_cast<To>(sums[i][0]);
+}
+
 }  // namespace detail
 
 // target[i] is the weighted sum of `footprint` around source[i × stride]. Every path rounds alike.
@@ -57,13 +68,8 @@ FASTDET_INLINE void weighted_sum(const From* source, int64_t stride, const Footp
   constexpr int kLanes = simd::lanes<From>;
   int i = 0;
   if (stride != 1 || count < kLanes) {
-    for (; i < count; ++i) {
-      simd::Vec<From> sum{};
-      footprint.for_each([&](int64_t offset, simd::Vec<From> weight) {
-        sum = simd::fma(weight, simd::broadcast(source[offset + i * stride]), sum);
-      });
-      target[i] = static_cast<To>(sum[0]);
-    }
+    for (; i + 4 <= count; i += 4) detail::sum_values<4>(source + i * stride, stride, footprint, target + i);
+    for (; i < count; ++i) detail::sum_values<1>(source + i * stride, stride, footprint, target + i);
     return;
   }
   for (; i + 8 * kLanes <= count; i += 8 * kLanes) detail::sum_vectors<8>(source + i, footprint, target + i);

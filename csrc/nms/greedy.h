@@ -55,7 +55,7 @@ class GreedyFilter {
   static constexpr size_t kFirstBatch = 32, kGrowth = 3;
   // Testing a vector against one box took 0.9 ns. The tournament took 250 ns or more for each box that it keeps, and
   // about 50 ns for each that it removes.
-  static constexpr size_t kLongList = 400 * kLanes, kTestsPerRemoval = 70;
+  static constexpr size_t kLongList = (kLanes == 16 ? 400 : 300) * kLanes, kTestsPerRemoval = 70;
 
   struct Pick {
     Box<T> box;

@@ -17,6 +17,8 @@ constexpr int kTileBins = 64;     // bins that are transposed together into an N
 constexpr int kReadsToPixel = 2;  // a strided read took 1.4 ns, and transposing a value 0.7 ns
 constexpr int64_t kStreamedBytes = 16 << 20;  // a smaller output may stay in the cache for whatever reads it next
 constexpr int kStreamedBins = 1024;           // bounds the buffer in which a piece is put together
+// Adjoining rows are transposed together, up to so many pixels: 8% faster with AVX-512, but slower with AVX2.
+constexpr int kRunPixels = simd::kBytes == 64 ? 2048 : 1;
 
 // Some RoIs of one map, and some of their channels.
 struct Task {
@@ -118,8 +120,10 @@ class Pooler {
 
   static FeatureMap transposed(const FeatureMap& map, T* plane) {
     const int64_t row_size = int64_t{map.width} * map.channels;
-    for (int y = 0; y < map.height; ++y) {
-      copy_transposed(map.at<T>(0, 0, y), map.channel_stride, map.column_stride, map.channels, map.width,
+    const int band = map.row_stride == map.width * map.column_stride ? ceil_div(kRunPixels, map.width) : 1;
+    for (int y = 0; y < map.height; y += band) {
+      const int64_t pixels = std::min(band, map.height - y) * map.width;
+      copy_transposed(map.at<T>(0, 0, y), map.channel_stride, map.column_stride, map.channels, pixels,
                       plane + y * row_size, map.channels);
     }
     return {plane, 1, map.channels, map.height, map.width, 0, 1, row_size, map.channels};
