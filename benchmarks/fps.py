@@ -1,14 +1,14 @@
-"""End-to-end speed of fastdet's detectors, each beside the same weights in eager PyTorch with torchvision's ops.
+"""End-to-end speed of fastdet's detectors, each beside the same weights in plain PyTorch with torchvision's ops.
 
-A call takes uint8 images on the host and returns detections on the host, in each image's own pixels. Nothing is
-downloaded unless --weights names a published checkpoint. The exit status is 1 if the two sides' detections differ.
+A call takes uint8 images on the host and returns detections on the host, in each image's own pixels. On a GPU the plain
+network also runs in a CUDA graph, compiled and not, and the baseline is the fastest of these. Nothing is downloaded
+unless --weights names a published checkpoint. The exit status is 1 if two sides' detections differ.
 """
 
 import argparse
-import itertools
-import json
-import time
-from collections.abc import Iterator, Sequence
+import functools
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,93 +18,68 @@ from torch import Tensor
 import fastdet
 from fastdet import models
 from fastdet.data import list_images, read_image
+from fastdet.devices import changed
 from fastdet.errors import FastdetError
-from harness import options
-from harness.checks import Mismatch
-from harness.inputs import generated_image
-from harness.machine import describe_device
-from harness.race import SIDES, Race
-from harness.tables import markdown, number
-from harness.workload import batches_of, choose_images, untrained
+from harness import options, runner, workload
+from harness.case import COMPILED, Case, Setting, Suite, Work
+from harness.race import PEERS, Race
+from harness.results import Result
+from harness.targets import FASTEST, Bound, Target
 
-DEFAULT_MODELS = ("afe-ssd300", "rmfe-ssd300", "hr-cascade-rcnn-w40")
-
-
-def parse_arguments() -> argparse.Namespace:
-    parser = options.make_parser(__doc__)
-    parser.add_argument("--images", type=Path, metavar="DIR", help="photographs (default: generated pictures)")
-    parser.add_argument("--models", nargs="+", metavar="NAME", help=f"default: {', '.join(DEFAULT_MODELS)}")
-    parser.add_argument("--weights", nargs="+", default=[], metavar="CHECKPOINT", help="time these trained models")
-    parser.add_argument("--batch", type=options.positive_int, default=1, help="images per call (default: 1)")
-    parser.add_argument("--seconds", type=options.duration, help="timing budget per model (default: 20; on a GPU, 5)")
-    parser.add_argument("--json", action="store_true", help="print a JSON list of rows, and nothing else, on stdout")
-    return parser.parse_args()
+GPU_TARGETS = (Target(FASTEST, 2), Bound("launches", 8), Bound("waits", 1))
+COLUMNS = ("fps", "median_ms", "p95_ms", "host_ms", "device_ms", "network_ms", "postprocess_ms", "peak_mib", "calls")
 
 
-def contestants(args: argparse.Namespace) -> Iterator[tuple[models.Detector, str | None]]:
-    """Each model, and the checkpoint it came from. Models that have none are built only when their turn comes."""
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--images", type=Path, metavar="DIR", help="photographs (default: generated pictures)")
+    add("--models", nargs="+", metavar="NAME", help=f"default: {', '.join(workload.MODELS)}")
+    add("--weights", nargs="+", default=[], metavar="CHECKPOINT", help="time these trained models")
+    add("--batch", nargs="+", type=options.positive_int, help="images per call (default: 1, and on a GPU 8 too)")
+
+
+def cases(args: argparse.Namespace) -> list[Case]:
+    paths = list_images([args.images]) if args.images else None
     names = options.pick_names(args.models, models.NAMES, "--models") if args.models else []
-    trained = [(fastdet.load(source), source) for source in args.weights]
-    for model, source in trained:
+    trained = {source: fastdet.load(source) for source in args.weights}
+    for source, model in trained.items():
         if names and model.name not in names:
             raise FastdetError(f"{source} holds a {model.name}, which --models does not list")
-    yield from trained
-    for name in names or ([] if trained else DEFAULT_MODELS):
-        if all(model.name != name for model, _ in trained):
-            yield untrained(name), None
+    entrants: list[tuple[str, str | None]] = [(model.name, source) for source, model in trained.items()]
+    entrants += [(name, None) for name in names or ([] if trained else workload.MODELS) if name not in dict(entrants)]
 
+    @functools.cache
+    def prepared(name: str, source: str | None, seconds: float) -> tuple[models.Detector, Sequence[Tensor]]:
+        model = (trained[source] if source else workload.untrained(name)).to(args.device)
+        pixel_range = model.config.pixel_range
+        images = (read_image(path, pixel_range) for path in paths) if paths else workload.generated_images(16)
+        with changed(torch.backends.cudnn, enabled=False):  # cuDNN would search, or keep its first guess for a shape
+            return model, workload.choose_images(model, workload.commonest_shape(model, images), seconds, not source)
 
-def image_stream(model: models.Detector, paths: Sequence[Path] | None) -> Iterator[Tensor]:
-    torch.manual_seed(0)
-    if paths is None:
-        return (generated_image() for _ in itertools.count())
-    return (read_image(path, model.config.pixel_range) for path in paths)
+    def build(name: str, source: str | None, batch: int, setting: Setting) -> Work:
+        model, images = prepared(name, source, math.inf if setting.device.type == "cuda" else setting.seconds / 4)
+        work = Race(model, workload.batches_of(images, batch), setting).work
+        work.notes |= {"model": name, "weights": source, "photographs": args.images and args.images.name}
+        return work
 
-
-def table(rows: Sequence[dict[str, Any]]) -> str:
-    keys = ("fps", "median_ms", "p95_ms", "network_ms", "postprocess_ms", "peak_mib")
-    header = ["Model", "", "FPS", "Median ms", "p95 ms", "Network ms", "Post-processing ms", "Peak MiB", "Speed-up"]
-    lines = []
-    for row in rows:
-        ours, theirs = ([number(row[prefix + key]) for key in keys] for prefix in SIDES)
-        lines += [[row["model"], "fastdet", *ours, f"{row['speedup']:.2f}×"], ["", "baseline", *theirs, ""]]
-    notes = [
-        f"- {row['model']}, {row['weights'] or 'untrained'}: {row['candidates']:,} candidates and "
-        f"{row['detections']} detections an image; agreement {row['agreement']:.0%}; "
-        f"images: {row['images']}; timed calls: {row['calls']}. "
-        f"fastdet ran {row['form']}, and the baseline {row['baseline_layout']}"
-        + "".join(f"\n  - tried {trial}" for trial in row["trials"])
-        for row in rows
+    return [
+        Case(f"{source or name}-batch-{batch}", name, functools.partial(build, name, source, batch), gpu=GPU_TARGETS)
+        for name, source in entrants
+        for batch in args.batch or ([1, workload.FULL_BATCH] if args.device.type == "cuda" else [1])
     ]
-    heading = "Device: {device}; {dtype}; batch {batch}".format(**rows[0])
-    return "\n\n".join([heading, markdown(header, lines), "\n".join(notes)])
 
 
-@torch.no_grad()
-def main() -> int:
-    args = parse_arguments()
-    device, dtype = options.set_up(args)
-    paths = list_images([args.images]) if args.images else None
-    seconds = (5 if device.type == "cuda" else 20) if args.seconds is None else args.seconds
-    rows, mismatches = [], 0
-    for model, weights in contestants(args):
-        start = time.perf_counter()
-        options.note(f"{model.name}: checking and timing")
-        images = choose_images(model.to(device), image_stream(model, paths), seconds / 4, calibrate=weights is None)
-        batches = list(batches_of(model, images, args.batch))
-        try:
-            figures = Race(model, dtype, batches[0]).run(batches, seconds)
-        except Mismatch as error:
-            options.note(f"error: {model.name} was not timed, as it and its baseline disagree: {error}")
-            mismatches += 1
-            continue
-        options.note(f"{model.name}: {figures['speedup']:.2f}× its baseline ({time.perf_counter() - start:.0f} s)")
-        setting = {"device": describe_device(device), "dtype": str(dtype).removeprefix("torch."), "batch": args.batch}
-        rows.append({"model": model.name, "weights": weights, **setting, "images": len(images), **figures})
-    if args.json or rows:
-        print(json.dumps(rows, indent=1) if args.json else table(rows))
-    return int(mismatches > 0)
+def as_row(result: Result) -> dict[str, Any]:
+    """fastdet's figures, then the fastest peer's as the baseline's. What was not measured is None."""
+    row = {"model": result.title, "device": result.device, "dtype": result.dtype, **result.notes, "error": result.error}
+    for prefix, entries in (("", result.ours), ("baseline_", result.peers())):
+        row |= {prefix + key: entries[0].figures.get(key) if entries else None for key in COLUMNS}
+    if peers := result.peers():
+        row |= {"baseline": peers[0].library, "baseline_layout": peers[0].variant}
+    return row | {"speedup": row["fps"] / row["baseline_fps"] if row["fps"] and row["baseline_fps"] else None}
 
+
+SUITE = Suite(cases, add_options, PEERS, gpu_peers=[COMPILED], cpu_seconds=20, gpu_seconds=2, rounds=1)
 
 if __name__ == "__main__":
-    options.run_script(main)
+    options.run_script(lambda: runner.main("fps", SUITE, options.parse(SUITE, __doc__), as_row))

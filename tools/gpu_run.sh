@@ -1,75 +1,96 @@
 #!/usr/bin/env bash
-# Everything that needs a real GPU, with no network and no pycocotools, most valuable first: builds in place, checks,
-# trains, replays many shapes, benchmarks, and runs the cuda tests and compute-sanitizer.
+# Everything that needs a real GPU, with no network, most valuable first. A failed step does not stop the later ones.
 # Usage: tools/gpu_run.sh [RESULTS_FOLDER]
 #
-# On a machine without pydantic, bring its wheels in wheels/; the script prints the command that fetches them.
-# Each step has a time limit, and all end within FASTDET_GPU_SECONDS (570). A failed step does not stop the later ones.
+# It leaves log.txt, summary.txt and the GPU's .jsonl file, which benchmarks/publish.py takes. Wheels in wheels/ are used
+# without being installed. These variables adjust it:
+#   FASTDET_GPU_STEPS     some of: build check fps kernels commands ops hosts tests (default: all)
+#   FASTDET_GPU_SECONDS   when every step must have ended (default: 1200)
+#   FASTDET_GPU_IMAGES    a folder of JPEG photographs, in place of generated pictures
+#   FASTDET_GPU_PROGRAMS  a folder of the kernel benchmark's programs, if they are built already
+#   FASTDET_COMMIT        the commit to record, in a copy without .git
 set -u
+results=$(realpath -m "${1:-runs/gpu}")
 cd "$(dirname "$0")/.."
-card=$(python -c 'import torch; print(torch.cuda.get_device_name())' 2>/dev/null) || {
+all="build check fps kernels commands ops hosts tests"
+steps=${FASTDET_GPU_STEPS:-$all}
+for name in $steps; do
+  [[ " $all " == *" $name "* ]] || { echo "FASTDET_GPU_STEPS takes any of: $all; got $name" >&2 && exit 1; }
+done
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}:$scratch/site PYTHONUNBUFFERED=1
+for wheel in wheels/*.whl; do [[ -f $wheel ]] && python -m zipfile -e "$wheel" "$scratch/site"; done
+gpu=$(python -c 'import torch; print(torch.cuda.get_device_name())' 2>/dev/null) || {
   echo "torch finds no GPU on this machine." >&2
   exit 1
 }
-results=${1:-runs/gpu}/${card// /-}
-scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
-mkdir -p "$results"
-export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
-for wheel in wheels/*.whl; do [[ -f $wheel ]] && python -m zipfile -e "$wheel" "$scratch/site"; done
-PYTHONPATH+=:$scratch/site
 python -c 'import pydantic' 2>/dev/null || {
-  version=$(python -c 'import sys; print("%d.%d" % sys.version_info[:2])')
-  echo "pydantic is missing. Where there is a network, run this and bring wheels/ along:" >&2
-  echo "  pip download -d wheels --only-binary=:all: --python-version $version --platform manylinux2014_x86_64 pydantic wrapt" >&2
+  echo "pydantic is missing. docs/benchmarks.md has the command that fetches wheels for a machine with no network." >&2
   exit 1
 }
-echo "$card" >"$results/summary.txt"
+mkdir -p "$results"
+echo "$gpu" | tee "$results/summary.txt" >"$results/log.txt"
 
-step() { # NAME SECONDS COMMAND...
-  local start=$SECONDS left=$((${FASTDET_GPU_SECONDS:-570} - SECONDS)) verdict=ok
+wants() { [[ " $steps " == *" $1 "* ]]; }
+
+step() { # NAME SECONDS COMMAND... At its limit a benchmark is interrupted, and has 15 s to profile what it has timed.
+  local start=$SECONDS left=$((${FASTDET_GPU_SECONDS:-1200} - 15 - SECONDS)) log=$scratch/$1.log verdict=ok
+  echo "==== $1" >"$log"
   if ((left < 5)); then
-    verdict="FAILED (no time left)" && : >"$results/$1.log"
+    verdict="FAILED (no time left)"
   else
-    timeout -k 2 $(($2 < left ? $2 : left)) "${@:3}" >"$results/$1.log" 2>&1 || verdict="FAILED (exit $?)"
+    timeout -s INT -k 15 $(($2 < left ? $2 : left)) "${@:3}" >>"$log" 2>&1 || verdict="FAILED (exit $?)"
   fi
+  flock "$results/log.txt" cat "$log" >>"$results/log.txt"
   printf '%-26s %4d s  %s\n' "$1" $((SECONDS - start)) "$verdict" | tee -a "$results/summary.txt"
-  [[ $verdict == ok ]] || { tail -n 20 "$results/$1.log" && false; }
+  [[ $verdict == ok ]] || { tail -n 12 "$log" && false; }
 }
 
-train() { # MODEL
-  step "train-$1" 70 python -m fastdet train "$1" --data demo --out "$scratch/$1" --no-pretrained --steps 6 \
-    --workers 0 --set validations=0
+# Steps that time nothing run side by side. What they tune on a busy GPU must not be remembered for the timed ones.
+beside() { XDG_CACHE_HOME=$scratch/cache OMP_NUM_THREADS=2 step "$@" & }
+
+suite() { # NAME SECONDS OPTION...
+  step "$1" "$2" python benchmarks/run.py "$1" --device cuda --out "$results" "${@:3}"
 }
 
-sanitize() { # TOOL. Without torch's cache, every tensor is an allocation of its own, with edges to overstep.
-  step "$1" 120 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 \
-    --kernel-name kns=fastdet python -m fastdet check --device cuda --no-graphs
-}
+images=(${FASTDET_GPU_IMAGES:+--images "$FASTDET_GPU_IMAGES"})
+fps=(python benchmarks/fps.py --device cuda --out "$results" "${images[@]}")
 
-step build 120 python setup.py build_ext --inplace || exit 1
+if wants build; then step build 300 python setup.py build_ext --inplace || exit 1; fi
 
-# Side by side wherever nothing is timed.
-step info 70 python -m fastdet info &
-step check 70 python -m fastdet check --device cuda &
-step shapes 70 python -m pytest -q tests/models/test_optimized.py -k more_than_32_shapes &
-for model in afe-ssd300 rmfe-ssd300 hr-cascade-rcnn-w18; do train $model & done
+if wants check; then
+  beside info 90 python -m fastdet info
+  beside check 90 python -m fastdet check --device cuda
+  for model in afe-ssd300 rmfe-ssd300 hr-cascade-rcnn-w18; do
+    beside "train-$model" 90 python -m fastdet train $model --data demo --out "$scratch/$model" --no-pretrained \
+      --steps 6 --workers 0 --set validations=0
+  done
+fi
+# With as many threads as the timed run, since their number is part of the key of torch.compile's cache.
+if wants fps; then step compile 300 "${fps[@]}" --compile-only & fi
 wait
 
-step fps 130 python benchmarks/fps.py --device cuda --seconds 2
-step kernels 90 python benchmarks/kernels.py
-# A cold torch.compile of each case would take longer than all the rest.
-step ops 80 python benchmarks/ops.py --device cuda --seconds 0.3 --peers torchvision eager --out "$results"
-if python -c 'import wrapt' 2>/dev/null; then
-  step hosts 40 python benchmarks/hosts.py --device cuda --hosts torchvision --seconds 0.5
-else
-  echo "hosts: not run, as wheels/ lacks wrapt" | tee -a "$results/summary.txt"
+if wants fps; then step fps 400 "${fps[@]}" --compile-jobs 0 --seconds 1.5; fi
+if wants kernels; then suite kernels 150 ${FASTDET_GPU_PROGRAMS:+--programs "$FASTDET_GPU_PROGRAMS"}; fi
+if wants commands; then suite commands 90 --rounds 1 "${images[@]}"; fi
+if wants ops; then suite ops 300; fi
+if wants hosts; then
+  suite detectors 60 --peers torchvision
+  suite hosts 150
 fi
 
-step tests 120 env OMP_NUM_THREADS=2 python -m pytest -q -n 8 tests/ops tests/nn tests/models \
-  -k '(cuda or gpu) and not (emulat or gpu_form or compile or more_than_32_shapes)' &
-for tool in memcheck racecheck synccheck; do sanitize $tool & done
-wait
+if wants tests; then
+  beside tests 180 python -m pytest -q -n 8 tests/ops tests/nn tests/models \
+    -k '(cuda or gpu or more_than_32_shapes) and not (emulat or gpu_form or compile)'
+  for tool in memcheck racecheck synccheck; do
+    # Without torch's cache, every tensor is an allocation of its own, with edges to overstep.
+    beside $tool 180 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $tool --error-exitcode 1 \
+      --kernel-name kns=fastdet python -m fastdet check --device cuda --no-graphs
+  done
+  wait
+fi
 
-cat "$results"/{fps,kernels,ops}.log "$results/summary.txt"
+grep -s '^|' "$scratch/fps.log"
+cat "$results/summary.txt"
 ! grep -q FAILED "$results/summary.txt"

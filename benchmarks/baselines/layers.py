@@ -3,11 +3,13 @@
 import copy
 from collections.abc import Sequence
 from functools import reduce
+from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_weights
 
 from baselines import blocks
 from fastdet.models import Detector
@@ -40,6 +42,10 @@ class PlainVGG16(VGG16):
 
 
 class PlainHighResolutionModule(HighResolutionModule):
+    def forward(self, maps: list[Tensor]) -> list[Tensor]:
+        maps = [branch(x) for branch, x in zip(self.branches, maps, strict=True)]
+        return [self._fuse(index, maps) for index in range(len(self.fuse_layers))]
+
     def _fuse(self, index: int, maps: list[Tensor]) -> Tensor:
         terms = (_nearest(path(x), maps[index]) for path, x in zip(self.fuse_layers[index], maps, strict=True))
         return reduce(torch.add, terms).relu_()
@@ -86,3 +92,13 @@ def plain_layers(model: Detector) -> Any:
         if isinstance(layer, nn.ReLU):
             layer.inplace = True
     return layers
+
+
+def fold_batch_norms(layers: nn.Module) -> None:
+    """Joins each convolution with the batch norm that is its next sibling."""
+    for parent in list(layers.modules()):
+        for (_, conv), (name, norm) in pairwise(list(parent.named_children())):
+            if isinstance(conv, nn.Conv2d) and type(norm) is nn.BatchNorm2d:
+                statistics: Any = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+                conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
+                setattr(parent, name, nn.Identity())

@@ -36,6 +36,8 @@ class MmdetModel:
     `overrides` are dotted keys of the config's `model`.
     """
 
+    batch = 1  # copies of the image in a call
+
     def __init__(self, name: str, image: Tensor, candidates: int, overrides: Mapping[str, Any] | None = None) -> None:
         folder = import_mmdet()
         from mmdet.registry import MODELS
@@ -74,7 +76,7 @@ class MmdetModel:
         if training and self.model.with_mask:
             triangles = [[box[[0, 1, 2, 1, 0, 3]]] for box in self.boxes.numpy()]
             sample.gt_instances.masks = PolygonMasks(triangles, *size).to_bitmap()
-        return {"inputs": [self.image], "data_samples": [sample]}
+        return {"inputs": [self.image] * self.batch, "data_samples": [sample.clone() for _ in range(self.batch)]}
 
     def _rescale(self, heads: Mapping[nn.Module, float], classifiers: list[Any]) -> list[Tensor]:
         """Rescales the layers, and returns what the `classifiers` then gave."""

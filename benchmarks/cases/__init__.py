@@ -1,6 +1,6 @@
-"""What ops.py times, by name."""
+"""The cases of the suite `ops`, by name."""
 
-from cases import attention, convolution, detectors, fusion, losses, overlaps, roi_align, suppression
+from cases import attention, convolution, fusion, losses, overlaps, roi_align, suppression
 
-_MODULES = suppression, roi_align, attention, overlaps, losses, fusion, convolution, detectors
+_MODULES = suppression, roi_align, attention, overlaps, losses, fusion, convolution
 CASES = {case.name: case for module in _MODULES for case in module.CASES}

@@ -11,8 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdet import ops
-from harness.case import COMPILED, OURS, Backward, Case, Setting, Target, Work, compiled, size_in_bytes
+from harness.case import COMPILED, Backward, Case, Setting, Work, compiled, size_in_bytes
 from harness.checks import check_close
+from harness.results import OURS
+from harness.targets import Target
 
 HEIGHT, WIDTH, STRIDES, HEADS, CHANNELS, POINTS = 800, 1216, (8, 16, 32, 64), 8, 32, 4
 DECODER, ENCODER = 300, 20_000  # queries
@@ -35,6 +37,11 @@ def formula(value: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor) -
 def mmcv_kernel(value: Tensor, tables: tuple[Tensor, Tensor], locations: Tensor, weights: Tensor) -> Tensor:
     kernel = import_module("mmcv.ops.multi_scale_deform_attn").MultiScaleDeformableAttnFunction
     return kernel.apply(value, *tables, locations, weights, 64)
+
+
+def deformops_kernel(value: Tensor, tables: tuple[Tensor, Tensor], locations: Tensor, weights: Tensor) -> Tensor:
+    """On the back end that it picks itself, which is Triton. It takes weights in the dtype of `value`."""
+    return import_module("deformops.registry").msda(value, *tables, locations, weights)
 
 
 def sampling_locations(shapes: Shapes, queries: int, encoder: bool) -> Tensor:
@@ -62,15 +69,17 @@ def attention(setting: Setting, queries: int, backward: bool) -> Work:
     moved = read + size_in_bytes(locations, weights, grad, *(inputs if backward else []))
     work = Work(setting, size, partial(check_close, tolerance=setting.tolerance), moved)
 
-    def add(library: str, function: Callable[..., Tensor], levels: object) -> None:
+    def add(library: str, function: Callable[..., Tensor], levels: object, weights: Tensor = weights) -> None:
         forward = partial(function, value, levels, locations, weights)
-        work.add(library, Backward(forward, inputs, grad) if backward else forward)
+        work.add(library, Backward(forward, [value, locations, weights], grad) if backward else forward)
 
     add(OURS, ops.deformable_attention, shapes)
     add("eager", formula, shapes)
     add(COMPILED, compiled(formula), shapes)
-    if setting.device.type == "cuda":  # it has no CPU kernel
-        add("mmcv", mmcv_kernel, tuple(torch.tensor(table, device=setting.device) for table in (shapes, firsts)))
+    if setting.device.type == "cuda":  # neither has a CPU kernel
+        tables = tuple(torch.tensor(table, device=setting.device) for table in (shapes, firsts))
+        add("mmcv", mmcv_kernel, tables)
+        add("deformops", deformops_kernel, tables, weights.detach().to(value.dtype).requires_grad_(backward))
     return work
 
 
@@ -82,7 +91,7 @@ CASES = [
         f"Deformable attention {'backward' if backward else 'forward'}, {part}",
         partial(attention, queries=queries, backward=backward),
         CPU,
-        [Target("mmcv", 1 if backward else 1.5)],
+        [Target("mmcv", 1 if backward else 1.5), Target("deformops", 1)],
     )
     for part, queries in (("decoder", DECODER), ("encoder", ENCODER))
     for backward in (False, True)

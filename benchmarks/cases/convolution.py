@@ -7,8 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdet import ops
-from harness.case import COMPILED, FLOOR, LAYOUTS, OURS, Backward, Case, Setting, Target, Work, compiled, size_in_bytes
+from harness.case import COMPILED, LAYOUTS, Backward, Case, Setting, Work, compiled, size_in_bytes
 from harness.checks import check_close
+from harness.results import FLOOR, OURS
+from harness.targets import Target
 
 
 def conv3x3(setting: Setting, channels: int, side: int) -> Work:

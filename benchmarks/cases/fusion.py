@@ -11,22 +11,11 @@ from torch import Tensor
 from baselines import blocks
 from fastdet import ops
 from fastdet.nn import DilatedConvChain
-from harness.case import (
-    COMPILED,
-    COPY,
-    FLOOR,
-    LAYOUTS,
-    OURS,
-    Backward,
-    Case,
-    Setting,
-    Target,
-    Work,
-    compiled,
-    size_in_bytes,
-)
+from harness.case import COMPILED, LAYOUTS, Backward, Case, Setting, Work, compiled, size_in_bytes
 from harness.checks import check_close
-from harness.memory import saved_bytes
+from harness.memory import MIB, saved_bytes
+from harness.results import COPY, FLOOR, OURS
+from harness.targets import Target
 from harness.weights import vary_norms
 
 CHANNELS, SIDE = 768, 38
@@ -80,7 +69,9 @@ def dilated_chain(setting: Setting, training: bool) -> Work:
 
         variant = f"{layout} {kernel}".strip()
         if training:
-            work.add(library, step, variant, partial(saved_bytes, forward, list(chain.parameters())))
+            work.add(
+                library, step, variant, extra=lambda _: {"saved_mib": saved_bytes(forward, chain.parameters()) / MIB}
+            )
         else:
             work.add(library, forward, variant)
 

@@ -17,8 +17,10 @@ from fastdet.models.ssd import SSD as SsdModel
 from fastdet.nn.losses import multibox_loss
 from fastdet.ops import reference
 from harness import inputs
-from harness.case import COMPILED, FLOOR, OURS, Backward, Case, Setting, Target, Work, compiled, size_in_bytes
+from harness.case import COMPILED, Backward, Case, Setting, Work, compiled, in_fp32, size_in_bytes
 from harness.checks import Mismatch, check_close
+from harness.results import FLOOR, OURS
+from harness.targets import Target
 
 IMAGES, BOXES, CLASSES, MATCH_IOU, RATIO = 32, 8, 20, 0.5, 3
 
@@ -180,7 +182,7 @@ def ssd_loss(setting: Setting) -> Work:
 CIOU_GPU = [Target("torchvision", 10)]
 FOCAL_CPU, FOCAL_GPU = [Target("torchvision", 4)], [Target(FLOOR, 0.7, "labels")]
 
-CASES = [
+CASES = in_fp32(
     Case("ciou", "CIoU both ways, small", partial(iou_loss, count=1024), [Target("torchvision", 3)], CIOU_GPU),
     Case("ciou_large", "CIoU both ways, large", partial(iou_loss, count=100_000), [Target("torchvision", 8)], CIOU_GPU),
     Case(
@@ -195,9 +197,11 @@ CASES = [
         partial(iou_loss, count=100_000, name="distance_box_iou_loss"),
         [Target("torchvision", 10)],
     ),
-    Case("focal_loss", "Focal loss forward", partial(focal_loss, backward=False), FOCAL_CPU, FOCAL_GPU),
-    Case("focal_loss_backward", "Focal loss backward", partial(focal_loss, backward=True), FOCAL_CPU, FOCAL_GPU),
     Case("match_priors", "Matching", matching, cpu=[Target("torchvision", 15)]),
     Case("hard_negative_mask", "Hard negative mining", mining),
     Case("ssd_loss", "SSD matching and loss", ssd_loss, gpu=[Target("torchvision", 30)]),
+)
+CASES += [
+    Case("focal_loss", "Focal loss forward", partial(focal_loss, backward=False), FOCAL_CPU, FOCAL_GPU),
+    Case("focal_loss_backward", "Focal loss backward", partial(focal_loss, backward=True), FOCAL_CPU, FOCAL_GPU),
 ]

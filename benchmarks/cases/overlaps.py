@@ -10,8 +10,10 @@ from torch import Tensor
 from cases.losses import with_gradients
 from fastdet import ops
 from harness import inputs
-from harness.case import COMPILED, COPY, FLOOR, OURS, Case, Setting, Target, Work, compiled, size_in_bytes
+from harness.case import COMPILED, Case, Setting, Work, compiled, in_fp32, size_in_bytes
 from harness.checks import check_close
+from harness.results import COPY, FLOOR, OURS
+from harness.targets import Target
 
 QUERIES, OBJECTS = 14_400, 300  # DETR's matcher at batch 16
 
@@ -38,10 +40,10 @@ def pairwise(setting: Setting, name: str, backward: bool = False) -> Work:
 TITLES = {"box_iou": "IoU", "generalized_box_iou": "GIoU", "distance_box_iou": "DIoU", "complete_box_iou": "CIoU"}
 CPU = [Target("torchvision", 10), Target(COPY, 1, measure="peak_mib")]
 
-CASES = [
+CASES = in_fp32(
     *(
         Case(name, f"Pairwise {title}", partial(pairwise, name=name), CPU, [Target(FLOOR, 0.7)])
         for name, title in TITLES.items()
     ),
     Case("box_iou_backward", "Pairwise GIoU both ways", partial(pairwise, name="generalized_box_iou", backward=True)),
-]
+)

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from baselines.blocks import pyramid_roi_align, roi_levels
 from fastdet import ops
-from harness.case import COMPILED, LAYOUTS, OURS, Backward, Case, Setting, Target, Work, compiled, size_in_bytes
+from harness.case import COMPILED, LAYOUTS, Backward, Case, Setting, Work, compiled, size_in_bytes
 from harness.checks import check_close
 from harness.inputs import clustered_boxes
+from harness.results import OURS
+from harness.targets import Target
 
 HEIGHT, WIDTH, CHANNELS, BINS, RATIO = 800, 1344, 256, 7, 2
 

@@ -14,7 +14,9 @@ from torchvision.models.detection.ssd import SSD
 from baselines import suppression as plain
 from fastdet import ops
 from harness import checks, inputs
-from harness.case import COMPILED, OURS, Case, Setting, Target, Work, compiled, size_in_bytes
+from harness.case import COMPILED, Case, Setting, Work, compiled, in_fp32, size_in_bytes
+from harness.results import OURS
+from harness.targets import Target
 
 NMS_IOU = 0.7
 SOFT_IOU = 0.5  # as in HR-Cascade R-CNN
@@ -126,8 +128,12 @@ def soft_nms(setting: Setting, limit: int | None) -> Work:
     if limit is None:  # mmcv cannot stop early
         work.add("mmcv", mmcv)
     steps = limit or len(ours()[1]) + 1  # told where the end is, the loop needs no sync to find it
-    loop = partial(plain.soft_nms, boxes, scores, None, SOFT_IOU, MIN_SCORE, steps)
-    work.add("eager", loop)
+
+    def loop(step: Callable[..., tuple[Tensor, Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+        picked, keep = plain.soft_nms(boxes[None], scores[None, :, None], SOFT_IOU, steps, step)
+        return picked[picked >= MIN_SCORE], keep[picked >= MIN_SCORE]
+
+    work.add("eager", partial(loop, plain.soft_nms_step))
     work.add(COMPILED, partial(loop, compiled(plain.soft_nms_step)))
     return work
 
@@ -199,7 +205,7 @@ def decoding(setting: Setting) -> Work:
     return work
 
 
-CASES = [
+CASES = in_fp32(
     Case("nms", "NMS", nms, cpu=[Target("torchvision", 8)], gpu=[Target("torchvision", 4)]),
     Case("batched_nms", "Batched NMS", batched_nms),
     Case("soft_nms", "Soft-NMS to the end", partial(soft_nms, limit=None), cpu=[Target("mmcv", 8)]),
@@ -212,4 +218,4 @@ CASES = [
     ),
     Case("multiclass_nms", "SSD post-processing", ssd_postprocessing, gpu=[Target("torchvision", 30)]),
     Case("decode_boxes", "Box decoding", decoding),
-]
+)

@@ -1,21 +1,21 @@
 """What a benchmark case declares: its contenders, how their outputs are compared, and its targets."""
 
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from harness.checks import full_precision
+from harness.results import COPY, OURS, Entry
+from harness.targets import Bound, Target
 from harness.timing import Call
 
-OURS = "fastdet"
 COMPILED = "torch.compile"
-COPY = "copy"  # not a peer but a yardstick: it moves as many bytes and computes nothing
-FLOOR = "floor"
 ONNX = "onnxruntime"
-PEERS = ("torchvision", "mmcv", "mmdet", ONNX, "eager", COMPILED)
 LAYOUTS = {"channels_last": torch.channels_last, "NCHW": torch.contiguous_format}
 
 
@@ -23,8 +23,10 @@ LAYOUTS = {"channels_last": torch.channels_last, "NCHW": torch.contiguous_format
 class Setting:
     device: torch.device
     dtype: torch.dtype  # of feature maps and weights; boxes and scores stay fp32
-    peers: Collection[str]
+    peers: Collection[str] = ()
     scale: float = 1
+    seconds: float = 0  # the timing budget of a case
+    rounds: int = 1  # the fewest turns of each contender, whatever the budget
     ssd_outputs: tuple[Tensor, Tensor] | None = None
 
     def scaled(self, count: int) -> int:
@@ -32,6 +34,10 @@ class Setting:
 
     def features(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.device, dtype=self.dtype)
+
+    def autocast(self) -> torch.autocast:
+        half = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype if half else None, half)
 
     @property
     def tolerance(self) -> float:
@@ -42,49 +48,69 @@ class Setting:
 @dataclass(frozen=True)
 class Contender:
     library: str
-    variant: str
     call: Call
-    saved_bytes: Callable[[], int] | None = None
+    variant: str = ""
+    set_up: Call | None = None  # runs first. Its output is the one that is checked, and the memory it keeps counts
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext  # entered around each call, outside the clock
+    extra: Callable[[Entry], dict[str, float]] | None = None  # more figures, once it has been timed
 
 
 @dataclass
 class Work:
-    """One case at one size. `check(ours, theirs)` raises `Mismatch` if two outputs differ."""
+    """Calls to check and then time. `check(ours, theirs)` raises `Mismatch` if two outputs differ."""
 
     setting: Setting
     size: str
     check: Callable[[Any, Any], object]
-    moved_bytes: int  # each input read once and each output written once
+    moved_bytes: int = 0  # each input read once and each output written once. With it, a GPU starts from a cold cache
     flops: int = 0
+    images: int = 0  # in a call, for the figure `fps`
     contenders: list[Contender] = field(default_factory=list)
+    notes: dict[str, Any] = field(default_factory=dict)
 
-    def wants(self, library: str) -> bool:
-        return library in (OURS, COPY) or library in self.setting.peers
-
-    def add(self, library: str, call: Call, variant: str = "", saved_bytes: Callable[[], int] | None = None) -> None:
-        if self.wants(library):
-            self.contenders.append(Contender(library, variant, call, saved_bytes))
+    def add(self, library: str, call: Call, variant: str = "", **options: Any) -> None:
+        """Adds a `Contender`, unless it is a peer that this run leaves out."""
+        if library in (OURS, COPY) or library in self.setting.peers:
+            self.contenders.append(Contender(library, call, variant, **options))
 
 
-@dataclass(frozen=True)
-class Target:
-    """fastdet's `variant` (by default each) is `ratio` times better than `peer`, by default in its best variant."""
+@dataclass
+class Measured:
+    """The figures of a case that takes its own measurements."""
 
-    peer: str
-    ratio: float
-    variant: str | None = None
-    peer_variant: str | None = None
-    measure: str = "median_ms"
+    size: str
+    entries: list[Entry]
+    notes: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
     title: str
-    build: Callable[[Setting], Work]
-    cpu: Sequence[Target] = ()
-    gpu: Sequence[Target] = ()
-    ships_with: str | None = None  # for a whole detector, the peer that it needs; such a case has one size
+    build: Callable[[Setting], Work | Measured]
+    cpu: Sequence[Target | Bound] = ()
+    gpu: Sequence[Target | Bound] = ()
+    fp32_only: bool = False
+    simulator: str | None = None  # the simulated GPU that it runs on, in place of this machine's device
+
+
+@dataclass(frozen=True)
+class Suite:
+    """Cases that share their options and their table."""
+
+    cases: Callable[[Namespace], Sequence[Case]]
+    add_options: Callable[[ArgumentParser], object] = lambda parser: None
+    peers: Sequence[str] = ()
+    gpu_peers: Sequence[str] = ()  # those of them that a CPU runs only when asked
+    gpu_dtypes: Sequence[torch.dtype] = (torch.float16, torch.float32)
+    cpu_seconds: float = 2
+    gpu_seconds: float = 0.5
+    rounds: int = 3
+
+
+def in_fp32(*cases: Case) -> list[Case]:
+    """Marks cases on boxes and scores alone, which a run's dtype does not change."""
+    return [replace(case, fp32_only=True) for case in cases]
 
 
 def size_in_bytes(*tensors: Tensor) -> int:
@@ -97,14 +123,14 @@ def compiled(formula: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Backward:
-    """A call that runs only the backward pass. The forward pass runs once, in `prepare`."""
+    """A call that runs only the backward pass. The forward pass runs once, in the first call."""
 
     def __init__(self, forward: Callable[[], Tensor], inputs: Sequence[Tensor], grad: Tensor) -> None:
         self.forward, self.inputs, self.grad = forward, inputs, grad
-
-    def prepare(self) -> None:
-        self.output = self.forward()
-        self.grad = torch.empty_like(self.output).copy_(self.grad)  # in the layout that this contender produced
+        self.output: Tensor | None = None
 
     def __call__(self) -> tuple[Tensor, ...]:
+        if self.output is None:
+            self.output = self.forward()
+            self.grad = torch.empty_like(self.output).copy_(self.grad)  # in the layout that this contender produced
         return torch.autograd.grad(self.output, self.inputs, self.grad, retain_graph=True)

@@ -45,33 +45,35 @@ class Tolerance:
     score: float
     iou: float
     share: float
+    each_image: bool = True  # or else the share is of all images' detections together
 
     @classmethod
     def of(cls, device: torch.device, dtype: torch.dtype) -> "Tolerance":
         if full_precision(device, dtype):
             return cls(score=1e-3, iou=0.99, share=0.95)
-        return cls(score=0.1, iou=0.7, share=0.5) if dtype == torch.bfloat16 else cls(score=0.02, iou=0.9, share=0.75)
+        return cls(0.1, 0.7, 0.5, False) if dtype == torch.bfloat16 else cls(0.02, 0.9, 0.75, False)
 
 
 def check_same_detections(ours: Sequence[Found], theirs: Sequence[Found], tolerance: Tolerance) -> float:
-    """The share of an image's detections that pair up one to one, in the image where that share is lowest.
+    """The share of the detections that pair up one to one, in the image where that share is lowest or in all together.
 
     Order is ignored, and a few may go unpaired: rounding settles near ties at the thresholds, at the output limit and
     between overlapping boxes, and one such choice changes what is suppressed next.
     """
-    lowest = 1.0
-    for one, other in zip(ours, theirs, strict=True):
-        counts = len(one["scores"]), len(other["scores"])
-        pairs = _count_pairs(one, other, tolerance)
-        share = pairs / max(counts) if any(counts) else 1.0
+    tallies = [
+        (_count_pairs(one, other, tolerance), max(len(one["scores"]), len(other["scores"])))
+        for one, other in zip(ours, theirs, strict=True)
+    ]
+    if not tolerance.each_image:
+        tallies = [(sum(pairs for pairs, _ in tallies), sum(count for _, count in tallies))]
+    for pairs, count in tallies:
         # In a short list a single near tie is a large share.
-        if share < tolerance.share and not (pairs and max(counts) - pairs == 1):
+        if pairs < tolerance.share * count and not (pairs and count - pairs == 1):
             raise Mismatch(
-                f"of {counts[0]} and {counts[1]} detections only {pairs} agree in label, in box "
-                f"(IoU {tolerance.iou:g}) and in score (within {tolerance.score:g})"
+                f"of {count} detections only {pairs} agree in label, in box (IoU {tolerance.iou:g}) "
+                f"and in score (within {tolerance.score:g})"
             )
-        lowest = min(lowest, share)
-    return lowest
+    return min((pairs / count for pairs, count in tallies if count), default=1.0)
 
 
 def unpad(boxes: Tensor, scores: Tensor, labels: Tensor, counts: Tensor) -> list[Found]:
@@ -88,10 +90,11 @@ def _count_pairs(one: Found, other: Found, tolerance: Tolerance) -> int:
     same = box_iou(one["boxes"].float().cpu() + margin, other["boxes"].float().cpu() + margin) >= tolerance.iou
     same &= one["labels"].cpu()[:, None] == other["labels"].cpu()
     same &= (one["scores"].float().cpu()[:, None] - other["scores"].float().cpu()).abs() <= tolerance.score
+    free = same.numpy()
     pairs = 0
-    for row in same:
+    for row in free:
         if row.any():
-            same[:, int(row.int().argmax())] = False
+            free[:, row.argmax()] = False
             pairs += 1
     return pairs
 

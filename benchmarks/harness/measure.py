@@ -1,100 +1,86 @@
-"""Runs one case: checks every contender's output, times them in turns, and judges the targets."""
+"""Measures a `Work`: checks every contender's output, times them in turns, and on a GPU profiles them."""
 
-from collections.abc import Collection
-from dataclasses import asdict
+import gc
+import traceback
 from typing import Any
 
-import torch
-
-from harness.case import COMPILED, COPY, FLOOR, ONNX, OURS, PEERS, Backward, Case, Contender, Setting, Target, Work
+from harness.activity import gpu_activity
+from harness.case import ONNX, Contender, Work
 from harness.checks import Mismatch
-from harness.machine import Ceilings
+from harness.machine import floor_ms
 from harness.memory import MIB, peak_after_warm_up
-from harness.timing import device_clock, interleave
+from harness.results import COPY, FLOOR, OURS, Entry, Result
+from harness.timing import interleave, wall_seconds
 
-Record = dict[str, Any]  # as it is written to JSON
-Name = tuple[str, str]  # library and variant
-
-
-def measure(
-    case: Case, setting: Setting, ceilings: Ceilings, seconds: float, min_rounds: int, only: Collection[Name] = ()
-) -> Record:
-    """The case's results, from all of its contenders or from those in `only`."""
-    torch.manual_seed(0)
-    work = case.build(setting)
-    chosen = {(c.library, c.variant): c for c in work.contenders if not only or (c.library, c.variant) in only}
-    entries = _check_all(chosen, work)
-    calls = {name: chosen[name].call for name, entry in entries.items() if entry["status"] == "ok"}
-    for name, timing in interleave(calls, device_clock(setting.device), seconds, min_rounds=min_rounds).items():
-        entries[name] |= asdict(timing)
-    floor_ms, bound_by = ceilings.floor(work.moved_bytes, work.flops)
-    timed = [entries[name] for name in calls]
-    targets = [*case.gpu, Target(COMPILED, 1)] if setting.device.type == "cuda" else case.cpu
-    if setting.scale != 1:
-        targets = []
-    return {
-        "case": case.name,
-        "title": case.title,
-        "size": work.size,
-        "scale": setting.scale,
-        "floor_ms": floor_ms,
-        "bound_by": bound_by,
-        "contenders": list(entries.values()),
-        "rows": [_row(ours, timed, targets, floor_ms) for ours in timed if ours["library"] == OURS],
-    }
+PROFILED_MS, PROFILED_CALLS = 20, 10  # the most of each, for one contender
 
 
-def _check_all(contenders: dict[Name, Contender], work: Work) -> dict[Name, Record]:
-    """Each contender's first calls: they warm it up, show its memory, and are compared with fastdet's first variant."""
-    entries, expected = {}, None
-    for name, contender in sorted(contenders.items(), key=lambda item: item[1].library != OURS):
-        entry = entries[name] = dict[str, Any](library=contender.library, variant=contender.variant, status="ok")
+def measure(work: Work, result: Result) -> None:
+    """Adds an entry to `result` for each contender. One that fails or disagrees has an error in place of figures."""
+    setting, ready = work.setting, _check_all(work, result)
+
+    def clock(contender: Contender) -> float:
+        with contender.context():
+            return wall_seconds(contender.call, setting.device, cold=work.moved_bytes > 0)
+
+    if setting.device.type == "cuda":
+        for contender, _ in ready:  # the checks emptied the allocator's cache
+            clock(contender)
+    gc.freeze()  # or a full collection, which takes longer than most calls, would land in somebody's turn
+    timings = interleave([contender for contender, _ in ready], clock, setting.seconds, min_rounds=setting.rounds)
+    for (_, entry), figures in zip(ready, timings, strict=True):
+        entry.figures |= figures | ({"fps": work.images * 1e3 / figures["mean_ms"]} if work.images else {})
+    for contender, entry in ready:
         try:
-            if isinstance(contender.call, Backward):
-                contender.call.prepare()
-            output, peak_bytes = peak_after_warm_up(contender.call, work.setting.device)
-            entry["peak_mib"] = None if contender.library == ONNX else peak_bytes / MIB  # it has its own allocator
-            if contender.saved_bytes:
-                entry["saved_mib"] = contender.saved_bytes() / MIB
-            if expected is None:
+            entry.figures |= contender.extra(entry) if contender.extra else {}
+        except Exception as error:
+            entry.error = describe(error)
+    if work.moved_bytes:
+        floor = floor_ms(work.moved_bytes, work.flops, setting.device, setting.dtype)
+        measures = ["median_ms", "device_ms"] if setting.device.type == "cuda" else ["median_ms"]
+        result.entries.append(Entry(FLOOR, figures=dict.fromkeys(measures, floor)))
+
+
+def profile(work: Work, result: Result) -> None:
+    """Splits each timed entry's wall time into the GPU's work and the rest, for which the GPU waits for the host."""
+    entries = {(entry.library, entry.variant): entry.figures for entry in result.entries}
+    for contender in work.contenders:
+        if figures := entries.get((contender.library, contender.variant)):
+            calls = min(max(1, int(PROFILED_MS / figures["median_ms"])), PROFILED_CALLS)
+            with contender.context():
+                figures |= gpu_activity(contender.call, calls, cold=work.moved_bytes > 0)
+            figures["host_ms"] = max(0, figures["median_ms"] - figures["device_ms"])
+
+
+def describe(error: Exception) -> str:
+    """One line for the results. An error that is no mismatch also gets its traceback, on stderr."""
+    if isinstance(error, Mismatch):
+        return f"the outputs differ: {error}"
+    traceback.print_exception(error, limit=-6)
+    return f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+def _check_all(work: Work, result: Result) -> list[tuple[Contender, Entry]]:
+    """Each contender's first calls: they warm it up, show its memory, and are compared with fastdet's first variant."""
+    ready: list[tuple[Contender, Entry]] = []
+    expected: Any = None
+    for contender in sorted(work.contenders, key=lambda contender: contender.library != OURS):
+        if contender.library != OURS and not ready:
+            break
+        result.entries.append(entry := Entry(contender.library, contender.variant))
+        try:
+            with contender.context():
+                output, peak_bytes = peak_after_warm_up(contender.call, work.setting.device, contender.set_up)
+            if not ready:
                 expected = output
             elif contender.library != COPY:
                 work.check(expected, output)
-        except Mismatch as error:
-            entry |= {"status": "mismatch", "reason": str(error)}
-        except (RuntimeError, ImportError) as error:  # a peer with no kernel for this dtype or card, or no compiler
-            if contender.library == OURS:
-                raise
-            entry |= {"status": "failed", "reason": f"{type(error).__name__}: {error}".splitlines()[0]}
-    return entries
-
-
-def _row(ours: Record, timed: list[Record], targets: Collection[Target], floor_ms: float) -> Record:
-    """One variant of fastdet against each peer's best variant, and against its targets."""
-    best = [_best(timed, peer) for peer in PEERS]
-    return {
-        "ours": ours,
-        "times_floor": ours["median_ms"] / floor_ms,
-        "peers": [peer | {"speedup": peer["median_ms"] / ours["median_ms"]} for peer in best if peer],
-        "targets": [
-            _judge(target, ours, [*timed, {"library": FLOOR, "variant": "", "median_ms": floor_ms}])
-            for target in targets
-            if target.variant in (None, ours["variant"])
-        ],
-    }
-
-
-def _best(timed: list[Record], library: str, variant: str | None = None) -> Record | None:
-    entries = [entry for entry in timed if entry["library"] == library and variant in (None, entry["variant"])]
-    return min(entries, key=lambda entry: entry["median_ms"], default=None)
-
-
-def _judge(target: Target, ours: Record, timed: list[Record]) -> Record:
-    """`met` is None when the target's peer was not timed."""
-    peer = _best(timed, target.peer, target.peer_variant)
-    reached = peer[target.measure] / ours[target.measure] if peer else None
-    return asdict(target) | {
-        "against": peer,
-        "reached": reached,
-        "met": None if reached is None else reached >= target.ratio,
-    }
+        except Exception as error:  # a peer may have no kernel for this dtype or GPU, no compiler, or too little memory
+            entry.error = describe(error)
+            if contender.library == OURS or isinstance(error, Mismatch):
+                result.error = f"{entry.name}: {entry.error}"
+            continue
+        if contender.library != ONNX:  # it has its own allocator
+            entry.figures["peak_mib"] = peak_bytes / MIB
+        ready.append((contender, entry))
+    return ready

@@ -1,5 +1,6 @@
 """Memory that a call takes from PyTorch's allocator, beyond what was live before it."""
 
+import gc
 import itertools
 import os
 from collections.abc import Callable, Iterable
@@ -40,16 +41,27 @@ def track(call: Callable[[], Result], device: torch.device) -> tuple[Result, Usa
 
 def graph_bytes(device: torch.device) -> int:
     """What CUDA graphs hold for their intermediate tensors. A replay allocates none, so `track` does not see them."""
-    segments = torch.cuda.memory_snapshot() if device.type == "cuda" else []
-    return sum(segment["total_size"] for segment in segments if tuple(segment["segment_pool_id"]) != (0, 0))
+    if device.type != "cuda":
+        return 0
+    torch.cuda.empty_cache()  # which releases the pools of graphs that are gone
+    pooled = [segment for segment in torch.cuda.memory_snapshot() if tuple(segment["segment_pool_id"]) != (0, 0)]
+    return sum(segment["total_size"] - segment["allocated_size"] for segment in pooled)
 
 
-def peak_after_warm_up(call: Callable[[], Result], device: torch.device) -> tuple[Result, int]:
-    """Of a second call, which holds no workspace of a compiler or of cuDNN's search, with its graphs' memory."""
-    before = graph_bytes(device)
-    call()
-    result, usage = track(call, device)
-    return result, usage.peak_bytes + max(0, graph_bytes(device) - before)
+def peak_after_warm_up(
+    call: Callable[[], Any], device: torch.device, set_up: Callable[[], Any] | None = None
+) -> tuple[Any, int]:
+    """The output and the memory of a second call, which holds no workspace of a compiler or of cuDNN's search.
+
+    `set_up` replaces the first call, and gives the output. What it keeps, such as weights, is added.
+    """
+    before, kept = graph_bytes(device), 0
+    if set_up:
+        output, first = track(lambda: (set_up(), gc.collect())[0], device)
+        kept = first.kept_bytes
+    else:
+        output = call()
+    return output, track(call, device)[1].peak_bytes + kept + max(0, graph_bytes(device) - before)
 
 
 def saved_bytes(forward: Callable[[], Any], weights: Iterable[Tensor]) -> int:

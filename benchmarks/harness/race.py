@@ -1,119 +1,102 @@
-"""One detector against its baseline: checked on every batch, then timed in turns."""
+"""A whole detector against its plain network, from uint8 images on the host to boxes on the host."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
-from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from baselines.detectors import baseline_of
+from baselines.detectors import Baseline, baseline_of
+from baselines.graphs import Graphed
+from fastdet.devices import preferred_layout
 from fastdet.models import Candidates, Detector
-from harness.case import LAYOUTS
+from harness.case import COMPILED, LAYOUTS, Setting, Work
 from harness.checks import Found, Tolerance, check_same_detections, unpad
-from harness.memory import MIB, graph_bytes, track
-from harness.timing import Call, Timing, interleave, wall_clock
+from harness.results import OURS, Entry
+from harness.timing import Call, interleave, wall_seconds
 
 Batch = Sequence[Tensor]
-SIDES = ("", "baseline_")  # as they prefix the keys of a row
+GRAPHED = "CUDA graph"
+PEERS = ("eager", GRAPHED, COMPILED)
 SAME_INPUT = Tolerance(score=1e-4, iou=0.999, share=0.97)
 
 
-@dataclass(frozen=True)
-class Checked:
-    """What the first pass over a batch showed."""
-
-    candidates: Candidates
-    detections: int
-    agreement: float
-
-
 class Race:
-    def __init__(self, model: Detector, dtype: torch.dtype, sample: Batch) -> None:
-        self.device, self.config = model.device, model.config
-        self.tolerance = Tolerance.of(self.device, dtype)
-        self.fast = model.optimize(dtype)
-        self.layout = _best_layout(model, dtype, sample)
-        self.baseline, theirs = track(lambda: baseline_of(model, dtype, LAYOUTS[self.layout]), self.device)
-        ours = track(lambda: model.optimize(dtype, tune=False), self.device)[1]  # without the trials' workspaces
-        self.weight_bytes = ours.kept_bytes, theirs.kept_bytes
+    """Each side is built when it is first called, so that one that fails costs only its own figures."""
 
-    def run(self, batches: Sequence[Batch], seconds: float) -> dict[str, Any]:
-        held = graph_bytes(self.device)
-        checked = [self.check(batch) for batch in batches]  # which warms both sides up
-        pooled = max(0, graph_bytes(self.device) - held), 0
-        sides = self._predict, self.baseline.predict
-        largest = max(batches, key=lambda batch: prod(self.fast.input_size(*batch[0].shape[1:])))
-        peaks = [track(partial(side, largest), self.device)[1].peak_bytes for side in sides]
-        calls = {side: _cycling(predict, batches) for side, predict in enumerate(sides)}
-        whole = interleave(calls, wall_clock(self.device), seconds, turn=0)
-        post = self._time_postprocessing([each.candidates for each in checked], seconds / 20)
-        images = len(batches) * len(batches[0])
-        scores = [each.candidates.logits.float().softmax(2)[..., 1:] for each in checked]
-        row: dict[str, Any] = {
-            "candidates": round(sum(int((each > self.config.score_threshold).sum()) for each in scores) / images),
-            "detections": round(sum(each.detections for each in checked) / images),
-            "agreement": min(each.agreement for each in checked),
-            "calls": whole[0].calls,
-            "form": str(self.fast.form),
-            "trials": list(map(str, self.fast.trials)),
-            "baseline_layout": self.layout,
-        }
-        for side, prefix in enumerate(SIDES):
-            figures = {
-                "fps": len(batches[0]) * 1e3 / whole[side].mean_ms,
-                "median_ms": whole[side].median_ms,
-                "p95_ms": whole[side].p95_ms,
-                "network_ms": whole[side].median_ms - post[side].median_ms,
-                "postprocess_ms": post[side].median_ms,
-                "peak_mib": (self.weight_bytes[side] + pooled[side] + peaks[side]) / MIB,
+    def __init__(self, model: Detector, batches: Sequence[Batch], setting: Setting) -> None:
+        self.model, self.batches, self.setting = model, batches, setting
+        self.on_gpu = setting.device.type == "cuda"
+        self.work = Work(setting, f"batch {len(batches[0])}", self._check, images=len(batches[0]))
+        self.work.notes |= {"batch": len(batches[0]), "images": len({id(x) for batch in batches for x in batch})}
+        self.candidates: dict[Baseline, Candidates] = {}
+        self.fast = functools.cache(lambda: model.optimize(setting.dtype))
+        self._add(OURS, "", self._predict, self._set_up_ours, self._our_postprocessing)
+        usual = preferred_layout(setting.device, setting.dtype)
+        for name, layout in LAYOUTS.items():
+            if self.on_gpu:
+                self._add_peer(GRAPHED, name)
+            if layout == usual:  # a graph beats eager in either layout, and Inductor picks the inner layouts itself
+                self._add_peer("eager", name)
+                self._add_peer(COMPILED, name)
+
+    def _add(self, library: str, variant: str, predict: Callable[[Batch], Any], set_up: Call, post: Call) -> None:
+        cycle = itertools.cycle(self.batches)
+
+        def extra(entry: Entry) -> dict[str, float]:
+            call = post()
+            call()
+            (timing,) = interleave([call], partial(wall_seconds, device=self.setting.device), self.setting.seconds / 50)
+            return {
+                "network_ms": entry.figures["median_ms"] - timing["median_ms"],
+                "postprocess_ms": timing["median_ms"],
             }
-            row |= {prefix + key: value for key, value in figures.items()}
-        return row | {"speedup": row["fps"] / row["baseline_fps"]}
 
-    def check(self, batch: Batch) -> Checked:
-        """Raises `Mismatch` unless both sides agree from the pixels on, and more strictly from the same logits on."""
-        ours, candidates = self._predict(batch), self.baseline.network(batch)
-        theirs = self.baseline.finish(candidates, batch)
-        agreement = check_same_detections(ours, theirs, self.tolerance)
-        suppressed = unpad(*self.fast.postprocess(candidates))
-        check_same_detections(suppressed, self.baseline.postprocess(candidates), SAME_INPUT)
-        detections = sum(len(found["scores"]) for found in ours)
-        return Checked(candidates, detections, agreement)
+        self.work.add(library, lambda: predict(next(cycle)), variant, set_up=set_up, extra=torch.no_grad()(extra))
+
+    def _add_peer(self, library: str, layout: str) -> None:
+        @functools.cache
+        def peer() -> Baseline:
+            graphs = self.on_gpu and library != "eager"
+            return baseline_of(self.model).optimize(self.setting.dtype, LAYOUTS[layout], library == COMPILED, graphs)
+
+        @torch.no_grad()
+        def predict(batch: Batch) -> list[Found]:
+            return peer().predict(batch)
+
+        def set_up() -> tuple[list[Found], Baseline]:
+            return [found for batch in self.batches for found in predict(batch)], peer()
+
+        self._add(library, layout, predict, set_up, lambda: partial(peer().postprocess, self.candidates[peer()]))
 
     def _predict(self, batch: Batch) -> list[Found]:
-        return self.fast.predict(batch, batch_size=len(batch))
+        return self.fast().predict(batch, batch_size=len(batch))
 
-    def _time_postprocessing(self, inputs: Sequence[Candidates], seconds: float) -> dict[int, Timing]:
-        ours = [_as_graph(partial(self.fast.postprocess, candidates), self.device) for candidates in inputs]
-        calls = {0: _cycling(lambda call: call(), ours), 1: _cycling(self.baseline.postprocess, inputs)}
-        return interleave(calls, wall_clock(self.device), seconds, turn=0)
+    def _set_up_ours(self) -> list[Found]:
+        found = [each for batch in self.batches for each in self._predict(batch)]
+        self.work.notes |= {
+            "detections": round(sum(len(each["scores"]) for each in found) / len(found)),
+            "form": str(self.fast().form),
+            "trials": list(map(str, self.fast().trials)),
+        }
+        return found
 
+    def _our_postprocessing(self) -> Call:
+        """On a GPU it is timed as it runs in the whole: inside a CUDA graph."""
+        candidates = next(iter(self.candidates.values()), None) or baseline_of(self.model).network(self.batches[0])
+        postprocess = partial(self.fast().postprocess, candidates)
+        return Graphed(postprocess) if self.on_gpu else postprocess
 
-def _best_layout(model: Detector, dtype: torch.dtype, sample: Batch) -> str:
-    """The baseline's. A GPU times both; on a CPU channels_last wins, as ops.py shows for whole detectors."""
-    if model.device.type == "cpu":
-        return "channels_last"
-    calls = {name: partial(baseline_of(model, dtype, layout).predict, sample) for name, layout in LAYOUTS.items()}
-    for call in calls.values():
-        call()
-    timings = interleave(calls, wall_clock(model.device), seconds=0, turn=0)
-    return min(timings, key=lambda name: timings[name].median_ms)
-
-
-def _cycling(function: Callable[[Any], Any], inputs: Sequence[Any]) -> Call:
-    cycle = itertools.cycle(inputs)
-    return lambda: function(next(cycle))
-
-
-def _as_graph(call: Call, device: torch.device) -> Call:
-    """On a GPU a part of the detector is timed as it runs in the whole: inside a CUDA graph."""
-    if device.type != "cuda":
-        return call
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        call()
-    return graph.replay
+    @torch.no_grad()
+    def _check(self, ours: list[Found], theirs: tuple[list[Found], Baseline]) -> None:
+        """Both sides must agree from the pixels on, and more strictly from the same logits on."""
+        (found, peer), notes = theirs, self.work.notes
+        agreement = check_same_detections(ours, found, Tolerance.of(self.setting.device, self.setting.dtype))
+        candidates = self.candidates[peer] = peer.network(self.batches[0])
+        check_same_detections(unpad(*self.fast().postprocess(candidates)), peer.postprocess(candidates), SAME_INPUT)
+        passing = candidates.logits.float().softmax(2)[..., 1:] > self.model.config.score_threshold
+        notes["candidates"] = round(int(passing.sum()) / len(passing))
+        notes["agreement"] = round(min(agreement, notes.get("agreement", 1)), 3)

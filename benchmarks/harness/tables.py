@@ -1,122 +1,124 @@
-"""Results as Markdown tables, padded so that they also read well in a terminal."""
+"""Results as Markdown tables."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from harness.case import COPY, FLOOR
-from harness.measure import Record
+from harness.figures import FIGURES, number
+from harness.results import FLOOR, OURS, Entry, Result
 
-
-def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    cells = [[cell.replace("|", r"\|") for cell in row] for row in (header, *rows)]
-    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
+Row = dict[str, str]  # a cell for each heading
+COMPACT = ("ops", "detectors", "hosts")  # the suites whose peers share fastdet's row
 
 
-def number(value: float | None) -> str:
-    """At least three significant digits, and never an exponent. A dash for what was not measured."""
-    if value is None:
-        return "–"
-    rounded = float(f"{value:.3g}")
-    return f"{value:,.{max(0, 2 - math.floor(math.log10(rounded)))}f}" if rounded else "0"
-
-
-def name_of(entry: Record) -> str:
-    return f"{entry['library']} {entry['variant']}".strip()
-
-
-def row_title(result: Record, row: Record) -> str:
-    variant = row["ours"]["variant"]
-    return f"{result['title']}, {variant}" if variant else result["title"]
-
-
-def main_peer(row: Record) -> Record | None:
-    """The peer that the row's target names, or else the fastest."""
-    named = [
-        target["against"] for target in row["targets"] if target["against"] and target["peer"] not in (COPY, FLOOR)
+def markdown(rows: Sequence[Row], headings: Iterable[str], padded: bool = False) -> str:
+    """Columns with no content are left out. Padding suits a terminal."""
+    columns = [
+        [cell.replace("|", r"\|") for cell in (heading, "---", *(row.get(heading, "") for row in rows))]
+        for heading in headings
+        if any(row.get(heading) for row in rows)
     ]
-    return named[0] if named else min(row["peers"], key=lambda peer: peer["median_ms"], default=None)
+    if padded:
+        columns = [
+            [cell.ljust(max(map(len, column)), "-" if cell == "---" else " ") for cell in column] for column in columns
+        ]
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
 
 
-def details(result: Record) -> str:
-    """Every contender of one case."""
-    lines = [f"{result['title']}: {result['size']}; floor {number(result['floor_ms'])} ms ({result['bound_by']})"]
-    for entry in result["contenders"]:
-        if entry["status"] == "ok":
-            outcome = f"{_time(entry):>18} ms {number(entry['peak_mib']):>8} MiB {entry['calls']:>6} calls"
-        else:
-            outcome = f"{entry['status'].upper()}: {entry['reason']}"
-        lines.append(f"  {name_of(entry):30}{outcome}")
-    return "\n".join(lines)
+def report(results: Sequence[Result], padded: bool = True) -> str:
+    """For results of one suite, a table for each device and dtype, with where it came from and what went wrong."""
+    parts = []
+    for device, dtype in dict.fromkeys((result.device, result.dtype) for result in results):
+        own = [result for result in results if (result.device, result.dtype) == (device, dtype)]
+        compact = own[0].suite in COMPACT
+        rows = [row for result in own for row in (_compact_rows if compact else _rows)(result)]
+        headings = ["Work", "Contender", *(figure.label for figure in FIGURES.values())]
+        headings += ["Fastest peer", "Its ms", "Speed-up", "In device time", "Other peers", "÷ floor", "Targets"]
+        parts += [f"**{', '.join(filter(None, [device, dtype]))}**", markdown(rows, headings, padded)]
+        parts.append("\n".join(f"- {line}" for line in [*_origins(own), *(p for r in own for p in _problems(r))]))
+    return "\n\n".join(filter(None, parts))
 
 
-def summary(results: Sequence[Record]) -> str:
-    header = ["Work", "fastdet, ms", "Peer", "Peer, ms", "Speed-up", "Target", "Other peers", "Peak MiB", "÷ floor"]
-    return markdown(header, [_summary_row(result, row) for result in results for row in result["rows"]])
+def progress(result: Result) -> str:
+    """Every contender of one case, and its notes."""
+    lines = [f"{work(result)} ({result.dtype})"]
+    for entry in result.entries:
+        shown = [
+            f"{figure.label} {figure.show(entry.figures[k])}" for k, figure in FIGURES.items() if k in entry.figures
+        ]
+        lines.append(f"  {entry.name:32}{entry.error or ', '.join(shown)}")
+    for name, value in result.notes.items():
+        lines += [f"  {name}: {each}" for each in (value if isinstance(value, list) else [value]) if each is not None]
+    return "\n".join(lines + [f"  FAILED: {result.error}"] * bool(result.error))
 
 
-def sweep(results: Sequence[Record]) -> str:
-    """One line per variant, with a column for each scale."""
-    scales = sorted({result["scale"] for result in results})
-    lines: dict[str, dict[float, str]] = {}
+def work(result: Result, variant: str = "") -> str:
+    return ": ".join(filter(None, [", ".join(filter(None, [result.title, variant])), result.size]))
+
+
+def ratio(value: float | None) -> str:
+    return "" if value is None else f"{number(value)}×"
+
+
+def _rows(result: Result) -> list[Row]:
+    """A row for each contender, or for a timed peer its best variant."""
+    peers = result.peers()
+    slower = [e for e in result.entries if e not in peers and e.library in (peer.library for peer in peers)]
+    rows: list[Row] = []
+    for entry in (entry for entry in result.entries if entry.figures and entry not in slower):
+        row = _cells(entry, FIGURES) | {"Contender": entry.name if len(result.entries) > 1 else ""}
+        if entry.library == OURS:
+            row |= {"Speed-up": ratio(result.speedup(entry)), "Targets": _verdicts(result, entry)}
+        rows.append(row | {"Work": "" if rows else work(result)})
+    return rows
+
+
+def _compact_rows(result: Result) -> list[Row]:
+    """A row for each of fastdet's variants."""
+    rows, peers = [], result.peers()
+    floor = next((entry.figures["median_ms"] for entry in result.entries if entry.library == FLOOR), None)
+    for ours in result.ours:
+        own_ms = ours.figures["median_ms"]
+        peaks = [entry.figures.get("peak_mib") for entry in (ours, *peers[:1])]
+        row = _cells(ours, ("median_ms", "host_ms", "device_ms")) | {
+            "Work": work(result, ours.variant),
+            FIGURES["peak_mib"].label: " / ".join(number(peak) for peak in peaks if peak is not None),
+            "Speed-up": ratio(result.speedup(ours)),
+            "In device time": ratio(result.speedup(ours, "device_ms")),
+            "Other peers": ", ".join(f"{ratio(p.figures['median_ms'] / own_ms)} {p.library}" for p in peers[1:]),
+            "÷ floor": number(ours.figures.get("device_ms", own_ms) / floor) if floor else "",
+            "Targets": _verdicts(result, ours),
+        }
+        rows.append(row | ({"Fastest peer": peers[0].name, "Its ms": _cell(peers[0], "median_ms")} if peers else {}))
+    return rows
+
+
+def _cells(entry: Entry, keys: Iterable[str]) -> Row:
+    return {FIGURES[key].label: _cell(entry, key) for key in keys if key in entry.figures}
+
+
+def _cell(entry: Entry, key: str) -> str:
+    has_spread = key == "median_ms" and "spread" in entry.figures
+    return FIGURES[key].show(entry.figures[key]) + (f" ±{entry.figures['spread']:.0%}" if has_spread else "")
+
+
+def _verdicts(result: Result, ours: Entry) -> str:
+    own = [verdict for verdict in result.verdicts if verdict.variant == ours.variant]
+    return "; ".join(f"{verdict.text}: {'met' if verdict.met else '**missed**'}" for verdict in own)
+
+
+def _origins(results: Sequence[Result]) -> list[str]:
+    """A line for each commit and torch behind a table. Where there are several, each names its cases."""
+    groups: dict[object, list[Result]] = {}
     for result in results:
-        for row in result["rows"]:
-            ours, peer = row["ours"], main_peer(row)
-            cell = f"{number(ours['median_ms'])} ms, {number(ours['peak_mib'])} MiB"
-            if peer:
-                cell += f"; {_speedup(ours, peer)} {peer['library']}"
-            lines.setdefault(row_title(result, row), {})[result["scale"]] = cell
-    rows = [[title, *(cells.get(scale, "") for scale in scales)] for title, cells in lines.items()]
-    return markdown(["Work", *(f"{scale:g}× the size" for scale in scales)], rows)
+        groups.setdefault((result.commit, result.versions.get("torch")), []).append(result)
+    lines = []
+    for index, group in enumerate(sorted(groups.values(), key=len)):
+        versions = ", ".join(f"{k} {v}" for k, v in {k: v for r in group for k, v in r.versions.items()}.items())
+        cases = ", ".join(f"`{r.case}`" for r in group) if index + 1 < len(groups) else "The others" * (index > 0)
+        origin = f"{group[0].commit or 'unknown'}{f', with {versions}' * bool(versions)}."
+        lines.append(f"{cases}: commit {origin}" if cases else f"Commit {origin}")
+    return lines
 
 
-def problems(results: Sequence[Record]) -> list[str]:
-    """A line for each contender that was left out of the timing."""
-    return [
-        f"{result['title']}, {result['size']}: {name_of(entry)} was not timed ({entry['status']}): {entry['reason']}"
-        for result in results
-        for entry in result["contenders"]
-        if entry["status"] != "ok"
-    ]
-
-
-def _summary_row(result: Record, row: Record) -> list[str]:
-    ours, peer = row["ours"], main_peer(row)
-    others = [other for other in row["peers"] if peer and name_of(other) != name_of(peer)]
-    return [
-        f"{row_title(result, row)}: {result['size']}",
-        _time(ours),
-        *([name_of(peer), _time(peer), _speedup(ours, peer)] if peer else ["none", "", ""]),
-        "; ".join(map(_verdict, row["targets"])),
-        ", ".join(f"{_speedup(ours, other)} {other['library']}" for other in others),
-        " / ".join(number(entry["peak_mib"]) for entry in (ours, peer) if entry),
-        number(row["times_floor"]),
-    ]
-
-
-def _time(entry: Record) -> str:
-    """The median and half the interquartile range."""
-    spread = (entry["q3_ms"] - entry["q1_ms"]) / 2 / entry["median_ms"]
-    return number(entry["median_ms"]) + f" ±{spread:.0%}"
-
-
-def _speedup(ours: Record, peer: Record) -> str:
-    return f"{number(peer['median_ms'] / ours['median_ms'])}×"
-
-
-def _verdict(target: Record) -> str:
-    ratio, reached = target["ratio"], target["reached"]
-    if reached is None:
-        return f"{ratio:.3g}× {target['peer']}: not measured"
-    outcome = "met" if target["met"] else "**missed**"
-    if target["peer"] == COPY and target["measure"] == "median_ms":
-        return f"within {1 / ratio:.3g}× of a copy: {outcome} ({1 / reached:.2f})"
-    if target["peer"] == FLOOR:
-        return f"{ratio:.0%} of copy bandwidth: {outcome} ({reached:.0%})"
-    if target["measure"] == "saved_mib":
-        return f"{1 / ratio:.0%} of the saved activations: {outcome} ({1 / reached:.0%})"
-    if target["measure"] == "peak_mib":
-        return f"{1 / ratio:.0%} of {target['peer']}'s memory: {outcome} ({1 / reached:.0%})"
-    peer = name_of(target["against"]) if target["peer_variant"] else target["peer"]
-    return f"{ratio:g}× {peer}: {outcome}"
+def _problems(result: Result) -> list[str]:
+    lines = [f"{work(result)}: {entry.name} failed: {entry.error}" for entry in result.entries if entry.error]
+    return lines or [f"{work(result)} failed: {result.error}"] * bool(result.error)

@@ -1,9 +1,10 @@
 """What fps.py runs: a model, and as many images as its time allows."""
 
 import itertools
+import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,8 +14,11 @@ from torch import Tensor, nn
 from baselines.detectors import Baseline, CascadeBaseline, baseline_of
 from fastdet import models
 from fastdet.models import Detector
+from harness.inputs import generated_image
 from harness.weights import background_shift, rescale_layers, vary_norms
 
+MODELS = ("afe-ssd300", "rmfe-ssd300", "hr-cascade-rcnn-w40")
+FULL_BATCH = 8
 CANDIDATES = 3000  # an image, as a trained SSD gives
 MAX_IMAGES = 32
 LOGIT_STD = 2.0
@@ -26,6 +30,7 @@ def untrained(name: str) -> Detector:
     return vary_norms(models.create(name, num_classes=5 if "cascade" in name else 20)).eval()
 
 
+@torch.no_grad()
 def choose_images(model: Detector, images: Iterable[Tensor], seconds: float, calibrate: bool) -> list[Tensor]:
     """The first images, as many as the baseline gets through in `seconds`.
 
@@ -41,7 +46,8 @@ def choose_images(model: Detector, images: Iterable[Tensor], seconds: float, cal
             rescale_layers(baseline.layers, partial(baseline.network, [image]), _head_deviations(baseline))
             start = time.perf_counter()
         chosen.append(image)
-        logits.append(baseline.network([image]).logits[0].cpu())
+        rows = baseline.network([image]).logits[0].cpu()
+        logits.append(rows[rows[:, -1] > -math.inf])  # without the rows that pad a cascade's proposals
         if (time.perf_counter() - start) * (len(chosen) + 1) / len(chosen) > seconds:
             break
     if calibrate:
@@ -52,14 +58,23 @@ def choose_images(model: Detector, images: Iterable[Tensor], seconds: float, cal
     return chosen
 
 
-def batches_of(model: Detector, images: Sequence[Tensor], size: int) -> Iterator[list[Tensor]]:
-    """Full batches of images that pad to the same shape, so that no side pads more. Images repeat to fill the last."""
+def commonest_shape(model: Detector, images: Iterable[Tensor]) -> list[Tensor]:
+    """Of the first images, those that pad to the commonest shape. Each shape costs a peer a compilation."""
     groups = defaultdict(list)
-    for image in images:
+    for image in itertools.islice(images, 2 * MAX_IMAGES):
         groups[model.padded_size(*model.input_size(*image.shape[1:]))].append(image)
-    for group in groups.values():
-        for start in range(0, len(group), size):
-            yield [group[index % len(group)] for index in range(start, start + size)]
+    return max(groups.values(), key=len)
+
+
+def batches_of(images: Sequence[Tensor], size: int) -> list[list[Tensor]]:
+    """Full batches. Images repeat to fill the last."""
+    return [[images[i % len(images)] for i in range(start, start + size)] for start in range(0, len(images), size)]
+
+
+def generated_images(count: int) -> list[Tensor]:
+    """Pictures of one aspect ratio in four sizes."""
+    torch.manual_seed(0)
+    return [generated_image(480 - 24 * (index % 4), 800 - 40 * (index % 4)) for index in range(count)]
 
 
 def _head_deviations(baseline: Baseline) -> dict[nn.Module, Tensor]:

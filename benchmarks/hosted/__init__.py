@@ -1,45 +1,45 @@
-"""What hosts.py times. Each host's module has `WORKS`, which maps a title to a function from `Setting` to `Work`."""
+"""What the suite `hosts` times. Each library's module has `LOADS`, which maps a title to a function that builds one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from harness.checks import Found, Tolerance, check_close, check_same_detections, full_precision
+from harness.case import Setting
+from harness.checks import Found, Tolerance, check_close, check_same_detections
 
 OBJECTS = 7  # in an image, as in COCO
 
 
 @dataclass(frozen=True)
-class Setting:
-    device: torch.device
-    ssd_outputs: Path | None
-
-    @property
-    def tolerance(self) -> float:
-        return 1e-3 if full_precision(self.device, torch.float32) else 2e-2
-
-
-@dataclass(frozen=True)
-class Work:
+class Load:
     call: Callable[[], Any]
     check: Callable[[Any, Any], str]  # raises `Mismatch`, or describes the load
-    target: float | None = None
+    batch: int
 
 
-def same_detections(ours: Sequence[Found], theirs: Sequence[Found]) -> str:
-    check_same_detections(ours, theirs, Tolerance.of(ours[0]["scores"].device, torch.float32))
+def batch_size(setting: Setting, usual: int) -> int:
+    """On a GPU, the images that the library's own recipe gives each GPU."""
+    return usual if setting.device.type == "cuda" else 1
+
+
+def same_detections(setting: Setting, ours: Sequence[Found], theirs: Sequence[Found]) -> str:
+    check_same_detections(ours, theirs, Tolerance.of(setting.device, setting.dtype))
     return f"{sum(len(found['scores']) for found in ours) / len(ours):.0f} detections"
 
 
-def training_step(model: nn.Module, loss: Callable[[], Tensor], setting: Setting) -> Work:
+def inference(setting: Setting, call: Callable[[], Any]) -> Callable[[], Any]:
+    return torch.inference_mode()(setting.autocast()(call))
+
+
+def training_step(model: nn.Module, loss: Callable[[], Tensor], setting: Setting, batch: int) -> Load:
     def step() -> Tensor:
         torch.manual_seed(0)  # for the samplers
         model.zero_grad()
-        total = loss()
+        with setting.autocast():
+            total = loss()
         total.backward()
         return total.detach()
 
@@ -48,7 +48,7 @@ def training_step(model: nn.Module, loss: Callable[[], Tensor], setting: Setting
         return f"{OBJECTS} objects"
 
     model.train()
-    return Work(step, check)
+    return Load(step, check, batch)
 
 
 def shift_to_pass(logits: Tensor, threshold: float, wanted: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""torchvision's six detectors as they ship, on one image, with random weights that act like trained ones."""
+"""torchvision's six detectors as they ship, with random weights that act like trained ones."""
 
 from functools import partial
 from typing import Any
@@ -8,10 +8,10 @@ from torch import Tensor
 from torchvision.models import detection
 
 from baselines.shipped import TorchvisionSsd
-from harness.case import LAYOUTS
+from harness.case import LAYOUTS, Setting
 from harness.inputs import generated_image, object_boxes
 from harness.weights import background_shift, rescale_layers
-from hosted import OBJECTS, Setting, Work, same_detections, shift_to_pass, training_step
+from hosted import OBJECTS, Load, batch_size, inference, same_detections, shift_to_pass, training_step
 
 RCNN_CANDIDATES, DENSE_CANDIDATES = 300, 3000  # scores above the model's threshold
 
@@ -46,33 +46,32 @@ def _build(name: str, image: Tensor) -> Any:
     return model
 
 
-def _inference(name: str, setting: Setting, target: float | None = None, layout: str = "NCHW") -> Work:
-    image = generated_image().to(setting.device) / 255
+def _inference(name: str, setting: Setting, layout: str = "NCHW") -> Load:
+    image, batch = generated_image().to(setting.device) / 255, batch_size(setting, 4 if "ssd" in name else 2)
     model = _build(name, image).to(memory_format=LAYOUTS[layout])
-    return Work(torch.inference_mode()(lambda: model([image])), same_detections, target)
+    return Load(inference(setting, lambda: model([image] * batch)), partial(same_detections, setting), batch)
 
 
-def _training(name: str, setting: Setting) -> Work:
+def _training(name: str, setting: Setting) -> Load:
     image = generated_image().to(setting.device) / 255
     model, boxes = _build(name, image), object_boxes(OBJECTS, *image.shape[1:])
     masks = torch.zeros(OBJECTS, *image.shape[1:], dtype=torch.uint8)
     for mask, (x1, y1, x2, y2) in zip(masks, boxes.long().tolist(), strict=True):
         mask[y1:y2, x1:x2] = 1
     truth = {"boxes": boxes, "labels": torch.randint(1, 81, (OBJECTS,)), "masks": masks}
-    targets = [{key: value.to(setting.device) for key, value in truth.items()}]
-    work = training_step(model, lambda: torch.stack([*model([image], targets).values()]).sum(), setting)
+    batch = batch_size(setting, 2)
+    images, targets = [image] * batch, [{key: value.to(setting.device) for key, value in truth.items()}] * batch
+    load = training_step(model, lambda: torch.stack([*model(images, targets).values()]).sum(), setting, batch)
     for norm in model.modules():  # frozen, as with pretrained weights
         if isinstance(norm, torch.nn.BatchNorm2d):
             norm.eval().requires_grad_(False)
-    return work
+    return load
 
 
-WORKS = {
+LOADS = {
     "Faster R-CNN inference": partial(_inference, "fasterrcnn_resnet50_fpn"),
-    "Mask R-CNN inference": partial(_inference, "maskrcnn_resnet50_fpn", target=1.4),
-    "Mask R-CNN inference, channels_last": partial(
-        _inference, "maskrcnn_resnet50_fpn", target=1.4, layout="channels_last"
-    ),
+    "Mask R-CNN inference": partial(_inference, "maskrcnn_resnet50_fpn"),
+    "Mask R-CNN inference, channels_last": partial(_inference, "maskrcnn_resnet50_fpn", layout="channels_last"),
     "Keypoint R-CNN inference": partial(_inference, "keypointrcnn_resnet50_fpn"),
     "RetinaNet inference": partial(_inference, "retinanet_resnet50_fpn"),
     "FCOS inference": partial(_inference, "fcos_resnet50_fpn"),
@@ -80,3 +79,4 @@ WORKS = {
     "Mask R-CNN training step": partial(_training, "maskrcnn_resnet50_fpn"),
     "RetinaNet training step": partial(_training, "retinanet_resnet50_fpn"),
 }
+CPU_TARGETS = {"Mask R-CNN inference": 1.4, "Mask R-CNN inference, channels_last": 1.4}

@@ -1,4 +1,4 @@
-"""transformers' matcher alone, and Deformable DETR and RT-DETR on one image, with random weights."""
+"""transformers' matcher alone, and Deformable DETR and RT-DETR, with random weights."""
 
 from functools import partial
 from typing import Any
@@ -8,10 +8,11 @@ import transformers
 from torch import Tensor
 from transformers.loss.loss_deformable_detr import DeformableDetrHungarianMatcher
 
+from harness.case import Setting
 from harness.checks import Mismatch, check_close
 from harness.inputs import generated_image, object_boxes
 from harness.weights import rescale_layers
-from hosted import OBJECTS, Setting, Work, training_step
+from hosted import OBJECTS, Load, batch_size, inference, training_step
 
 CLASSES = 80
 
@@ -28,7 +29,7 @@ def _targets(images: int, device: torch.device) -> list[dict[str, Tensor]]:
     ]
 
 
-def _matcher(setting: Setting) -> Work:
+def _matcher(setting: Setting) -> Load:
     def check(ours: Any, theirs: Any) -> str:
         if [[side.tolist() for side in pair] for pair in ours] != [[side.tolist() for side in pair] for pair in theirs]:
             raise Mismatch("the matches differ")
@@ -36,7 +37,7 @@ def _matcher(setting: Setting) -> Work:
 
     boxes = _centred_boxes(16 * 900, setting.device).view(16, 900, 4)
     outputs = {"logits": torch.randn(16, 900, CLASSES, device=setting.device) - 3, "pred_boxes": boxes}
-    return Work(partial(DeformableDetrHungarianMatcher(2, 5, 2), outputs, _targets(16, setting.device)), check, 2)
+    return Load(partial(DeformableDetrHungarianMatcher(2, 5, 2), outputs, _targets(16, setting.device)), check, 16)
 
 
 def _model(name: str, setting: Setting) -> tuple[Any, Tensor]:
@@ -52,31 +53,33 @@ def _model(name: str, setting: Setting) -> tuple[Any, Tensor]:
         if isinstance(layer, torch.nn.Linear) and not layer.weight.any():
             torch.nn.init.normal_(layer.weight, std=0.02)
     rescale_layers(torch.nn.ModuleList(_convolutions(model)), lambda: model(batch), {})
-    return model, batch
+    return model, batch.repeat(batch_size(setting, 4 if name == "RTDetr" else 2), 1, 1, 1)
 
 
 def _convolutions(model: torch.nn.Module) -> list[torch.nn.Module]:
     return [layer for layer in model.modules() if isinstance(layer, torch.nn.Conv2d)]
 
 
-def _inference(name: str, setting: Setting) -> Work:
+def _inference(name: str, setting: Setting) -> Load:
     def check(ours: Any, theirs: Any) -> str:
         check_close([ours.logits, ours.pred_boxes], [theirs.logits, theirs.pred_boxes], setting.tolerance)
         return f"{ours.logits.shape[1]} queries"
 
     model, batch = _model(name, setting)
-    return Work(torch.inference_mode()(lambda: model(batch)), check)
+    return Load(inference(setting, lambda: model(batch)), check, len(batch))
 
 
-def _training(name: str, setting: Setting) -> Work:
-    (model, batch), targets = _model(name, setting), _targets(1, setting.device)
-    return training_step(model, lambda: model(batch, labels=targets).loss, setting)
+def _training(name: str, setting: Setting) -> Load:
+    model, batch = _model(name, setting)
+    targets = _targets(len(batch), setting.device)
+    return training_step(model, lambda: model(batch, labels=targets).loss, setting, len(batch))
 
 
-WORKS = {
-    "Matcher alone, 16 images of 900 queries": _matcher,
+LOADS = {
+    "Matcher alone, 900 queries": _matcher,
     "Deformable DETR inference": partial(_inference, "DeformableDetr"),
     "RT-DETR inference": partial(_inference, "RTDetr"),
     "Deformable DETR training step": partial(_training, "DeformableDetr"),
     "RT-DETR training step": partial(_training, "RTDetr"),
 }
+CPU_TARGETS = {"Matcher alone, 900 queries": 2}

@@ -9,29 +9,29 @@ from torch import Tensor
 from ultralytics.nn.tasks import DetectionModel
 from ultralytics.utils.nms import non_max_suppression
 
-from harness.inputs import generated_image, generated_ssd_outputs, read_ssd_outputs
+from harness.case import Setting
+from harness.inputs import generated_image, generated_ssd_outputs
 from harness.weights import rescale_layers
-from hosted import Setting, Work, same_detections, shift_to_pass
+from hosted import Load, batch_size, inference, same_detections, shift_to_pass
 
 VALIDATION = {"conf_thres": 0.001, "iou_thres": 0.7, "multi_label": True, "max_time_img": 100}
 PREDICTION = {"conf_thres": 0.25, "iou_thres": 0.7}
 
 
-def _same_rows(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> str:
+def _same_rows(setting: Setting, ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> str:
     sides = [[{"boxes": x[:, :4], "scores": x[:, 4], "labels": x[:, 5]} for x in side] for side in (ours, theirs)]
-    return same_detections(*sides)
+    return same_detections(setting, *sides)
 
 
-def _suppression(setting: Setting) -> Work:
-    boxes, scores = read_ssd_outputs(setting.ssd_outputs) if setting.ssd_outputs else generated_ssd_outputs()
+def _suppression(setting: Setting) -> Load:
+    boxes, scores = setting.ssd_outputs or generated_ssd_outputs()
     low, high = boxes.split(2, 2)
     prediction = torch.cat([(low + high) / 2, high - low, scores], 2).mT.contiguous().to(setting.device)
-    target = 50 if setting.ssd_outputs else None
-    return Work(lambda: non_max_suppression(prediction, **VALIDATION), _same_rows, target)
+    return Load(lambda: non_max_suppression(prediction, **VALIDATION), partial(_same_rows, setting), len(boxes))
 
 
 @torch.no_grad()
-def _whole(options: dict[str, float], candidates: int, setting: Setting) -> Work:
+def _whole(options: dict[str, float], candidates: int, setting: Setting) -> Load:
     batch = generated_image(640, 640)[None].to(setting.device) / 255
     model = DetectionModel("yolo11n.yaml", verbose=False).to(setting.device).eval()
     head = model.model[-1]
@@ -43,11 +43,14 @@ def _whole(options: dict[str, float], candidates: int, setting: Setting) -> Work
     for layer in classes:
         layer.bias += shift
     model.fuse(verbose=False)
-    return Work(torch.inference_mode()(lambda: non_max_suppression(model(batch), **options)), _same_rows)
+    batch = batch.repeat(batch_size(setting, 16), 1, 1, 1)
+    call = inference(setting, lambda: non_max_suppression(model(batch), **options))
+    return Load(call, partial(_same_rows, setting), len(batch))
 
 
-WORKS = {
+LOADS = {
     "NMS alone, confidence 0.001": _suppression,
     "YOLO11n and NMS, confidence 0.001": partial(_whole, VALIDATION, 3000),
     "YOLO11n and NMS, confidence 0.25": partial(_whole, PREDICTION, 60),
 }
+CPU_TARGETS = {"NMS alone, confidence 0.001": 50}  # set for a real SSD's outputs

@@ -1,5 +1,7 @@
-"""The CUDA programs of kernels.py, and what builds and runs them. Nothing here imports torch."""
+"""The CUDA programs of the suite `kernels`, and what builds and runs them."""
+
+from fastdet.errors import FastdetError
 
 
-class BenchmarkError(Exception):
+class BenchmarkError(FastdetError):
     """Something that the user can mend."""

@@ -59,13 +59,3 @@ def _last_words(text: str) -> str:
     """The last complaint, or else the last line."""
     lines = [line.strip() for line in text.splitlines() if line.strip()] or ["it printed nothing"]
     return [lines[-1], *(line for line in lines if re.search(r"error|assert|not found", line, re.IGNORECASE))][-1]
-
-
-def describe(row: Row) -> str:
-    if "error" in row:
-        return f"{row['case']:<28}FAILED: {row['error']}"
-    time = f"{row['cycles']:>10,} simulated cycles" if "cycles" in row else f"{row['microseconds']:>10,.1f} µs"
-    speedup = f"  {row['speedup']:.2f}× mmcv" if "speedup" in row else ""
-    share = f"  {row['share']:.0%} of {'a copy' if row['share_of'] == 'copy' else 'peak'}" if "share" in row else ""
-    source = f"  ({row['input']})" if "input" in row else ""
-    return f"{row['case']:<28}{time}{speedup}{share}{source}"

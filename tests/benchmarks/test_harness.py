@@ -1,11 +1,8 @@
 import pytest
 import torch
 
-from harness import charts, checks, inputs, tables
-from harness.case import COPY, OURS, PEERS, Case, Setting, Target, Work
+from harness import checks, inputs
 from harness.checks import Mismatch, Tolerance, check_same_detections
-from harness.machine import Ceilings
-from harness.measure import measure
 from harness.memory import peak_after_warm_up, saved_bytes, track
 from harness.timing import interleave
 from harness.traffic import Traffic
@@ -45,6 +42,13 @@ def test_a_fault_fails_the_check(found, fault):
             check_same_detections(*pair, STRICT)
 
 
+def test_in_half_precision_the_share_is_of_all_images_together(found):
+    half, shifted = Tolerance.of(CPU, torch.float16), found | {"scores": found["scores"] + (torch.arange(100) < 40)}
+    assert check_same_detections([found, found], [found, shifted], half) == 0.8
+    with pytest.raises(Mismatch):
+        check_same_detections([found], [shifted], half)
+
+
 @pytest.mark.parametrize("other", [torch.full((4,), torch.nan), torch.full((4,), 1.01), torch.ones(1)])
 def test_tensors_that_differ_fail_the_check(other):
     with pytest.raises(Mismatch):
@@ -53,10 +57,9 @@ def test_tensors_that_differ_fail_the_check(other):
 
 def test_contenders_take_turns_in_alternating_order():
     order = []
-    calls = {name: lambda name=name: order.append(name) for name in "ab"}
-    timings = interleave(calls, lambda call: call() or len(order) / 1e3, seconds=0, min_rounds=3, min_calls=1, turn=0)
+    a, b = interleave("ab", lambda name: order.append(name) or len(order) / 1e3, 0, min_rounds=3, min_calls=1, turn=0)
     assert "".join(order) == "abbaab"
-    assert (timings["a"].median_ms, timings["b"].median_ms, timings["a"].calls) == (4, 3, 3)
+    assert (a["median_ms"], b["median_ms"], a["calls"]) == (4, 3, 3)
 
 
 def test_peak_memory_counts_temporaries_and_not_inputs():
@@ -66,13 +69,18 @@ def test_peak_memory_counts_temporaries_and_not_inputs():
 
 
 def test_a_slow_contender_gets_five_calls_and_a_p95_takes_twenty():
-    timings = [interleave({0: int}, lambda _: 1.0, 0, min_rounds=rounds, turn=0)[0] for rounds in (1, 19, 20)]
-    assert [(timing.calls, timing.p95_ms) for timing in timings] == [(5, None), (19, None), (20, 1000)]
+    timings = [interleave([0], lambda _: 1.0, 0, min_rounds=rounds, turn=0)[0] for rounds in (1, 19, 20)]
+    assert [(timing["calls"], timing.get("p95_ms")) for timing in timings] == [(5, None), (19, None), (20, 1000)]
 
 
 def test_memory_leaves_out_what_only_the_first_call_needs():
     sizes = [1000, 9000]
     assert peak_after_warm_up(lambda: torch.ones(sizes.pop()), CPU)[1] == 4000
+
+
+def test_memory_counts_what_the_set_up_keeps():
+    weights = []
+    assert peak_after_warm_up(lambda: weights[0].exp(), CPU, lambda: weights.append(torch.ones(1000)))[1] == 8000
 
 
 def test_traffic_counts_a_bias_as_a_pass_and_no_view_or_convolution():
@@ -92,39 +100,3 @@ def test_the_background_shift_gives_the_wanted_count(background):
     logits[:, background] += background_shift(logits, background, 0.01, 300)
     passing = logits.softmax(1) > 0.01
     assert abs(int(passing.sum() - passing[:, background].sum()) - 300) <= 1
-
-
-def test_wrong_and_broken_peers_are_not_timed_and_targets_are_judged(monkeypatch):
-    def broken():
-        raise NotImplementedError("no kernel")
-
-    def lasting(seconds, output):
-        return lambda: durations.append(seconds) or output
-
-    def build(setting):
-        work = Work(setting, "small", lambda one, other: checks.check_close(one, other, 0), moved_bytes=10**6)
-        work.add(OURS, lasting(0.002, torch.ones(2)))
-        work.add("eager", lasting(0.02, torch.ones(2)), "NCHW")
-        work.add("eager", lasting(0.01, torch.ones(2)), "channels_last")
-        work.add("torchvision", lasting(0.1, torch.zeros(2)))
-        work.add("mmcv", broken)
-        work.add(COPY, lasting(0.001, None))
-        return work
-
-    durations = []
-    monkeypatch.setattr("harness.measure.device_clock", lambda _: lambda call: (call(), durations[-1])[1])
-    targets = [Target("eager", 8), Target("eager", 8, peer_variant="NCHW"), Target("mmcv", 2), Target(COPY, 1 / 1.2)]
-    setting = Setting(CPU, torch.float32, ["eager", "torchvision", "mmcv"])
-    result = measure(Case("a", "A", build, targets), setting, Ceilings(1, 1), seconds=0, min_rounds=1)
-
-    assert [entry["status"] for entry in result["contenders"]] == ["ok", "ok", "ok", "mismatch", "failed", "ok"]
-    (row,) = result["rows"]
-    assert [(peer["variant"], peer["speedup"]) for peer in row["peers"]] == [("channels_last", pytest.approx(5))]
-    assert [target["met"] for target in row["targets"]] == [False, True, None, False]
-    assert row["times_floor"] == pytest.approx(2)
-    assert "8× eager: **missed**; 8× eager NCHW: met" in tables.summary([result])
-    assert len(tables.problems([result])) == 2
-
-
-def test_every_peer_has_a_look_of_its_own_in_the_charts():
-    assert len({charts.STYLES[peer] for peer in PEERS}) == len(PEERS)

@@ -1,17 +1,14 @@
 import json
 import os
-import runpy
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from programs import BenchmarkError, build, output, simulator
+from suites.kernels import as_measured
 from tests.toolchain import cuda
 from tools import gpus, toolchain
 
-SCRIPT = Path(__file__).parents[2] / "benchmarks/kernels.py"
 SOURCES = sorted({case.source for case in build.find_cases()})
 
 
@@ -42,18 +39,6 @@ def gpgpu_sim(tmp_path):
     return tmp_path / "sim", str(tmp_path / "bin/nvcc")
 
 
-@pytest.fixture
-def script(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["kernels.py", *map(str, arguments)])
-        monkeypatch.setattr(sys, "path", list(sys.path))
-        with pytest.raises(SystemExit) as ending:
-            runpy.run_path(str(SCRIPT), run_name="__main__")
-        return ending.value.code, capsys.readouterr().out
-
-    return run
-
-
 @pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.stem)
 def test_a_program_links_without_torch_and_knows_its_cases(nvcc, source):
     program = build.build([source], nvcc, 61, shared_runtime=False)[source]
@@ -76,14 +61,15 @@ def test_cycles_are_summed_over_the_launches_of_each_contender():
     row = output.read_row("nms", text, 0, True)
     assert [(each["kernel"], each["cycles"]) for each in row.pop("launches")] == [("sort", 100), ("scan", 300)]
     assert row == {"case": "nms", "cycles": 400, "speedup": 2.5, "peer_cycles": 1000, "share": 0.5, "share_of": "copy"}
-    assert output.describe(row).split(None, 1)[1] == "400 simulated cycles  2.50× mmcv  50% of a copy"
+    (entry,) = as_measured(row, "").entries
+    assert entry.figures == {"cycles": 400, "speedup": 2.5, "peer_cycles": 1000, "share_of_copy": 0.5}
 
 
 def test_a_card_gives_microseconds():
     text = "@input real boxes\n@begin ours\n@end ours\n@right ours\n@time ours 12.5\n@time peak 5\n@done\n"
     row = output.read_row("gemm", text, 0, False)
     assert row == {"case": "gemm", "input": "real boxes", "microseconds": 12.5, "share": 0.4, "share_of": "peak"}
-    assert output.describe(row).endswith("12.5 µs  40% of peak  (real boxes)")
+    assert as_measured(row, "small").size == "small, real boxes"
 
 
 @pytest.mark.parametrize(
@@ -129,11 +115,9 @@ def test_what_a_simulator_lacks_is_named(gpgpu_sim, missing, message):
 
 
 def test_cases_are_picked_by_name_or_pattern(script):
-    assert script("--list", "mining", "upsample-*-nchw", "min*") == (
-        0,
-        "mining\nupsample-forward-nchw\nupsample-backward-nchw\n",
-    )
-    assert script("--list", "mining", "minnig")[0].startswith("error: no case matches 'minnig'")
+    listed = script("kernels.py", "mining", "upsample-*ward-nchw", "mini*", "--list")[:2]
+    assert listed == (0, "mining\nupsample-forward-nchw\nupsample-backward-nchw\n")
+    assert script("kernels.py", "mining", "minnig", "--list")[0].endswith("got minnig")
 
 
 def test_a_simulator_that_cannot_load_fails_the_run_and_leaves_the_json_whole(
@@ -141,7 +125,9 @@ def test_a_simulator_that_cannot_load_fails_the_run_and_leaves_the_json_whole(
 ):
     model = simulator.Simulator.find(*gpgpu_sim)
     monkeypatch.setattr(simulator.Simulator, "find", lambda *_: model)
-    status, text = script("ciou-forward", "--simulator", gpgpu_sim[0], "--json", "--logs", tmp_path / "logs")
+    status, text, _ = script(
+        "kernels.py", "ciou-forward", "--simulator", gpgpu_sim[0], "--json", "--logs", tmp_path / "logs"
+    )
     (row,) = json.loads(text)
     assert status == 1 and row["error"].startswith("the simulator failed") and "libcudart" in row["error"]
     assert "libcudart" in (tmp_path / "logs/ciou-forward.log").read_text()
@@ -149,10 +135,10 @@ def test_a_simulator_that_cannot_load_fails_the_run_and_leaves_the_json_whole(
 
 def test_without_a_simulator_the_program_is_built_for_the_card_and_started(script, nvcc, monkeypatch):
     monkeypatch.setattr(gpus, "find_driver", gpus.Driver)
-    assert "no NVIDIA GPU" in script("ciou-forward")[0]
+    assert "no NVIDIA GPU" in script("kernels.py", "ciou-forward")[0]
     monkeypatch.setattr(gpus, "find_driver", lambda: gpus.Driver([61], 12))
     monkeypatch.setattr(toolchain, "find_nvccs", lambda: [nvcc])
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    status, text = script("ciou-forward")
-    assert status == 1 and "FAILED: CUDA error" in text
+    status, text, _ = script("kernels.py", "ciou-forward")
+    assert status == 1 and "failed: CUDA error" in text

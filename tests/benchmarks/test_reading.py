@@ -1,8 +1,8 @@
 import pytest
 
-reading = pytest.importorskip("reading", reason="needs pycocotools", exc_type=ImportError)
+pytest.importorskip("suites.reading", reason="needs pycocotools", exc_type=ImportError)
 
 
-def test_both_readers_open_the_same_generated_file(tmp_path):
-    file = reading.write_set(tmp_path, images=59, points=3)
-    assert [read(file) for read in (reading.with_fastdet, reading.with_pycocotools)] == [430, 430]
+def test_both_readers_open_the_same_generated_file(script):
+    code, out, _ = script("run.py", "reading", "whole", "--images", 59, "--points", 3, "--rounds", 1)
+    assert code == 0 and "59 images, 430 boxes" in out and "| pycocotools" in out

@@ -1,76 +1,66 @@
 import json
-import runpy
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from PIL import Image
 
-import launches
 from cases import CASES
 from fastdet import models
-from fastdet.training import save_model
-from harness.machine import Ceilings
+from harness.results import load
+from suites import launches
 
-FOLDER = Path(__file__).parents[2] / "benchmarks"
-OPS = [name for name, case in CASES.items() if not case.ships_with]
 QUICK = ["--seconds", 0, "--rounds", 1, "--peers", "torchvision,eager"]
 
 
-@pytest.fixture
-def script(monkeypatch, capsys, tmp_path):
-    """Runs a benchmark in this process, on the CPU, and returns its exit status, stdout and stderr."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Ceilings, "measure", lambda *_: Ceilings(10, 100))  # takes seconds
-
-    def run(name, *arguments):
-        monkeypatch.setattr(sys, "argv", [name, "--device", "cpu", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ending:
-            runpy.run_path(str(FOLDER / name), run_name="__main__")
-        return ending.value.code, *capsys.readouterr()
-
-    return run
+def saved(folder):
+    (file,) = folder.glob("runs/benchmarks/*")
+    return load(file)
 
 
 def test_every_op_agrees_with_its_peers(script, tmp_path):
-    code, out, _ = script("ops.py", "--ops", *OPS, "--scale", 0.05, *QUICK, "--json")
-    results = json.loads(out)["results"]
-    assert [result["case"] for result in results] == OPS
-    assert [entry for result in results for entry in result["contenders"] if entry["status"] != "ok"] == []
-    assert all(row["peers"] for result in results for row in result["rows"])
-    assert code == 0
-    assert sorted(path.name for path in tmp_path.glob("runs/benchmarks/*")) == ["ops.json", "ops.md", "ops.png"]
+    code, out, _ = script("run.py", "ops", "--scale", 0.05, *QUICK)
+    results = saved(tmp_path)
+    assert [result.case for result in results] == list(CASES)
+    assert [entry for result in results for entry in result.entries if entry.error] == []
+    assert all(result.ours and result.peers() for result in results)
+    assert code == 0 and "| NMS: 250 clustered boxes" in out
 
 
-def test_the_sweep_reaches_ten_times_the_size_on_real_outputs(script, shared_data, tmp_path):
+def test_an_op_runs_at_several_sizes_on_real_outputs(script, shared_data):
     real = ["--ssd-outputs", shared_data / "ssd_outputs.npz"]
-    code, out, _ = script(
-        "ops.py", "--ops", "nms,multiclass_nms", "--sweep", "--scale", 0.2, *real, *QUICK, "--out", "."
-    )
-    sizes = [result["size"] for result in json.loads((tmp_path / "sweep.json").read_text())["results"]]
-    assert [size.split(" boxes")[0] for size in sizes[:3]] == ["1,000 real SSD", "3,000 real SSD", "10,000 real SSD"]
-    assert code == 0 and "| NMS " in out
+    code, out, _ = script("ops.py", "nms", "--scale", 0.2, 2, *real, *QUICK, "--json")
+    assert [result["size"].split(" boxes")[0] for result in json.loads(out)] == ["1,000 real SSD", "10,000 real SSD"]
+    assert code == 0
 
 
 def test_fps_prints_json_alone_for_a_checkpoint_and_photographs(script, tmp_path):
     options = {"short_side": 64, "long_side": 96, "neck_channels": 8, "head_channels": 8, "test_proposals": 50}
-    save_model(models.create("cascade-rcnn-r50", 2, **options), tmp_path / "a.safetensors")
+    models.save_model(models.create("cascade-rcnn-r50", 2, **options), tmp_path / "a.safetensors")
     Image.effect_noise((90, 60), 60).save(tmp_path / "a.jpg")
-    code, out, _ = script(
-        "fps.py", "--weights", "a.safetensors", "--images", ".", "--batch", 2, "--seconds", 0, "--json"
-    )
-    (row,) = json.loads(out)
-    assert code == 0 and (row["model"], row["batch"]) == ("cascade-rcnn-r50", 2)
+    arguments = ["--weights", "a.safetensors", "--images", ".", "--batch", 2, "--seconds", 0, "--json"]
+    code, out, _ = script("fps.py", *arguments)
+    (row,), (result,) = json.loads(out), saved(tmp_path)
+    assert code == 0 and (row["model"], row["batch"], row["baseline"]) == ("cascade-rcnn-r50", 2, "eager")
     assert row["speedup"] == pytest.approx(row["fps"] / row["baseline_fps"]) and row["calls"] == 5
+    assert result.ours[0].figures["fps"] == row["fps"] and result.versions["torch"] == torch.__version__
 
 
-@pytest.mark.parametrize("name", launches.TARGETS)
-def test_launches_and_traffic_are_within_their_targets_and_below_the_baselines(name):
-    inference, training = launches.count(name)
-    most_launches, most_mb = inference["target"]
-    assert inference["launches"] <= most_launches and inference["mb"] <= most_mb
-    assert all(row[key] < row[f"baseline_{key}"] for row in (inference, training) for key in ("launches", "mb"))
+@pytest.mark.parametrize("name", launches.LIMITS)
+def test_launches_and_traffic_are_within_their_targets_and_below_the_baselines(script, tmp_path, name):
+    assert script("run.py", "launches", "--models", name)[0] == 0
+    inference, training = saved(tmp_path)
+    assert [verdict.met for verdict in inference.verdicts] == [True, True]
+    for ours, theirs in (inference.entries, training.entries):
+        assert all(ours.figures[key] < theirs.figures[key] for key in ("launches", "moved_mb"))
+
+
+def test_the_commands_run_without_their_network_beside_the_decoding(script, tmp_path):
+    code, _, err = script("run.py", "commands", "--count", 40, "--rounds", 1)
+    assert code == 0, err
+    for result in saved(tmp_path):
+        assert [entry.library for entry in result.entries] == ["fastdet", "JPEG decoding"]
+        assert result.size.startswith("40 generated JPEGs") and len(result.verdicts) == 1
 
 
 @pytest.mark.parametrize(
@@ -79,14 +69,14 @@ def test_launches_and_traffic_are_within_their_targets_and_below_the_baselines(n
         (["fps.py", "--models", "yolo"], "got yolo"),
         (["fps.py", "--batch", "0"], "above 0"),
         (["fps.py", "--dtype", "int8"], "invalid choice"),
-        (["fps.py", "--device", f"cuda:{torch.cuda.device_count()}"], "no device"),
         (["fps.py", "--images", "nowhere"], "nowhere"),
         (["fps.py", "--images", "."], "no image"),
         (["fps.py", "--weights", "nothing.pth"], "nothing.pth"),
-        (["ops.py", "--ops", "conv"], "got conv"),
-        (["ops.py", "--seconds", "nan"], "0 or more seconds"),
-        (["ops.py", "--ops", "ssd300", "--peers", "eager"], "needs torchvision"),
-        (["ops.py", "--ssd-outputs", FOLDER / "ops.py"], "must be an .npz file"),
+        (["run.py", "everything"], "invalid choice"),
+        (["run.py", "ops", "conv"], "got conv"),
+        (["run.py", "ops", "--seconds", "nan"], "0 or more seconds"),
+        (["run.py", "ops", "--peers", "tensorrt"], "got tensorrt"),
+        (["run.py", "ops", "--ssd-outputs", Path(__file__)], "must be an .npz file"),
     ],
 )
 def test_a_bad_option_gets_one_message(script, arguments, message):

@@ -1,14 +1,12 @@
-import sys
-
 import pytest
 import torch
 
 import mosaics
-import tiles
 from fastdet import models
 from fastdet.data import open_dataset
 from fastdet.inference.windows import grid
 from fastdet.models import registry
+from suites import tiles
 from tests.training import toy
 
 
@@ -32,13 +30,12 @@ def test_sahi_gets_the_same_tiles_and_its_boxes_come_back_in_the_images_pixels()
     assert sorted(map(tuple, found["boxes"].tolist())) == sorted(corners)
 
 
-def test_an_untrained_model_gets_its_tables_and_verdicts(tmp_path, monkeypatch, capsys):
+def test_an_untrained_model_gets_its_tables_and_verdicts(script, tmp_path, monkeypatch):
     pytest.importorskip("sahi")
     monkeypatch.setitem(registry.MODELS, toy.NAME, registry.Entry(toy.Toy, toy.ToyConfig(), models.Recipes()))
     models.save_model(models.create(toy.NAME, class_names=["circle"], max_detections=2), tmp_path / "a.safetensors")
     arguments = ["--weights", tmp_path / "a.safetensors", "--data", "demo", "--tile", 700, "--across", 4]
-    monkeypatch.setattr(sys, "argv", ["tiles.py", "--device", "cpu", *map(str, arguments)])
     monkeypatch.setattr(tiles, "SAHI_MERGES", tiles.SAHI_MERGES[:2])
-    status, out = tiles.main(), capsys.readouterr().out
-    assert "2 mosaics of 1280×1024" in out and "| SAHI, batch" in out and "2560×2048" in out
-    assert status == ("MISSED" in out)
+    status, out, _ = script("run.py", "tiles", *arguments)
+    assert status == 0 and "2 of 1280×1024" in out and "| SAHI at batch" in out and "2560×2048" in out
+    assert "1× SAHI" in out and "Growth of memory ≤" in out

@@ -7,14 +7,14 @@ import pytest
 
 from tests.patching.watching import require_host
 
-SCRIPT = Path(__file__).parents[2] / "benchmarks/hosts.py"
+SCRIPT = Path(__file__).parents[2] / "benchmarks/run.py"
 
 
 @pytest.mark.parametrize("host", ["ultralytics", "transformers"])
-def test_a_hosts_call_is_checked_and_timed_both_ways(host):
+def test_a_hosts_call_is_checked_and_timed_both_ways(host, tmp_path):
     require_host(host)
-    command = [sys.executable, SCRIPT, "--hosts", host, "--only", "alone", "--seconds", "0", "--json"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    command = [sys.executable, SCRIPT, "hosts", "*alone*", "--peers", host, "--seconds", "0", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    (row,) = json.loads(done.stdout)["results"]
-    assert row["host"] == host and row["speedup"] == row["host_ms"] / row["patched_ms"]
+    (result,) = json.loads(done.stdout)
+    assert [entry["library"] for entry in result["entries"] if entry["figures"]["median_ms"] > 0] == ["fastdet", host]

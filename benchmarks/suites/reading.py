@@ -1,7 +1,7 @@
 """Opens a generated file of COCO's size, and one of a tenth of it, with fastdet and with pycocotools.
 
 Each reading has a process of its own. The figures are its CPU time and how far its peak memory rose, the best of
---rounds. fastdet also finds every image's file, which pycocotools does not. The Markdown table goes to stdout.
+--rounds. fastdet also finds every image's file, which pycocotools does not.
 """
 
 import argparse
@@ -16,12 +16,17 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pycocotools.coco import COCO
 
 from fastdet.data import open_dataset
+from harness import options
+from harness.case import Case, Measured, Setting, Suite
+from harness.checks import Mismatch
+from harness.results import OURS, Entry
 
 BOXES_PER_IMAGE = 860_000 / 118_000
 
@@ -61,7 +66,7 @@ def with_pycocotools(file: Path) -> int:
 
 
 def measure(read: Callable[[Path], int], file: Path) -> tuple[float, float, int]:
-    """Seconds, megabytes, and the boxes read."""
+    """Seconds, MiB, and the boxes read."""
     gc.freeze()  # or collections would scan torch's objects, which pycocotools alone would not have loaded
     memory, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
     boxes = read(file)
@@ -73,25 +78,28 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, default=118_000, help="in the larger file")
-    parser.add_argument("--points", type=int, default=0, help="in each object's polygon (default: no polygons)")
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    print("| Images | Boxes | fastdet | pycocotools | Time, as a share of pycocotools' |\n|---|---|---|---|---|")
-    for images in (arguments.images // 10, arguments.images):
-        with tempfile.TemporaryDirectory() as folder:
-            file = apart(write_set, Path(folder), images, arguments.points)
-            ours, theirs = (
-                min(apart(measure, read, file) for _ in range(arguments.rounds))
-                for read in (with_fastdet, with_pycocotools)
-            )
-        if ours[2] != theirs[2]:
-            raise SystemExit(f"fastdet read {ours[2]:,} boxes, and pycocotools {theirs[2]:,}")
-        cells = " | ".join(f"{seconds:.2f} s, {megabytes:,.0f} MB" for seconds, megabytes, _ in (ours, theirs))
-        print(f"| {images:,} | {ours[2]:,} | {cells} | {ours[0] / theirs[0]:.2f} |", flush=True)
+def read_both_ways(images: int, points: int, setting: Setting) -> Measured:
+    with tempfile.TemporaryDirectory() as folder:
+        file = apart(write_set, Path(folder), images, points)
+        readers = {OURS: with_fastdet, "pycocotools": with_pycocotools}
+        best = {name: min(apart(measure, read, file) for _ in range(setting.rounds)) for name, read in readers.items()}
+    ours, theirs = (boxes for _, _, boxes in best.values())
+    if ours != theirs:
+        raise Mismatch(f"fastdet read {ours:,} boxes, and pycocotools {theirs:,}")
+    entries = [Entry(name, figures={"cpu_seconds": row[0], "peak_mib": row[1]}) for name, row in best.items()]
+    return Measured(f"{images:,} images, {ours:,} boxes" + f", {points} points each" * bool(points), entries)
 
 
-if __name__ == "__main__":
-    main()
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--images", type=options.positive_int, default=118_000, help="in the larger file")
+    parser.add_argument("--points", type=options.whole_number, default=0, help="in each object's polygon (default: 0)")
+
+
+def cases(args: argparse.Namespace) -> list[Case]:
+    return [
+        Case(name, "A COCO file", partial(read_both_ways, images, args.points), fp32_only=True)
+        for name, images in {"tenth": max(1, args.images // 10), "whole": args.images}.items()
+    ]
+
+
+SUITE = Suite(cases, add_options)

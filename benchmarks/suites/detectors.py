@@ -1,5 +1,9 @@
-"""Whole detectors against the libraries that ship them, whose own checkpoints fastdet loads, and ONNX Runtime."""
+"""Whole detectors against the libraries that ship them, whose own checkpoints fastdet loads, and ONNX Runtime.
 
+A call takes one image that is resized and on the device already. A model whose peer is not installed is left out.
+"""
+
+import argparse
 import copy
 import tempfile
 from functools import partial
@@ -7,16 +11,16 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import FlopCounterMode
 
 import fastdet
-from baselines.layers import plain_layers
 from baselines.runtime import OnnxRuntime
 from baselines.shipped import MmdetCascade, TorchvisionSsd
 from fastdet import models
-from harness.case import LAYOUTS, ONNX, OURS, Case, Setting, Target, Work, size_in_bytes
+from harness.case import LAYOUTS, ONNX, Case, Setting, Suite, Work
 from harness.checks import Found, Tolerance, check_same_detections, unpad
 from harness.inputs import generated_image
+from harness.results import OURS
+from harness.targets import Target
 from harness.workload import choose_images, untrained
 
 W40 = "hr-cascade-rcnn-w40"
@@ -24,7 +28,7 @@ W40 = "hr-cascade-rcnn-w40"
 
 def ours_and_onnx(setting: Setting, size: str, image: Tensor, model: models.Detector) -> Work:
     check = partial(check_same_detections, tolerance=Tolerance.of(setting.device, setting.dtype))
-    work = Work(setting, size, check, size_in_bytes(image, *model.parameters()), _flops(model, image))
+    work = Work(setting, size, check)
     fast = model.to(setting.device).optimize(setting.dtype)
     work.add(OURS, lambda: unpad(*fast(image[None])))
     work.add(ONNX, OnnxRuntime(model, image, setting.dtype))
@@ -37,7 +41,7 @@ def race(setting: Setting, size: str, image: Tensor, library: str, peer: Torchvi
         work = ours_and_onnx(setting, size, image, fastdet.load(Path(folder, "peer.pth")))
 
     def theirs(laid_out: TorchvisionSsd | MmdetCascade) -> list[Found]:
-        with torch.no_grad(), torch.autocast(setting.device.type, setting.dtype, setting.dtype != torch.float32):
+        with torch.no_grad(), setting.autocast():
             return laid_out([image])
 
     for layout, memory_format in LAYOUTS.items():
@@ -64,18 +68,13 @@ def hr_cascade_rcnn(setting: Setting) -> Work:
     return race(setting, "one 800×1344 image, 80 classes", image, "mmdet", MmdetCascade(W40, image))
 
 
-def _flops(model: models.Detector, image: Tensor) -> int:
-    """Of direct convolutions and matrix products. Winograd's form needs fewer, so it can pass below this floor."""
-    layers = plain_layers(model).to("meta")
-    with FlopCounterMode(display=False) as counter:
-        layers.network(image[None].to("meta"))
-    return counter.get_total_flops()
+def cases(args: argparse.Namespace) -> list[Case]:
+    needing = [
+        ("torchvision", Case("ssd300", "ssd300", ssd300, [Target("torchvision", 1.7)], [Target("torchvision", 3)])),
+        *((ONNX, Case(name, name, partial(enhanced_ssd, name=name))) for name in ("afe-ssd300", "rmfe-ssd300")),
+        ("mmdet", Case(W40, W40, hr_cascade_rcnn, [Target("mmdet", 2)], [Target("mmdet", 3)])),
+    ]
+    return [case for peer, case in needing if peer in args.peers]
 
 
-CASES = [
-    Case(
-        "ssd300", "ssd300", ssd300, [Target("torchvision", 1.7)], [Target("torchvision", 3)], ships_with="torchvision"
-    ),
-    *(Case(name, name, partial(enhanced_ssd, name=name), ships_with=ONNX) for name in ("afe-ssd300", "rmfe-ssd300")),
-    Case(W40, W40, hr_cascade_rcnn, [Target("mmdet", 2)], [Target("mmdet", 3)], ships_with="mmdet"),
-]
+SUITE = Suite(cases, peers=("torchvision", "mmdet", ONNX), rounds=1)

@@ -2,7 +2,6 @@
 
 SAHI runs the same optimised model on the same tiles and on the whole image. Its time is that of its faster batch size
 with plain NMS, and its accuracy that of whichever of its merges scores best on these very mosaics.
-The exit status is 1 if a target is missed.
 """
 
 import argparse
@@ -22,15 +21,15 @@ from fastdet.errors import FastdetError
 from fastdet.evaluation import Evaluation, evaluate
 from fastdet.models import Detections, OptimizedDetector
 from harness import options
-from harness.machine import describe_device, installed
+from harness.case import Case, Measured, Setting, Suite
+from harness.checks import Found
+from harness.machine import installed
 from harness.memory import MIB, graph_bytes, track
-from harness.tables import markdown, number
-from harness.timing import wall_clock
+from harness.results import OURS, Entry
+from harness.targets import Bound, Target
+from harness.timing import wall_seconds
 from mosaics import mosaics
 
-Found = dict[str, Tensor]
-
-KEPT_AP50, MEMORY_GROWTH = 0.9, 1.05
 SAHI_BATCHES = {"SAHI, batch 1": 1, "SAHI, batch 8": 8}
 SAHI_MERGES = [
     *[("NMS", "IOU", threshold) for threshold in (0.3, 0.4, 0.5)],
@@ -39,14 +38,12 @@ SAHI_MERGES = [
 ]
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = options.make_parser(__doc__)
+def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--weights", required=True, metavar="CHECKPOINT", help="a model trained on the data set")
     parser.add_argument("--data", required=True, help="the data set of small images")
     parser.add_argument("--split", help="default: as for `fastdet eval`")
     parser.add_argument("--tile", type=options.positive_int, default=560, help="default: 560")
     parser.add_argument("--across", type=options.positive_int, default=5, help="images along a side (default: 5)")
-    return parser.parse_args()
 
 
 def with_sahi(predict: Callable[..., list[Found]], config: Any, image: np.ndarray, **settings: Any) -> Found:
@@ -121,7 +118,7 @@ def race(tiled: Timed, plain: Timed, scenes: Dataset) -> dict[str, Laps]:
         else:
             tiled.predict(pixels.permute(2, 0, 1))
 
-    clock, laps = wall_clock(tiled.device), {name: Laps([], [], []) for name in ("fastdet", *SAHI_BATCHES)}
+    laps = {name: Laps([], [], []) for name in ("fastdet", *SAHI_BATCHES)}
     images = [scenes[index][0].permute(1, 2, 0).contiguous() for index in range(len(scenes))]
     # A GPU captures a graph for each size of batch. On a CPU, a corner is enough to finish the imports.
     side = None if tiled.device.type == "cuda" else tiled.config.tile + 1
@@ -131,7 +128,7 @@ def race(tiled: Timed, plain: Timed, scenes: Dataset) -> dict[str, Laps]:
         for name in list(laps)[:: (-1) ** index]:
             model = plain if name in SAHI_BATCHES else tiled
             model.seconds, model.kept = 0.0, ()
-            laps[name].seconds.append(seconds := clock(functools.partial(run, name, pixels)))
+            laps[name].seconds.append(seconds := wall_seconds(functools.partial(run, name, pixels), tiled.device))
             laps[name].outside.append(seconds - model.seconds)
             laps[name].found.extend(model.kept)
     return laps
@@ -155,65 +152,57 @@ def best_of_sahi(recorded: list[Found], config: Any, scenes: Dataset, names: lis
     return max(scores.items(), key=lambda item: ap50(item[1]))
 
 
-def peaks(model: Timed, mosaic: Tensor) -> dict[str, int]:
-    """The device's memory for a quarter of the mosaic, for all of it, and for four of it."""
-    _, height, width = mosaic.shape
-    images = mosaic[:, : height // 2, : width // 2], mosaic, mosaic.repeat(1, 2, 2)
+def memory(args: argparse.Namespace, setting: Setting) -> Measured:
+    """The device's memory for a quarter of a mosaic, for all of it, and for four of it."""
+    model = fastdet.load(args.weights, setting.device).with_options(tile=args.tile).optimize(setting.dtype)
+    mosaic, _ = next(mosaics(open_evaluation_set(args.data, args.split), args.across))
+    images = mosaic[:, : mosaic.shape[1] // 2, : mosaic.shape[2] // 2], mosaic, mosaic.repeat(1, 2, 2)
     if model.device.type == "cuda":
         model.predict(images)
-    return {
-        f"{image.shape[2]}×{image.shape[1]}": track(functools.partial(model.predict, image), model.device)[1].peak_bytes
-        + graph_bytes(model.device)
-        for image in images
-    }
+    used = [track(functools.partial(model.predict, image), model.device)[1].peak_bytes for image in images]
+    peaks = [(peak + graph_bytes(model.device)) / MIB for peak in used]
+    entries = [Entry(OURS, f"{x.shape[2]}×{x.shape[1]}", {"peak_mib": p}) for x, p in zip(images, peaks, strict=True)]
+    entries[-1].figures["memory_growth"] = max(peaks) / min(peaks)
+    return Measured("", entries)
 
 
-def row(name: str, scores: Evaluation, laps: Laps | None, device: torch.device) -> list[str]:
+def figures(scores: Evaluation, laps: Laps | None = None, on_cpu: bool = False) -> dict[str, float]:
     """A GPU's network runs on after its call returns, so its time cannot be told from the rest."""
-    seconds = median(laps.seconds) if laps else None
-    outside = median(laps.outside) if laps and device.type == "cpu" else None
-    return [name, f"{scores.ap50:.3f}", f"{scores.ap:.3f}", number(seconds), number(outside)]
+    values = {"ap50": scores.ap50, "ap": scores.ap, "median_ms": median(laps.seconds) * 1e3 if laps else None}
+    values["outside_ms"] = median(laps.outside) * 1e3 if laps and on_cpu else None
+    return {key: float(value) for key, value in values.items() if value is not None}
 
 
-def main() -> int:
-    args = parse_arguments()
-    device, dtype = options.set_up(args)
+def against_sahi(args: argparse.Namespace, setting: Setting) -> Measured:
     if not installed("sahi"):
         raise FastdetError("this benchmark needs SAHI: pip install sahi")
-    model = fastdet.load(args.weights, device)
-    plain, tiled = (Timed(model.with_options(tile=tile), dtype) for tile in (0, args.tile))
+    model, on_cpu = fastdet.load(args.weights, setting.device), setting.device.type == "cpu"
+    plain, tiled = (Timed(model.with_options(tile=tile), setting.dtype) for tile in (0, args.tile))
     images = open_evaluation_set(args.data, args.split)
     records = [{"image": image, **target} for image, target in mosaics(images, args.across)]
     scenes, names = Dataset.from_records(records, images.class_names), model.class_names
-    height, width = scenes.records[0].size
-    print(f"{model.name} on {describe_device(device)}: {len(scenes)} mosaics of {width}×{height}, tile={args.tile}\n")
-
-    alone = evaluate(images, plain)
-    laps = race(tiled, plain, scenes)
+    alone, laps = evaluate(images, plain), race(tiled, plain, scenes)
     rival = min(SAHI_BATCHES, key=lambda name: median(laps[name].seconds))
     ours = evaluate(scenes, laps["fastdet"].found, class_names=names)
     merge, theirs = best_of_sahi(laps["SAHI, batch 1"].found, tiled.config, scenes, names)
-    our_time, their_time = (median(laps[name].seconds) for name in ("fastdet", rival))
-    rows = [
-        row(f"The {len(images)} images, one by one", alone, None, device),
-        row("Mosaics without tiles", evaluate(scenes, plain), None, device),
-        row("fastdet", ours, laps["fastdet"], device),
-        row(f"{rival}; {merge}", theirs, laps[rival], device),
+    shares = {"ap50_lead": ap50(ours) - ap50(theirs)} | ({"kept_ap50": ap50(ours) / ap50(alone)} if ap50(alone) else {})
+    entries = [
+        Entry(OURS, f"on the {len(images)} images, one by one", figures(alone)),
+        Entry(OURS, "without tiles", figures(evaluate(scenes, plain))),
+        Entry(OURS, f"with tile={args.tile}", figures(ours, laps["fastdet"], on_cpu) | shares),
+        Entry("SAHI", f"at batch {SAHI_BATCHES[rival]}, {merge}", figures(theirs, laps[rival], on_cpu)),
     ]
-    print(markdown(["", "AP50", "AP", "Seconds a mosaic", "Outside the network"], rows), end="\n\n", flush=True)
-
-    memory = peaks(tiled, scenes[0][0])
-    print(markdown(["Image", *memory], [["Peak MiB", *(f"{peak / MIB:.1f}" for peak in memory.values())]]), end="\n\n")
-
-    targets = {
-        f"Keeps {KEPT_AP50:.0%} of AP50": ap50(ours) >= KEPT_AP50 * ap50(alone),
-        "No less accurate than SAHI": ap50(ours) >= ap50(theirs),
-        f"Faster than SAHI ({their_time / our_time:.2f}×)": our_time < their_time,
-        "Memory does not grow": max(memory.values()) <= MEMORY_GROWTH * min(memory.values()),
-    }
-    print("\n".join(f"{name}: {'met' if met else 'MISSED'}" for name, met in targets.items()))
-    return int(not all(targets.values()))
+    height, width = scenes.records[0].size
+    return Measured(f"{model.name}, {len(scenes)} of {width}×{height}", entries)
 
 
-if __name__ == "__main__":
-    options.run_script(main)
+def cases(args: argparse.Namespace) -> list[Case]:
+    good: list[Target | Bound] = [Bound("kept_ap50", 0.9, True), Bound("ap50_lead", 0, True), Target("SAHI", 1)]
+    flat = [Bound("memory_growth", 1.05)]
+    return [
+        Case("sahi", "Mosaics", functools.partial(against_sahi, args), good, good),
+        Case("memory", "Memory beyond the model and the image", functools.partial(memory, args), flat, flat),
+    ]
+
+
+SUITE = Suite(cases, add_options, gpu_dtypes=[torch.float16])
