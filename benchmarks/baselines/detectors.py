@@ -113,7 +113,7 @@ class Baseline:
         return pixels, image_sizes.copy_(torch.tensor(sizes), non_blocking=True)
 
     def _normalize(self, pixels: Tensor, image_sizes: Tensor | None = None) -> Tensor:
-        values = (pixels.round() / 255 - self.layers.mean.value) / self.layers.std.value
+        values = (pixels / 255 - self.layers.mean.value) / self.layers.std.value
         if image_sizes is not None:
             rows = torch.arange(pixels.shape[2], device=pixels.device) < image_sizes[:, :1]
             columns = torch.arange(pixels.shape[3], device=pixels.device) < image_sizes[:, 1:]

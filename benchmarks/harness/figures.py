@@ -31,7 +31,6 @@ FIGURES = {
     "device_ms": Figure("Device ms"),
     "network_ms": Figure("Network ms"),
     "postprocess_ms": Figure("Post-processing ms"),
-    "outside_ms": Figure("ms outside the network"),
     "cpu_seconds": Figure("CPU seconds"),
     "microseconds": Figure("µs"),
     "cycles": Figure("Simulated cycles", _count),

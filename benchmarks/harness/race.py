@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torchvision.transforms.v2.functional import resize
 
 from baselines.detectors import Baseline, baseline_of
 from baselines.graphs import Graphed
@@ -44,7 +45,8 @@ class Race:
                 self._add_peer(COMPILED, name)
 
     def _add(self, library: str, variant: str, predict: Callable[[Batch], Any], set_up: Call, post: Call) -> None:
-        cycle = itertools.cycle(self.batches)
+        # The timed post-processing is kept, as destroying one CUDA graph may free the cuBLAS workspace of others.
+        cycle, post = itertools.cycle(self.batches), functools.cache(post)
 
         def extra(entry: Entry) -> dict[str, float]:
             call = post()
@@ -92,11 +94,19 @@ class Race:
 
     @torch.no_grad()
     def _check(self, ours: list[Found], theirs: tuple[list[Found], Baseline]) -> None:
-        """Both sides must agree from the pixels on, and more strictly from the same logits on."""
-        (found, peer), notes = theirs, self.work.notes
-        agreement = check_same_detections(ours, found, Tolerance.of(self.setting.device, self.setting.dtype))
-        candidates = self.candidates[peer] = peer.network(self.batches[0])
-        check_same_detections(unpad(*self.fast().postprocess(candidates)), peer.postprocess(candidates), SAME_INPUT)
+        """Both must agree from the images on, better from the same resized pixels, and best from the same logits.
+
+        Two resizes round a few pixels differently, which moves the detections about as much as half precision does.
+        """
+        (found, peer), notes, device, dtype = theirs, self.work.notes, self.setting.device, self.setting.dtype
+        agreement = check_same_detections(
+            ours, found, Tolerance.of(device, torch.half if dtype.itemsize > 2 else dtype)
+        )
+        resized = [resize(image, self.model.input_size(*image.shape[1:])) for image in self.batches[0]]
+        candidates = self.candidates[peer] = peer.network(resized)
+        expected = peer.postprocess(candidates)
+        check_same_detections(self._predict(resized), expected, Tolerance.of(device, dtype))
+        check_same_detections(unpad(*self.fast().postprocess(candidates)), expected, SAME_INPUT)
         passing = candidates.logits.float().softmax(2)[..., 1:] > self.model.config.score_threshold
         notes["candidates"] = round(int(passing.sum()) / len(passing))
         notes["agreement"] = round(min(agreement, notes.get("agreement", 1)), 3)

@@ -40,7 +40,11 @@ def cases(args: argparse.Namespace) -> list[Case]:
     sys.modules["kernels"] = None  # type: ignore[assignment]  # transformers would take kernels.py for its own
     found = []
     for library in args.peers:
-        module = importlib.import_module(f"hosted.{library}")
+        try:
+            module = importlib.import_module(f"hosted.{library}")
+        except ImportError as error:
+            options.note(f"Leaving out {library}: {error}")
+            continue
         for title, build in module.LOADS.items():
             targets = [Target(library, module.CPU_TARGETS[title])] if title in module.CPU_TARGETS else []
             found.append(Case(slug(f"{library} {title}"), title, partial(both_ways, library, build), targets))

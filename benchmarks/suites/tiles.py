@@ -6,7 +6,6 @@ with plain NMS, and its accuracy that of whichever of its merges scores best on 
 
 import argparse
 import functools
-import time
 from collections.abc import Callable
 from statistics import median
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ import fastdet
 from fastdet.data import Dataset, open_evaluation_set
 from fastdet.errors import FastdetError
 from fastdet.evaluation import Evaluation, evaluate
-from fastdet.models import Detections, OptimizedDetector
+from fastdet.models import OptimizedDetector
 from harness import options
 from harness.case import Case, Measured, Setting, Suite
 from harness.checks import Found
@@ -86,17 +85,10 @@ def merge_settings(kind: str, metric: str, threshold: float) -> dict[str, Any]:
     return {"postprocess_type": kind, "postprocess_match_metric": metric, "postprocess_match_threshold": threshold}
 
 
-class Timed(OptimizedDetector):
-    """Adds up the time in the network, and keeps what `predict` returned."""
+class Recording(OptimizedDetector):
+    """Keeps what `predict` returned."""
 
-    seconds = 0.0
     kept: tuple[Found, ...] = ()
-
-    def __call__(self, *inputs: Any) -> Detections:
-        start = time.perf_counter()
-        found = super().__call__(*inputs)
-        self.seconds += time.perf_counter() - start
-        return found
 
     def predict(self, *arguments: Any) -> list[Found]:
         found = super().predict(*arguments)
@@ -106,11 +98,10 @@ class Timed(OptimizedDetector):
 
 class Laps(NamedTuple):
     seconds: list[float]  # for each mosaic
-    outside: list[float]  # the part of that outside the network
     found: list[Found]  # all that `predict` returned
 
 
-def race(tiled: Timed, plain: Timed, scenes: Dataset) -> dict[str, Laps]:
+def race(tiled: Recording, plain: Recording, scenes: Dataset) -> dict[str, Laps]:
     def run(name: str, pixels: Tensor) -> None:
         if name in SAHI_BATCHES:
             settings = merge_settings(*SAHI_MERGES[0])
@@ -118,7 +109,7 @@ def race(tiled: Timed, plain: Timed, scenes: Dataset) -> dict[str, Laps]:
         else:
             tiled.predict(pixels.permute(2, 0, 1))
 
-    laps = {name: Laps([], [], []) for name in ("fastdet", *SAHI_BATCHES)}
+    laps = {name: Laps([], []) for name in ("fastdet", *SAHI_BATCHES)}
     images = [scenes[index][0].permute(1, 2, 0).contiguous() for index in range(len(scenes))]
     # A GPU captures a graph for each size of batch. On a CPU, a corner is enough to finish the imports.
     side = None if tiled.device.type == "cuda" else tiled.config.tile + 1
@@ -127,9 +118,8 @@ def race(tiled: Timed, plain: Timed, scenes: Dataset) -> dict[str, Laps]:
     for index, pixels in enumerate(images):
         for name in list(laps)[:: (-1) ** index]:
             model = plain if name in SAHI_BATCHES else tiled
-            model.seconds, model.kept = 0.0, ()
-            laps[name].seconds.append(seconds := wall_seconds(functools.partial(run, name, pixels), tiled.device))
-            laps[name].outside.append(seconds - model.seconds)
+            model.kept = ()
+            laps[name].seconds.append(wall_seconds(functools.partial(run, name, pixels), tiled.device))
             laps[name].found.extend(model.kept)
     return laps
 
@@ -166,18 +156,16 @@ def memory(args: argparse.Namespace, setting: Setting) -> Measured:
     return Measured("", entries)
 
 
-def figures(scores: Evaluation, laps: Laps | None = None, on_cpu: bool = False) -> dict[str, float]:
-    """A GPU's network runs on after its call returns, so its time cannot be told from the rest."""
+def figures(scores: Evaluation, laps: Laps | None = None) -> dict[str, float]:
     values = {"ap50": scores.ap50, "ap": scores.ap, "median_ms": median(laps.seconds) * 1e3 if laps else None}
-    values["outside_ms"] = median(laps.outside) * 1e3 if laps and on_cpu else None
     return {key: float(value) for key, value in values.items() if value is not None}
 
 
 def against_sahi(args: argparse.Namespace, setting: Setting) -> Measured:
     if not installed("sahi"):
         raise FastdetError("this benchmark needs SAHI: pip install sahi")
-    model, on_cpu = fastdet.load(args.weights, setting.device), setting.device.type == "cpu"
-    plain, tiled = (Timed(model.with_options(tile=tile), setting.dtype) for tile in (0, args.tile))
+    model = fastdet.load(args.weights, setting.device)
+    plain, tiled = (Recording(model.with_options(tile=tile), setting.dtype) for tile in (0, args.tile))
     images = open_evaluation_set(args.data, args.split)
     records = [{"image": image, **target} for image, target in mosaics(images, args.across)]
     scenes, names = Dataset.from_records(records, images.class_names), model.class_names
@@ -189,8 +177,8 @@ def against_sahi(args: argparse.Namespace, setting: Setting) -> Measured:
     entries = [
         Entry(OURS, f"on the {len(images)} images, one by one", figures(alone)),
         Entry(OURS, "without tiles", figures(evaluate(scenes, plain))),
-        Entry(OURS, f"with tile={args.tile}", figures(ours, laps["fastdet"], on_cpu) | shares),
-        Entry("SAHI", f"at batch {SAHI_BATCHES[rival]}, {merge}", figures(theirs, laps[rival], on_cpu)),
+        Entry(OURS, f"with tile={args.tile}", figures(ours, laps["fastdet"]) | shares),
+        Entry("SAHI", f"at batch {SAHI_BATCHES[rival]}, {merge}", figures(theirs, laps[rival])),
     ]
     height, width = scenes.records[0].size
     return Measured(f"{model.name}, {len(scenes)} of {width}×{height}", entries)
