@@ -59,7 +59,8 @@ def headline(results: Sequence[Result]) -> str:
         row = {column: f"{tables.ratio(min(found)[0])} {min(found)[1]}" for column, found in ratios.items()}
         rows += [{"Work": title, **row}] if row else []
     columns = dict.fromkeys(f"{result.device}, {result.dtype}" for result in results)
-    return tables.markdown(rows, ["Work", *columns])
+    timed_on_gpu = any(result.device_type == "cuda" for result in results)
+    return tables.markdown(rows, ["Work", *columns]) + "\n\n**Nothing has been timed on a GPU.**" * (not timed_on_gpu)
 
 
 def op_charts(results: Sequence[Result], root: Path) -> dict[Path, list[Result]]:
@@ -85,7 +86,7 @@ def pages(root: Path) -> dict[Path, str]:
                 f"![Speed-ups of the ops on {shown[0].device}]({os.path.relpath(path, page.parent)})"
                 for path, shown in op_charts(own, root).items()
             )
-        return tables.report([r for r in own if r.suite == name], padded=False) or "No results have been recorded."
+        return tables.report([r for r in own if r.suite == name], padded=False) or "This has not been measured yet."
 
     texts = {page: page.read_text("utf-8") for page in [root / "README.md", *sorted(root.glob("docs/**/*.md"))]}
     return {
