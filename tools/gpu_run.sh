@@ -4,7 +4,7 @@
 #
 # It leaves log.txt, summary.txt and the GPU's .jsonl file, which benchmarks/publish.py takes. Wheels in wheels/ are used
 # without being installed. These variables adjust it:
-#   FASTDET_GPU_STEPS     some of: build check fps kernels commands ops hosts tests (default: all)
+#   FASTDET_GPU_STEPS     some of: build check fps kernels training commands calls ops hosts tests (default: all)
 #   FASTDET_GPU_SECONDS   when every step must have ended (default: 1200)
 #   FASTDET_GPU_IMAGES    a folder of JPEG photographs, in place of generated pictures
 #   FASTDET_GPU_PROGRAMS  a folder of the kernel benchmark's programs, if they are built already
@@ -12,7 +12,7 @@
 set -u
 results=$(realpath -m "${1:-runs/gpu}")
 cd "$(dirname "$0")/.."
-all="build check fps kernels commands ops hosts tests"
+all="build check fps kernels training commands calls ops hosts tests"
 steps=${FASTDET_GPU_STEPS:-$all}
 for name in $steps; do
   [[ " $all " == *" $name "* ]] || { echo "FASTDET_GPU_STEPS takes any of: $all; got $name" >&2 && exit 1; }
@@ -48,7 +48,7 @@ step() { # NAME SECONDS COMMAND... At its limit a benchmark is interrupted, and 
 }
 
 # Steps that time nothing run side by side. What they tune on a busy GPU must not be remembered for the timed ones.
-beside() { XDG_CACHE_HOME=$scratch/cache OMP_NUM_THREADS=2 step "$@" & }
+beside() { FASTDET_CACHE=$scratch/cache XDG_CACHE_HOME=$scratch/cache OMP_NUM_THREADS=2 step "$@" & }
 
 suite() { # NAME SECONDS OPTION...
   step "$1" "$2" python benchmarks/run.py "$1" --device cuda --out "$results" "${@:3}"
@@ -73,7 +73,9 @@ wait
 
 if wants fps; then step fps 400 "${fps[@]}" --compile-jobs 0 --seconds 1.5; fi
 if wants kernels; then suite kernels 150 ${FASTDET_GPU_PROGRAMS:+--programs "$FASTDET_GPU_PROGRAMS"}; fi
+if wants training; then suite training 200 'step-*' run 'loader-*'; fi
 if wants commands; then suite commands 90 --rounds 1 "${images[@]}"; fi
+if wants calls; then suite calls 60; fi
 if wants ops; then suite ops 300; fi
 if wants hosts; then
   suite detectors 60 --peers torchvision
@@ -81,7 +83,7 @@ if wants hosts; then
 fi
 
 if wants tests; then
-  beside tests 180 python -m pytest -q -n 8 tests/ops tests/nn tests/models \
+  beside tests 180 python -m pytest -q -n 8 tests/ops tests/nn tests/models tests/training/test_graphs.py \
     -k '(cuda or gpu or more_than_32_shapes) and not (emulat or gpu_form or compile)'
   for tool in memcheck racecheck synccheck; do
     # Without torch's cache, every tensor is an allocation of its own, with edges to overstep.

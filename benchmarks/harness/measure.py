@@ -50,6 +50,7 @@ def profile(work: Work, result: Result) -> None:
             with contender.context():
                 figures |= gpu_activity(contender.call, calls, cold=work.moved_bytes > 0)
             figures["host_ms"] = max(0, figures["median_ms"] - figures["device_ms"])
+            figures |= {"busy": min(1, figures["device_ms"] / figures["median_ms"])} if work.images else {}
 
 
 def describe(error: Exception) -> str:

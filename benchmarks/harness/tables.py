@@ -6,7 +6,7 @@ from harness.figures import FIGURES, number
 from harness.results import FLOOR, OURS, Entry, Result
 
 Row = dict[str, str]  # a cell for each heading
-COMPACT = ("ops", "detectors", "hosts")  # the suites whose peers share fastdet's row
+COMPACT = ("ops", "calls", "detectors", "hosts")  # the suites whose peers share fastdet's row
 
 
 def markdown(rows: Sequence[Row], headings: Iterable[str], padded: bool = False) -> str:

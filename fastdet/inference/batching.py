@@ -59,9 +59,10 @@ def resize(image: Tensor, size: tuple[int, int]) -> Tensor:
     """A uint8 `[3, H, W]` image at another size, by antialiased bilinear interpolation."""
     if image.shape[1:] == size:
         return image
+    batch = image.permute(1, 2, 0)[None].permute(0, 3, 1, 2)  # so that interleaved colours pass for channels_last
     if image.device.type == "cpu":  # only the CPU interpolates bytes, and several times faster than floats
-        return F.interpolate(image[None], size, mode="bilinear", antialias=True)[0]
-    return F.interpolate(image[None].float(), size, mode="bilinear", antialias=True)[0].round().byte()
+        return F.interpolate(batch, size, mode="bilinear", antialias=True)[0]
+    return F.interpolate(batch.float(), size, mode="bilinear", antialias=True)[0].round().byte()
 
 
 def default_batch_size(shape: tuple[int, int], device: torch.device) -> int:

@@ -133,15 +133,18 @@ class Batches(torch.utils.data.Dataset[list[Batch] | Exception]):
     def _sample(self, view: View) -> _Sample:
         torch.default_generator.manual_seed(seed := seed_for(self.settings.seed, Draw.AUGMENTATION, *view))
         image, target = self.dataset._sample(view.image, seed)
-        single = ~target["iscrowd"]  # a crowd's box is no object's
-        target = {name: target[name][single] for name in ("boxes", "labels")}
+        single = ~target["iscrowd"].numpy()  # a crowd's box is no object's
+        target = {name: torch.from_numpy(target[name].numpy()[single]) for name in ("boxes", "labels")}
         if self.augment.transform is not None:
             image, target = self.augment(image.contiguous(), target)
         boxes, size = target["boxes"].numpy().astype(float), (image.shape[1], image.shape[2])
         variation = draw_variation(self.augment.steps, size, boxes, np.random.default_rng(seed))
         pixels = np.empty((*self.config.input_size(*variation.size), 3), np.uint8)
         boxes, region = variation.place(image, boxes, pixels)
-        target = {"boxes": torch.from_numpy(boxes), "labels": target["labels"][torch.from_numpy(variation.kept)]}
+        target = {
+            "boxes": torch.from_numpy(boxes),
+            "labels": torch.from_numpy(target["labels"].numpy()[variation.kept]),
+        }
         return _Sample(pixels, variation.colour_steps(image), region, target)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, groupby
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from fastdet.errors import FastdetError
 from fastdet.models import Detector
 from fastdet.nn import Constant, Conv, DilatedConvChain
 from fastdet.nn.conv import takes_cpu_form
+from fastdet.ops.dilated_chain.function import PACKED_ORDER
 from fastdet.ops.private_torch import copy_all_
 
 _ALIGNMENT = 16  # elements, so that each tensor starts on 32 bytes even in half precision
@@ -22,7 +23,7 @@ class FlatModel:
     """Makes a model's trained parameters and batch statistics views of `values`, and its batch counters of `counters`.
 
     `values` holds the `weights`, sorted by `group_of(name, parameter)`, and then the `statistics`. Convolutions'
-    weights get the maps' `layout`, so that cuDNN need not convert each one in every step.
+    weights get the maps' `layout`, and a dilated chain's the order that it packs, so that no step converts them.
     """
 
     def __init__(self, model: Detector, group_of: Callable[[str, Tensor], Any], layout: torch.memory_format) -> None:
@@ -40,7 +41,11 @@ class FlatModel:
             (prefix, x) for prefix, x in model.named_modules() if x.training and not isinstance(x, (*_NORMS, Constant))
         ]
         self.other_buffers = [name for prefix, x in others for name, _ in x.named_buffers(prefix, recurse=False)]
-        self._layout, self._frozen = layout, [p for p in model.parameters() if p.ndim == 4 and not p.requires_grad]
+        chains = (layer for layer in model.modules() if isinstance(layer, DilatedConvChain))
+        orders = {layer.conv2.weight: PACKED_ORDER for chain in chains for layer in cast(Any, chain.layers)}
+        usual = (0, 2, 3, 1) if layout == torch.channels_last else (0, 1, 2, 3)
+        self._orders = [orders.get(x, usual) if x.ndim == 4 else tuple(range(x.ndim)) for x in self._tensors]
+        self._frozen = [p for p in model.parameters() if p.ndim == 4 and not p.requires_grad]
         for parameter in self._frozen:
             parameter.data = parameter.detach().contiguous(memory_format=layout)
         self._starts = list(accumulate((x.numel() + -x.numel() % _ALIGNMENT for x in self._tensors), initial=0))
@@ -57,25 +62,20 @@ class FlatModel:
 
     def views(self, flat: Tensor) -> list[Tensor]:
         """The parts of a tensor like `weights` or `values`, each in the shape and layout of its own tensor."""
-        pairs = zip(self._tensors, self._starts, strict=False)
-        return [self._shaped(flat[start : start + x.numel()], x.shape) for x, start in pairs if start < len(flat)]
+        return [
+            flat[start : start + x.numel()].view([x.shape[dim] for dim in order]).movedim(tuple(range(x.ndim)), order)
+            for x, start, order in zip(self._tensors, self._starts, self._orders, strict=False)
+            if start < len(flat)
+        ]
 
-    def in_memory_order(self, tensor: Tensor) -> Tensor:
-        """A parameter's gradient as one row, in the order of the parameter's memory."""
-        return (tensor.permute(0, 2, 3, 1) if self._is_channels_last(tensor.shape) else tensor).reshape(-1)
+    def rows(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """A tensor for each parameter, flattened in the order of that parameter's memory."""
+        return [x.permute(order).reshape(-1) for x, order in zip(tensors, self._orders, strict=False)]
 
     def release(self) -> None:
         """Gives each tensor contiguous memory of its own again."""
         for tensor in (*self._tensors, *self._counters, *self._frozen):
             tensor.data = tensor.detach().clone(memory_format=torch.contiguous_format)
-
-    def _shaped(self, row: Tensor, shape: torch.Size) -> Tensor:
-        if self._is_channels_last(shape):
-            return row.view(shape[0], *shape[2:], shape[1]).permute(0, 3, 1, 2)
-        return row.view(shape)
-
-    def _is_channels_last(self, shape: torch.Size) -> bool:
-        return len(shape) == 4 and self._layout == torch.channels_last
 
 
 class Gradients:
@@ -84,15 +84,15 @@ class Gradients:
     def __init__(self, model: Detector, flat: FlatModel, dtype: torch.dtype) -> None:
         self._model, self._flat = model, flat
         self.values = torch.zeros_like(flat.weights)
-        self._places = [flat.in_memory_order(view) for view in flat.views(self.values)]
-        cast = _cast_by_autocast(model) if dtype.itemsize < flat.weights.dtype.itemsize == 4 else {}
-        self._cast = torch.empty_like(flat.weights, dtype=dtype) if cast else None
-        frozen = {name: parameter.detach() for name, parameter in cast.items() if not parameter.requires_grad}
+        self._places = flat.rows(flat.views(self.values))
+        casts = _cast_by_autocast(model) if dtype.itemsize < flat.weights.dtype.itemsize == 4 else {}
+        self._cast = torch.empty_like(flat.weights, dtype=dtype) if casts else None
+        frozen = {name: parameter.detach() for name, parameter in casts.items() if not parameter.requires_grad}
         self._stand_ins = {name: torch.empty_like(parameter, dtype=dtype) for name, parameter in frozen.items()}
         self._frozen = list(self._stand_ins.values()), list(frozen.values())
         if self._cast is not None:
             views = zip(flat.parameters, flat.views(self._cast), strict=True)
-            self._stand_ins |= {name: view.detach().requires_grad_() for name, view in views if name in cast}
+            self._stand_ins |= {name: view.detach().requires_grad_() for name, view in views if name in casts}
         self._leaves = [self._stand_ins.get(name, parameter) for name, parameter in flat.parameters.items()]
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
@@ -102,12 +102,14 @@ class Gradients:
         copy_all_(*self._frozen)  # in every step, so that loading weights never leaves them stale
         return torch.func.functional_call(self._model, self._stand_ins, arguments, options, tie_weights=False)
 
-    def backward(self, loss: Tensor, scale: Tensor) -> None:
-        """Overwrites `values` with the gradient of `loss` times `scale`. That of an unused parameter is zero."""
-        found = torch.autograd.grad(loss, self._leaves, scale.to(loss.dtype), materialize_grads=True)
-        for dtype in {gradient.dtype for gradient in found}:  # torch copies a list at once only if it has one dtype
-            pairs: Sequence[Any] = [pair for pair in zip(self._places, found, strict=True) if pair[1].dtype == dtype]
-            copy_all_([place for place, _ in pairs], [self._flat.in_memory_order(gradient) for _, gradient in pairs])
+    def backward(self, terms: Sequence[Tensor], scale: Tensor) -> None:
+        """Overwrites `values` with the gradient of the sum of `terms`, times `scale`. An unused parameter's is zero."""
+        terms = [term for term in terms if term.requires_grad]
+        found = torch.autograd.grad(terms, self._leaves, [scale] * len(terms), materialize_grads=True)
+        rows = self._flat.rows(found)
+        for dtype in {row.dtype for row in rows}:  # torch copies a list at once only if it has one dtype
+            pairs = [pair for pair in zip(self._places, rows, strict=True) if pair[1].dtype == dtype]
+            copy_all_([place for place, _ in pairs], [row for _, row in pairs])
 
 
 def _cast_by_autocast(model: Detector) -> dict[str, Tensor]:

@@ -53,8 +53,11 @@ class GuardedOptimizer:
         growth = 2.0 if (step + 1) % _LOSS_SCALE_DOUBLES_EVERY == 0 else 1.0
         return [growth, 0.5, *(self.settings.lr_at(step) * factor for factor, _ in self._parts)]
 
-    def step(self, schedule: Tensor, loss: Tensor) -> tuple[Tensor, Tensor]:
-        """Updates the weights if `loss` and every gradient are finite. Returns whether it did, and 1.0 if not."""
+    def step(self, schedule: Tensor, loss: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Updates the weights if `loss` and every gradient are finite.
+
+        Returns whether it did, 1.0 if it did not, and whether that outcome is one that a healthy run has.
+        """
         growth, backoff, *rates = schedule
         norm = torch.linalg.vector_norm(self._gradient).float()
         applied = norm.add(loss, alpha=0) < math.inf  # zero times an infinite loss is NaN
@@ -65,9 +68,11 @@ class GuardedOptimizer:
         for group, rate in zip(self._inner.param_groups, rates, strict=True):
             group["lr"] = rate
         self._inner.step()
-        if self.scale_loss:
-            self.loss_scale.mul_(torch.where(applied, growth, backoff)).clamp_(min=1)
-        return applied, skipped
+        if not self.scale_loss:
+            return applied, skipped, applied
+        expected = self.loss_scale > skipped  # overflowing is how fp16 finds its scale, until that is down to 1
+        self.loss_scale.mul_(torch.where(applied, growth, backoff)).clamp_(min=1)
+        return applied, skipped, expected
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors, by name: saving them and later copying into them restores the optimiser."""

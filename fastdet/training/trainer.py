@@ -103,7 +103,7 @@ class Trainer:
         """The loss that the weights have as they are. Nothing changes."""
         before = [tensor.clone() for tensor in self._statistics]
         torch.manual_seed(seed_for(self.settings.seed, Draw.SAMPLING, step))
-        total = self._terms(self._inputs(part)).sum()
+        total = torch.stack(self._terms(self._inputs(part))).sum()
         for tensor, old in zip(self._statistics, before, strict=True):
             tensor.copy_(old)
         return float(distributed.average(total))
@@ -128,45 +128,43 @@ class Trainer:
             return part
         return Inputs(self.cache(part) if self.cache else part.images(), part.image_sizes, part.targets)
 
-    def _terms(self, inputs: Inputs) -> Tensor:
+    def _terms(self, inputs: Inputs) -> list[Tensor]:
         device, is_half = self.model.device.type, self.dtype != torch.float32
         # A cached cast would be made outside a graph and read inside it.
         with torch.autocast(device, self.dtype, enabled=is_half, cache_enabled=False):
             losses = self._gradients.forward(*inputs, normalizer=_shared_divisor)
         self._names = list(losses)
-        return torch.stack(list(losses.values()))
+        return list(losses.values())
 
     def _pass(self, inputs: Inputs, schedule: Tensor, first: bool, last: bool) -> Tensor:
         """Adds a part's gradient to the step's, and after the last one updates. Returns the loss and its terms."""
         for backup, tensor in zip(self._backup, self._statistics, strict=True) if first else ():
             backup.copy_(tensor)
+        scale, parts = self.optimizer.loss_scale, self.settings.accumulate
         with torch.enable_grad():
             terms = self._terms(inputs)
-            loss, scale, parts = terms.sum(), self.optimizer.loss_scale, self.settings.accumulate
-            self._gradients.backward(loss, scale if parts == 1 else scale / parts)
-        terms, loss = terms.detach(), loss.detach()
+            self._gradients.backward(terms, scale if parts == 1 else scale / parts)
+        losses = torch.stack([terms[0], *terms]).detach()
+        loss = torch.sum(losses[1:], 0, out=losses[0])
         if len(self._flat.statistics):  # a variance can overflow while the loss stays finite
-            loss = loss.add(torch.linalg.vector_norm(self._flat.statistics, math.inf), alpha=0)
+            loss.add_(torch.linalg.vector_norm(self._flat.statistics, math.inf), alpha=0)
         if parts > 1:
             for total, term in ((self._sum, self._gradients.values), (self._loss, loss / parts)):
                 total.copy_(term) if first else total.add_(term)
         if last:
             self._update(schedule, self._loss if parts > 1 else loss)
-        return torch.cat([loss[None], terms])
+        return losses
 
     def _update(self, schedule: Tensor, loss: Tensor) -> None:
         if distributed.processes() > 1:
             distributed.average(self._sum)
             loss = distributed.average(loss.clone())
-        sound = loss < EXPLODED_LOSS
-        is_scaled = self.optimizer.loss_scale > 1 if self.optimizer.scale_loss else None
-        applied, skipped = self.optimizer.step(schedule[1:], loss)
+        applied, skipped, expected = self.optimizer.step(schedule[1:], loss)
         for backup, tensor in zip(self._backup, self._statistics, strict=True):
             torch.where(applied, tensor, backup, out=tensor)
         if self._average:
             self._average.update(self._flat, schedule[0])
-        sound &= applied if is_scaled is None else applied | is_scaled  # an overflow is how fp16 finds its scale
-        self.strikes.add_(torch.where(sound, *self._strike)).clamp_(min=0)
+        self.strikes.add_(torch.where((loss < EXPLODED_LOSS) & expected, *self._strike)).clamp_(min=0)
         self.skipped.add_(skipped)
 
 

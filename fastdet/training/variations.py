@@ -19,7 +19,7 @@ from fastdet.inference.batching import resize
 COLOUR_STEPS = 4  # brightness, contrast, saturation with hue, and an order of the channels
 
 _GREY = np.array([0.2989, 0.587, 0.114])
-_UNCHANGED = np.append(np.eye(3, 4), 0)
+_UNCHANGED = np.tile(np.append(np.eye(3, 4), 0).astype(np.float32), (COLOUR_STEPS, 1))
 _SAMPLED_SIDE = 48  # contrast pivots on the image's mean grey, which so many rows and columns give within a level or so
 
 Box = tuple[int, int, int, int]
@@ -44,14 +44,15 @@ class Variation:
         window, (height, width) = np.array(self.window), canvas.shape[:2]
         shown = window.clip(0, [image.shape[2], image.shape[1]] * 2)
         scale = np.array([width / self.size[1], height / self.size[0]] * 2)
-        region = np.rint((shown - np.tile(window[:2], 2)) * scale).astype(int)
+        region = np.rint((shown - _corners(window)[0]) * scale).astype(int)
         region[:2] = np.minimum(region[:2], [width - 1, height - 1])
         region[2:] = np.maximum(region[2:], region[:2] + 1)
         if (shown != window).any():
             canvas[0] = self.fill
             canvas[1:] = canvas[0]
         # The boxes follow the region as it was rounded, so that they stay on their pixels.
-        shares = (boxes[self.kept].clip(*_corners(shown)) - _corners(shown)[0]) / np.tile(shown[2:] - shown[:2], 2)
+        first, last = _corners(shown)
+        shares = (boxes[self.kept].clip(first, last) - first) / (last - first)
         left, top, right, bottom = shown.tolist()
         pixels = resize(image[:, top:bottom, left:right], (int(region[3] - region[1]), int(region[2] - region[0])))
         pixels = pixels.permute(1, 2, 0)
@@ -59,11 +60,12 @@ class Variation:
             pixels, region[0::2], shares[:, 0::2] = pixels.flip(1), width - region[2::-2], 1 - shares[:, 2::-2]
         left, top, right, bottom = region.tolist()
         torch.from_numpy(canvas[top:bottom, left:right]).copy_(pixels)
-        return _corners(region)[0] + shares * np.tile(region[2:] - region[:2], 2), (left, top, right, bottom)
+        first, last = _corners(region)
+        return first + shares * (last - first), (left, top, right, bottom)
 
     def colour_steps(self, image: Tensor) -> np.ndarray:
         """The `[COLOUR_STEPS, 13]` that `ops.prepare_images` takes."""
-        steps, count = np.tile(_UNCHANGED, (COLOUR_STEPS, 1)).astype(np.float32), 0
+        steps, count = _UNCHANGED.copy(), 0
         for kind, amount in self.colours:
             if kind == "hue":  # joins the step before it
                 count = max(count, 1)

@@ -6,6 +6,8 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
+from harness.traffic import as_on_a_gpu
+
 
 @torch.library.custom_op(
     "stand_in::fused_convolution",
@@ -23,11 +25,7 @@ def _convolve(input, weight, residual, alpha, bias, stride, padding, dilation, g
 @contextlib.contextmanager
 def gpu_form():
     with (
-        mock.patch("fastdet.nn.conv.takes_cpu_form", lambda _: False),
-        mock.patch("fastdet.nn.necks.takes_cpu_form", lambda _: False),
-        mock.patch("fastdet.nn.folding.takes_cpu_form", lambda _: False),
-        mock.patch("fastdet.training.flat.takes_cpu_form", lambda _: False),
-        mock.patch("fastdet.training.trainer.takes_cpu_form", lambda _: False),
+        as_on_a_gpu(),
         mock.patch.object(torch, "cudnn_convolution_add_relu", _convolve),
         mock.patch.object(torch, "cudnn_convolution_relu", lambda x, w, *rest: _convolve(x, w, None, 0, *rest)),
     ):

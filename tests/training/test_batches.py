@@ -1,13 +1,15 @@
+import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from fastdet import models
-from fastdet.data import DataOptions
+from fastdet.data import DataOptions, Dataset
 from fastdet.errors import FastdetError
-from fastdet.training import Settings
+from fastdet.training import Settings, loader_watch, plan
 from fastdet.training.batches import Batches
 from fastdet.training.datasets import open_sets
 from tests.training import toy
@@ -62,3 +64,47 @@ def test_a_second_data_set_validates_with_the_training_sets_classes():
     train_set, val_set = open_sets("demo", None, "demo", "test", DataOptions(classes=("square", "circle"), subset=5))
     assert (len(train_set), len(val_set)) == (5, 32)
     assert train_set.class_names == val_set.class_names == ["square", "circle"]
+
+
+def mixed_set(count):
+    sizes = [(40 + index % 5, 60) if index % 3 else (70, 30 + index % 7) for index in range(count)]
+    records = [{"image": torch.zeros(3, *size).byte(), "boxes": [[2, 2, 25, 30]], "labels": [0]} for size in sizes]
+    return Dataset.from_records(records, ["thing"])
+
+
+@pytest.mark.parametrize("count", [3, 30, 32])
+def test_a_cascades_batches_are_landscape_or_portrait_and_an_epoch_still_sees_each_image_once(count):
+    steps = batches(mixed_set(count), models.configure("hr-cascade-rcnn-w18"))
+    seen = np.array([steps.view_at(position).image for position in range(4 * count)])
+    assert (np.sort(seen.reshape(4, count)) == np.arange(count)).all()
+    is_portrait = seen.reshape(-1, 4) % 3 == 0
+    assert (is_portrait.any(1) != is_portrait.all(1)).sum() <= 2 * 4
+    assert count < 30 or np.count_nonzero(np.diff(is_portrait[:, 0])) > 2 * 4  # the two kinds take turns
+
+
+def test_for_graphs_a_cascades_batches_have_a_few_shapes():
+    config, settings = models.configure("hr-cascade-rcnn-w18", short_side=128, long_side=320), Settings(40, 1, 1.0)
+    shapes = {}
+    for few in (False, True):
+        steps = Batches(mixed_set(20), config, replace(settings, augmentation="ssd"), few_shapes=few)
+        shapes[few] = {side for step in range(40) for side in steps[step][0].pixels.shape[1:3]}
+    assert shapes[True] == {128, 224, 320} and len(shapes[False]) > 4
+
+
+@pytest.mark.parametrize(("waiting", "workers", "advice"), [(1, 1, "--workers 7"), (1, 7, "more cores"), (0, 1, None)])
+def test_a_run_that_waits_for_its_loader_says_so_once(monkeypatch, waiting, workers, advice):
+    now, notes = [0.0], []
+    monkeypatch.setattr(loader_watch, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
+    watch = loader_watch.LoaderWatch(torch.device("cpu"), workers, notes.append)
+    for _ in range(100):
+        now[0] += waiting
+        watch.arrived()
+        now[0] += 1
+        watch.asking()
+    assert [advice in note for note in notes] == [True] * waiting
+
+
+def test_a_gpu_gets_a_worker_for_each_spare_core_that_the_process_may_use(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(24))
+    assert (plan._default_workers(torch.device("cuda")), plan._default_workers(torch.device("cpu"))) == (23, 1)

@@ -11,6 +11,7 @@ from fastdet import models
 from fastdet.errors import FastdetError
 from fastdet.training import Collate, Settings, TrainingStep, run, trainer
 from fastdet.training.trainer import Inputs, Trainer
+from harness.traffic import StepTraffic
 from tests.models import small
 from tests.models.gpu_form import gpu_form
 from tests.training import toy
@@ -165,3 +166,14 @@ def test_weights_that_are_cast_together_train_as_autocasts_do(name, frozen_stage
     for (key, old), new in zip(model.named_parameters(), made.model.parameters(), strict=True):
         gradient = torch.zeros_like(old) if old.grad is None else old.grad
         assert (old - new - gradient).norm() <= 0.03 * gradient.norm() + 1e-5, key
+
+
+@pytest.mark.parametrize(("name", "options"), [("afe-ssd300", {}), (CASCADE, {"frozen_bn": False})])
+def test_a_whole_step_has_no_wait_or_shape_from_data_and_the_trainer_adds_at_most_40_launches(name, options):
+    model = small.create(name, **options)
+    guards = {"optimizer": "adamw", "clip_norm": 5, "average_decay": 0.9, "backbone_lr_factor": 0.2}
+    with gpu_form():
+        step = TrainingStep(model, Settings(9, 2, 1e-3, precision="fp16", **guards))
+        traffic = StepTraffic.of_step(step, inputs(0, *model.input_size(48, 72), "cpu"))  # on fake tensors
+    convolutions = sum(isinstance(layer, torch.nn.Conv2d) for layer in model.modules())
+    assert 20 < traffic.own <= 40 and traffic.launches["_to_copy"] < convolutions / 2

@@ -16,6 +16,7 @@ from fastdet.ops.reference.dilated_chain import ChainLayer, ChainNorm
 ChainImplementation = Literal["auto", "native", "triton", "reference"]
 _IMPLEMENTATIONS = get_args(ChainImplementation)
 KERNELS = _IMPLEMENTATIONS[:3]  # in the order of the op's AUTO, NATIVE and TRITON
+PACKED_ORDER = (2, 3, 0, 1)  # of a 3×3 weight's dimensions, as the kernels read it
 
 
 def dilated_conv_chain(
@@ -87,7 +88,7 @@ def pack(layers: Sequence[ChainLayer], dtype: torch.dtype) -> tuple[Plan, Tensor
 
 
 def _pack_parameters(layers: Sequence[ChainLayer], norms: list[ChainNorm]) -> Tensor:
-    weights = [w.flatten() for layer in layers for w in (layer.weight1, layer.weight2.permute(2, 3, 0, 1))]
+    weights = [w.flatten() for layer in layers for w in (layer.weight1, layer.weight2.permute(PACKED_ORDER))]
     return torch.cat([norm.weight for norm in norms] + [norm.bias for norm in norms] + weights)
 
 
