@@ -51,7 +51,9 @@ class Traffic(TorchDispatchMode):
                 self._count("bias", args[0])
         elif kind in PRODUCTS:
             self._count("GEMM")
-        elif not op.is_view and kind not in NO_KERNEL and op.namespace != "prim" and (tensors := _tensors(args, result)):
+        elif (
+            not op.is_view and kind not in NO_KERNEL and op.namespace != "prim" and (tensors := _tensors(args, result))
+        ):
             self._count(kind.__name__, *tensors)
         return result
 

@@ -91,7 +91,7 @@ def _calls(device: torch.device) -> dict[str, tuple[Call, str, Call, list[Tensor
     for name in ("box_iou", "generalized_box_iou", "distance_box_iou", "complete_box_iou"):
         calls |= against(vision, name, [moving], moving, boxes + 1)
         calls |= against(vision, f"{name}_loss", [moving], moving, truth) if name != "box_iou" else {}
-    return calls  # type: ignore[return-value]
+    return calls
 
 
 def _both_ways(call: Call, leaves: list[Tensor]) -> Call:

@@ -140,7 +140,7 @@ def torchvision_step(setting: Setting, batch: Tensor, _: Tensor, targets: models
     model = torchvision.models.detection.ssd300_vgg16(weights=None, weights_backbone=None, num_classes=CLASSES + 1)
     model.to(setting.device, memory_format=torch.channels_last)
     truth = [{"boxes": boxes, "labels": labels + 1} for boxes, labels in zip(*targets[:2], strict=True)]
-    return plain_step(model, lambda: sum(model(list(batch), truth).values()), setting)
+    return plain_step(model, lambda: torch.stack([*model(list(batch), truth).values()]).sum(), setting)
 
 
 def mmdet_step(setting: Setting, batch: Tensor, sizes: Tensor, targets: models.Targets) -> Callable[[], Tensor]:

@@ -151,7 +151,9 @@ class _PlainChain(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         for norm, layer in zip(self.norms, self.layers, strict=True):
-            x = torch.cat([x, layer(ops.conv_epilogue(x, norm=ops.FrozenNorm(*norm.value, 0.0), relu=True))], 1)
+            mean, variance, scale, shift = norm.get_buffer("value")
+            active = ops.conv_epilogue(x, norm=ops.FrozenNorm(mean, variance, scale, shift, 0.0), relu=True)
+            x = torch.cat([x, layer(active)], 1)
         return self.project(x)
 
 

@@ -1,6 +1,7 @@
 """The region proposal network."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -52,7 +53,7 @@ class RegionProposalNetwork(nn.Module):
         Each level enters its best `per_level` boxes, by default `count`.
         """
         per_level = per_level or count
-        best = parallel_map(lambda *pair: _best_rows(*pair, per_level), self(levels), self.anchors(levels))
+        best = parallel_map(partial(_best_rows, count=per_level), self(levels), self.anchors(levels))
         rows, anchors = (torch.stack(column, 2).flatten(1, 2) for column in zip(*best, strict=True))
         boxes = self.coder.decode(rows[..., :4], anchors, image_sizes)
         scores = torch.where(has_area(boxes), at_least_float(rows[..., 4]).sigmoid(), 0)

@@ -1,6 +1,5 @@
 """The way from Python to a torch op: a short one for eager calls, and what the dispatcher does not do for it."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -21,7 +20,8 @@ class Op:
     """
 
     def __init__(self, schema: str) -> None:
-        self.name, arguments, results = re.fullmatch(r"(\w+)\((.*)\) -> (.*)", schema).groups()  # type: ignore[union-attr]
+        signature, _, results = schema.partition(") -> ")
+        self.name, _, arguments = signature.partition("(")
         self.overload = getattr(torch.ops.fastdet, self.name).default
         self._gradient: _Gradient | None = None
         kinds = [argument.split()[0] for argument in arguments.split(",")]

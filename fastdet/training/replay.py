@@ -71,4 +71,4 @@ class CheckedGraphs:
 
 def _distance(one: Tensor, other: Tensor) -> float:
     """A step that overflows does so both ways, so what is not finite counts as zero."""
-    return float(torch.dist(*(tensor.float().nan_to_num(0, 0, 0) for tensor in (one, other))))
+    return float(torch.dist(one.float().nan_to_num(0, 0, 0), other.float().nan_to_num(0, 0, 0)))

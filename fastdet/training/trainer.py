@@ -138,8 +138,9 @@ class Trainer:
 
     def _pass(self, inputs: Inputs, schedule: Tensor, first: bool, last: bool) -> Tensor:
         """Adds a part's gradient to the step's, and after the last one updates. Returns the loss and its terms."""
-        for backup, tensor in zip(self._backup, self._statistics, strict=True) if first else ():
-            backup.copy_(tensor)
+        if first:
+            for backup, tensor in zip(self._backup, self._statistics, strict=True):
+                backup.copy_(tensor)
         scale, parts = self.optimizer.loss_scale, self.settings.accumulate
         with torch.enable_grad():
             terms = self._terms(inputs)
