@@ -4,36 +4,52 @@ import importlib.util
 from collections.abc import Sequence
 
 from fastdet.errors import FastdetError
-from fastdet.patching import hosts as _hosts
-from fastdet.patching.hosts import HOSTS, Host
+from fastdet.patching import libraries as _libraries
+from fastdet.patching.changes import dotted
+from fastdet.patching.libraries import LIBRARIES, Library
+from fastdet.patching.report import describe
+from fastdet.patching.usage import Row
 
-__all__ = ["Patch", "patch", "unpatch"]
+__all__ = ["Patch", "Row", "patch", "unpatch"]
 
 
 class Patch:
-    """What `patch` did, kept up to date as more of a host is imported. As a context manager it is undone at the end.
+    """What `patch` did, kept up to date as more of a library is imported. As a context manager it is undone at the end.
 
     Args:
-        names: The hosts, which `patch` has checked.
+        names: The libraries, which `patch` has checked.
+        verify: As for `patch`.
     """
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self._started = _hosts.start(names)
-        self._hosts = [_hosts.active[name] for name in dict.fromkeys(names)]
+    def __init__(self, names: Sequence[str], verify: bool = False) -> None:
+        for name in names:
+            if verify and name in _libraries.active and not _libraries.active[name].session.verify:
+                raise FastdetError(f"{name} is already patched without verify; call fastdet.unpatch() first")
+        self._started = _libraries.start(names, verify)
+        self._libraries = [_libraries.active[name] for name in dict.fromkeys(names)]
 
     @property
     def replaced(self) -> list[str]:
-        """The full names of what is replaced at this moment."""
-        return [change.name for host in self._hosts for change in host.changes]
+        """The full names of what is replaced at this moment. `report` tells which of them have run."""
+        return [dotted(change.target) for library in self._libraries for change in library.applied]
 
     @property
     def refused(self) -> dict[str, str]:
-        """For each host that does not fit and is left wholly as it was, the reason."""
-        return {host.name: host.refusal for host in self._hosts if host.refusal}
+        """For each library with functions that fastdet does not know, a line for each route that was left out."""
+        return {library.name: "\n".join(_refusals(library)) for library in self._libraries if library.refused}
+
+    @property
+    def usage(self) -> list[Row]:
+        """What became of this process's calls since their library was patched."""
+        return [row for library in self._libraries for row in library.usage()]
+
+    def report(self) -> str:
+        """`usage` as the text that `fastdet run --report` prints."""
+        return describe(self.usage)
 
     def undo(self) -> None:
-        """Restores the hosts that this call patched. Those that an earlier call patched stay so."""
-        _hosts.stop(self._started)
+        """Restores the libraries that this call patched. Those that an earlier call patched stay so."""
+        _libraries.stop(self._started)
 
     def __enter__(self) -> "Patch":
         return self
@@ -42,50 +58,55 @@ class Patch:
         self.undo()
 
     def __repr__(self) -> str:
-        return "\n".join(f"{host.name}: {_state(host)}" for host in self._hosts) or "no host is installed"
+        return "\n".join(f"{each.name}: {_state(each)}" for each in self._libraries) or "no library is installed"
 
 
-def patch(*hosts: str) -> Patch:
+def patch(*libraries: str, verify: bool = False) -> Patch:
     """Routes other libraries' hot calls to fastdet, before or after they are imported. A repeated call adds nothing.
 
-    A call that fastdet does not cover goes to the original. A host that does not fit is left as it is, with a warning.
+    A call that fastdet does not cover goes to the original. A function whose code fastdet was not checked against is
+    left as it is, with a warning.
 
     Args:
-        *hosts: Any of `"mmdet"`, `"torchvision"`, `"transformers"` and `"ultralytics"`. These are imported at once. By
-            default every installed one is patched, each when the program imports it.
+        *libraries: Any of `"mmdet"`, `"torchvision"`, `"transformers"` and `"ultralytics"`. These are imported at once.
+            By default every installed one is patched, each when the program imports it.
+        verify: Runs both sides of each routed call, returns the original's result, and records how they compare.
 
     Returns:
-        What was replaced, with the means to undo it.
+        What was replaced and what has run, with the means to undo it.
     """
-    result = Patch(installed(hosts))
-    for name in hosts:
-        _hosts.active[name].import_parts()
+    result = Patch(installed(libraries), verify)
+    for name in libraries:
+        _libraries.active[name].import_modules()
     return result
 
 
-def unpatch(*hosts: str) -> None:
-    """Restores the `hosts`, named as for `patch`. By default, all that are patched."""
-    _require_known(hosts)
-    _hosts.stop(host for name, host in _hosts.active.items() if name in hosts or not hosts)
+def unpatch(*libraries: str) -> None:
+    """Restores the `libraries`, named as for `patch`. By default, all that are patched."""
+    _require_known(libraries)
+    _libraries.stop(library for name, library in _libraries.active.items() if name in libraries or not libraries)
 
 
 def installed(names: Sequence[str]) -> list[str]:
-    """The `names`, which must be those of installed hosts, or with none given every installed host."""
+    """The `names`, which must be those of installed libraries, or with none given every installed library."""
     _require_known(names)
-    found = [name for name in names or HOSTS if importlib.util.find_spec(HOSTS[name])]
+    found = [name for name in names or LIBRARIES if importlib.util.find_spec(LIBRARIES[name])]
     if missing := [name for name in names if name not in found]:
-        raise FastdetError(f"cannot patch {missing[0]}: the package {HOSTS[missing[0]]} is not installed")
+        raise FastdetError(f"cannot patch {missing[0]}: the package {LIBRARIES[missing[0]]} is not installed")
     return found
 
 
 def _require_known(names: Sequence[str]) -> None:
-    if unknown := [name for name in names if name not in list(HOSTS)]:
-        raise FastdetError(f"there is no patch for {unknown[0]!r}; the hosts are {', '.join(HOSTS)}")
+    if unknown := [name for name in names if name not in list(LIBRARIES)]:
+        raise FastdetError(f"there is no patch for {unknown[0]!r}; the libraries are {', '.join(LIBRARIES)}")
 
 
-def _state(host: Host) -> str:
-    if host.refusal:
-        return f"not patched, as {host.refusal}"
-    if host.stopped:
+def _refusals(library: Library) -> list[str]:
+    return [f"{name} is not routed, because {reason}" for name, reason in library.refused.items()]
+
+
+def _state(library: Library) -> str:
+    if library.stopped:
         return "restored"
-    return "".join(f"\n  {change.name}" for change in host.changes) or "waits for its import"
+    lines = [*(dotted(change.target) for change in library.applied), *_refusals(library)]
+    return "".join(f"\n  {line}" for line in lines) or "waits for its import"

@@ -1,33 +1,69 @@
 """Ultralytics: the suppression of validation and prediction, and RT-DETR's attention."""
 
 import math
-from collections.abc import Iterator, Sequence
-from types import ModuleType
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastdet import ops
-from fastdet.patching.attention import attend
-from fastdet.patching.changes import Change, Route, require_version
+from fastdet.patching.attention import attend, require_levels, require_samples
+from fastdet.patching.coverage import (
+    FLOATS,
+    MAX_BOXES,
+    require,
+    require_eager,
+    require_integer,
+    require_number,
+    require_tensor,
+)
+from fastdet.patching.routes import Route
+
+_CLASS_SHIFT = 7680  # the default of `max_wh`, by which the original moves the classes apart
 
 
-def _changes(ultralytics: ModuleType) -> Iterator[Change]:
-    require_version(ultralytics, ">=8.3.200,<8.5")
-    from ultralytics.nn.modules import utils
-    from ultralytics.utils import nms
+def _covers_attention(value: Any, value_spatial_shapes: Any, sampling_locations: Any, attention_weights: Any) -> None:
+    """Newer releases put the points of all levels on one axis."""
+    levels = require_levels(value_spatial_shapes)
+    on_one_axis = _takes_one_axis()
+    require_samples(value, sampling_locations, attention_weights, (None,) if on_one_axis else (levels, None))
+    require(sampling_locations.shape[3] % levels == 0, "the levels do not have the same number of points")
 
-    yield Route(nms, "non_max_suppression", _suppress)
-    yield Route(utils, "multi_scale_deformable_attn_pytorch", _attention)
+
+@torch.compiler.assume_constant_result
+def _takes_one_axis() -> bool:
+    return "num_total_points" in _ATTENTION.original_code().co_varnames
 
 
-def _attention(
-    value: Tensor, value_spatial_shapes: Any, sampling_locations: Tensor, attention_weights: Tensor
-) -> Tensor:
+def _attention(value: Tensor, value_spatial_shapes: Any, sampling_locations: Tensor, attention_weights: Tensor) -> Any:
     samples = (*sampling_locations.shape[:3], len(value_spatial_shapes), -1)
     locations = sampling_locations.reshape(*samples, 2)
     return attend(value, value_spatial_shapes, locations, attention_weights.reshape(samples))
+
+
+def _covers_suppression(prediction: Any, classes: Any, nc: Any, labels: Any = None, **options: Any) -> None:
+    require_eager()
+    if isinstance(prediction, list | tuple) and prediction:
+        prediction = prediction[0]
+    require_tensor("prediction", prediction, (None,) * 3, FLOATS)
+    for name in ("agnostic", "multi_label", "rotated", "end2end", "return_idxs"):
+        require_integer(name, options[name], 0, 1)
+    require(not options["rotated"], "the boxes are rotated")
+    require(not options["end2end"] and prediction.shape[-1] != 6, "the model is end-to-end, and needs no suppression")
+    require(not prediction.requires_grad, "the detections need a gradient")
+    require(prediction.numel() > 0 and prediction.shape[1] > 4, "there are no images, anchors or classes")
+    require(labels is None or (isinstance(labels, list | tuple) and not labels), "labels are given")
+    require_integer("nc", nc, 0, prediction.shape[1] - 4)
+    for each in [] if classes is None else classes if isinstance(classes, list | tuple) else [classes]:
+        require_integer("each of classes", each, -(2**62))
+    require_number("conf_thres", options["conf_thres"], 0, 1)
+    require_number("iou_thres", options["iou_thres"], 0, 1)
+    require_number("max_time_img", options["max_time_img"], 0, math.inf)
+    require_number("max_wh", options["max_wh"], 0)
+    require(not 0 < options["max_wh"] < _CLASS_SHIFT, "max_wh may be too small to keep the classes apart")
+    require_integer("max_det", options["max_det"], 1)
+    require_integer("max_nms", options["max_nms"], 1, MAX_BOXES)
 
 
 def _suppress(
@@ -41,7 +77,7 @@ def _suppress(
     nc: int,
     max_time_img: float,  # after which the original drops the batch's remaining images
     max_nms: int,
-    max_wh: int,  # by which the original shifts the classes apart
+    max_wh: int,
     rotated: bool,
     end2end: bool,
     return_idxs: bool,
@@ -50,15 +86,12 @@ def _suppress(
     """`prediction` is `[B, 4 + classes + extras, N]`. Each image gets rows of corners, score, class and extras."""
     if isinstance(prediction, list | tuple):
         prediction = prediction[0]
-    in_range = 0 <= conf_thres <= 1 and 0 <= iou_thres <= 1 and max_det > 0
-    if rotated or end2end or prediction.shape[-1] == 6 or len(labels) or prediction.requires_grad or not in_range:
-        return NotImplemented
     nc = nc or prediction.shape[1] - 4
     centres, sizes, scores, extras = prediction.split([2, 2, nc, prediction.shape[1] - nc - 4], 1)
     dtype = torch.promote_types(prediction.dtype, torch.float32)
     boxes = torch.cat([centres - sizes / 2, centres + sizes / 2], 1).mT.to(dtype)
     threshold = torch.tensor(conf_thres, dtype=scores.dtype).item()  # as a comparison with the scores rounds it
-    agnostic, wanted = agnostic or not max_wh, _wanted(classes, nc, scores.device)
+    agnostic, wanted = bool(agnostic or not max_wh), _wanted(classes, nc, scores.device)
     if multi_label or nc == 1:
         scores = scores if wanted is None else scores.where(wanted[:, None], -math.inf)
         *padded, counts = ops.multiclass_nms(
@@ -66,7 +99,7 @@ def _suppress(
             scores.mT,
             score_threshold=threshold,
             iou_threshold=iou_thres,
-            max_detections=min(max_det, scores.shape[1] * scores.shape[2]),
+            max_detections=min(max_det, max_nms, scores.shape[1] * scores.shape[2]),
             class_agnostic=agnostic,
         )
         # Only what scores at least as well as an image's last detection has played a part.
@@ -74,7 +107,7 @@ def _suppress(
         took_part = scores >= floors[:, None, None]
         if not (return_idxs or extras.shape[1]) and took_part.count_nonzero((1, 2)).max() <= max_nms:
             rows = torch.cat([padded[0], padded[1][..., None], padded[2][..., None]], 2).to(dtype)
-            return [image[:count] for image, count in zip(rows, counts.tolist(), strict=True)]
+            return [_or_nothing(image[:count], 6) for image, count in zip(rows, counts.tolist(), strict=True)]
         candidates = [image.mT.nonzero(as_tuple=True) for image in took_part]
     else:
         candidates = [_best_classes(image, threshold, wanted) for image in scores]
@@ -85,10 +118,16 @@ def _suppress(
             best = score.argsort(descending=True, stable=True)[:max_nms]
             anchor, label, score = anchor[best], label[best], score[best]
         keep = ops.batched_nms(boxes[image, anchor], score, label * (not agnostic), iou_thres)[:max_det]
-        anchors.append(kept := anchor[keep])
+        kept = anchor[keep]
         columns = [boxes[image, kept], score[keep, None], label[keep, None], extras[image].mT[kept]]
-        results.append(torch.cat(columns, 1))
+        results.append(_or_nothing(torch.cat([each.to(dtype) for each in columns], 1), 6 + extras.shape[1]))
+        anchors.append(_or_nothing(kept, 1))
     return (results, anchors) if return_idxs else results
+
+
+def _or_nothing(rows: Tensor, columns: int) -> Tensor:
+    """An image without detections gets a matrix of the default dtype, whatever the others get."""
+    return rows if len(rows) else torch.zeros(0, columns, device=rows.device)
 
 
 def _wanted(classes: Sequence[int] | None, count: int, device: torch.device) -> Tensor | None:
@@ -104,4 +143,13 @@ def _best_classes(scores: Tensor, threshold: float, wanted: Tensor | None) -> tu
     return (anchor, label) if wanted is None else (anchor[wanted[label]], label[wanted[label]])
 
 
-PARTS = {"ultralytics": _changes}
+_ATTENTION = Route("ultralytics.nn.modules.utils:multi_scale_deformable_attn_pytorch", _covers_attention, _attention)
+CHANGES = [
+    Route(
+        "ultralytics.utils.nms:non_max_suppression",
+        _covers_suppression,
+        _suppress,
+        [":xywh2xyxy", ":TorchNMS.nms", "ultralytics.utils.ops:empty_like", "torchvision.ops:nms"],
+    ),
+    _ATTENTION,
+]

@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_leaves
 
 from fastdet import ops
 from tests.ops.boxes import INF, NAN, clustered_boxes, lattice_boxes
+from tests.torchscript import needs_torchscript
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
-from tests.torchscript import needs_torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 both_exporters = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])

@@ -1,7 +1,6 @@
 """Each routed call of mmcv and MMDetection against its original on compiled mmcv, options and leftovers included."""
 
 import sys
-import types
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ import fastdet
 from baselines.mmdetection import import_mmdet
 from harness.inputs import clustered_boxes, distinct_scores, object_boxes
 from tests.interop.peers import needs_mmdet
-from tests.patching.watching import OpNames, both_ways
+from tests.patching.watching import OpNames, both_ways, calls
 
 pytestmark = needs_mmdet
 
@@ -124,8 +123,11 @@ def test_single_roi_extractor(models, layer, levels, scale, ran):
 @pytest.mark.parametrize("count", [0, 1, 3])
 def test_the_mask_head_gives_the_hosts_logits_and_layout(models, count):
     head, pooled = models.FCNMaskHead(in_channels=4, conv_out_channels=4).eval(), torch.randn(count, 4, 14, 14)
-    found, expected = both_ways("mmdet", lambda: head(pooled), [])
-    torch.testing.assert_close(found, expected, check_stride=count > 1)
+    with torch.no_grad():
+        expected = head(pooled)
+        with fastdet.patch("mmdet") as patch:
+            torch.testing.assert_close(head(pooled), expected, check_stride=count > 1)
+    assert calls(patch, "FCNMaskHead.forward") == (count > 0)
 
 
 def test_an_extractor_with_levels_of_its_own_keeps_them(models):
@@ -135,7 +137,8 @@ def test_an_extractor_with_levels_of_its_own_keeps_them(models):
 
     extractor = Coarsest({"type": "RoIAlign", "output_size": 2}, 1, [1, 2])
     maps = [torch.randn(1, 1, 8, 8), torch.randn(1, 1, 4, 4)]
-    same(lambda: extractor(maps, torch.tensor([[0.0, 1, 1, 5, 5]])), "roi_align")
+    with pytest.warns(UserWarning, match=r"Coarsest\.map_roi_levels has code of its own"):
+        same(lambda: extractor(maps, torch.tensor([[0.0, 1, 1, 5, 5]])), "roi_align")
 
 
 @pytest.mark.parametrize(
@@ -212,14 +215,65 @@ def test_ssd_predicts_only_when_patched(models):
         assert len(head.predict_by_feat(*outputs, batch_img_metas=[{"img_shape": (24, 24)}])[0]) == 3
 
 
-def test_names_imported_before_or_under_the_patch_follow_it_and_its_undoing(host, monkeypatch):
-    user = types.ModuleType("user")
-    monkeypatch.setitem(sys.modules, "user", user)
-    original = user.before = host.roi_align
+def test_a_name_imported_earlier_follows_the_patch_and_backward_may_come_after_its_undoing(host):
+    roi_align, maps, rois = (
+        host.roi_align,
+        torch.randn(1, 2, 6, 6, requires_grad=True),
+        torch.tensor([[0.0, 1, 1, 4, 5]]),
+    )
+    expected = torch.autograd.grad(roi_align(maps, rois, 2).sum(), maps)
+    with fastdet.patch("mmdet") as patch:
+        pooled = roi_align(maps, rois, 2)
+    assert calls(patch, "RoIAlignFunction.forward") == 1 and host.roi_align is roi_align
+    torch.testing.assert_close(torch.autograd.grad(pooled.sum(), maps), expected)
+
+
+def test_keywords_get_what_they_get_unpatched(host):
+    maps, rois = torch.randn(1, 2, 6, 6), torch.tensor([[0.0, 1, 1, 4, 5]])
+
+    def work():
+        try:
+            return host.roi_align(maps, rois, output_size=2, aligned=False).shape
+        except TypeError as error:  # older torch takes no keywords in `apply`
+            return str(error)
+
+    expected = work()
     with fastdet.patch("mmdet"):
-        user.during = host.roi_align
-        assert user.before is user.during is not original
-    assert user.before is user.during is host.roi_align is original
+        assert work() == expected
+
+
+def test_roi_align_through_torchvision_stays_aligned_and_leaves_the_rois_alone(host):
+    layer, maps, rois = (
+        host.RoIAlign(2, use_torchvision=True),
+        torch.randn(1, 2, 6, 6),
+        torch.tensor([[0.0, 1, 1, 4, 5]]),
+    )
+    expected = layer(maps, rois)
+    with fastdet.patch("mmdet", "torchvision") as patch:
+        torch.testing.assert_close(layer(maps, rois), expected)
+    assert rois.tolist() == [[0, 1, 1, 4, 5]] and calls(patch, "ops.roi_align") == 1
+
+
+def test_a_half_precision_focal_loss_with_fp32_weights_stays_finite(models):
+    arguments = torch.zeros(7000, 80).half(), torch.full((7000,), 80), torch.ones(7000), 50
+    found, expected = both_ways("mmdet", lambda: models.FocalLoss()(*arguments), [])
+    assert found.dtype == torch.float32 and found == expected == pytest.approx(1456.05, abs=0.01)
+
+
+def test_a_layer_with_its_own_forward_keeps_it(models):
+    extractor = models.SingleRoIExtractor({"type": "RoIAlign", "output_size": 2}, 1, [1])
+    extractor.roi_layers[0].forward = lambda *args, forward=extractor.roi_layers[0].forward: -forward(*args)
+    maps = [torch.randn(1, 1, 8, 8)]
+    with pytest.warns(UserWarning, match=r"RoIAlign\.forward has code of its own"):
+        same(lambda: extractor(maps, torch.tensor([[0.0, 1, 1, 5, 5]])), "roi_align")
+
+
+def test_a_routed_function_compiles(host):
+    layer, maps, rois = host.RoIAlign(2), torch.randn(1, 2, 6, 6), torch.tensor([[0.0, 1, 1, 4, 5]])
+    expected = with_gradients(lambda x: layer(x, rois), maps)
+    with fastdet.patch("mmdet"):
+        compiled = torch.compile(layer, backend="aot_eager")
+        torch.testing.assert_close(with_gradients(lambda x: compiled(x, rois), maps), expected)
 
 
 def test_a_subclass_of_a_function_keeps_its_forward(host):

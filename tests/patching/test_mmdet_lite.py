@@ -79,11 +79,31 @@ def test_a_masked_convolution_is_zero_outside_its_mask():
     assert torch.equal(masked, torch.diag_embed(whole.diagonal(dim1=2, dim2=3)))
 
 
-def test_another_mmcv_is_reported_and_left_alone(monkeypatch):
-    monkeypatch.setattr("mmcv.version.__version__", "1.7.2")
-    with pytest.warns(UserWarning, match="1.7.2 is installed"):
-        patch = fastdet.patch("mmdet")
-    assert list(patch.refused) == ["mmdet"] and patch.replaced == [] and "mmcv._ext" not in sys.modules
+def test_a_fork_is_routed_whatever_its_version(monkeypatch):
+    with fastdet.patch("mmdet") as patch:
+        expected = [name for name in patch.replaced if name != "mmdet.version.mmcv"]
+    for name, version in {"mmcv": "2.3.6", "mmdet": "3.5.1"}.items():  # those of onedl-mmcv and onedl-mmdetection
+        monkeypatch.setattr(f"{name}.__version__", version)
+        monkeypatch.setattr(f"{name}.version.__version__", version)
+    patch = fastdet.patch("mmdet")
+    assert patch.refused == {} and patch.replaced == expected and "mmcv.ops.nms.batched_nms" in expected
+
+
+def test_keywords_work_where_torch_takes_them():
+    maps, rois = torch.ones(1, 4, 4, 4), torch.tensor([[0.0, 1, 1, 3, 3]])
+    with fastdet.patch("mmdet"):
+        from mmcv import ops
+
+        assert ops.roi_align(maps, rois, output_size=1, aligned=False).flatten().tolist() == [1] * 4
+
+
+def test_verification_uses_our_result_where_there_is_no_original():
+    maps, rois = torch.ones(1, 1, 4, 4, requires_grad=True), torch.tensor([[0.0, 1, 1, 3, 3]])
+    with fastdet.patch("mmdet", verify=True) as patch:
+        from mmcv import ops
+
+        ops.RoIAlign(1)(maps, rois).backward()
+    assert maps.grad.sum() == 1 and patch.report().count("1 call not compared: the original cannot run here") == 2
 
 
 @pytest.fixture

@@ -2,18 +2,23 @@
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torchvision import ops
-from torchvision.models import detection, resnet
+from torchvision.models import detection, mobilenet_v3_small, resnet
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 
 import fastdet
 from fastdet.ops import _native
 from harness.inputs import object_boxes
 from tests.ops.test_torchvision_detectors import CLASSES, FEW_ROIS, Pyramid, small_faster_rcnn, small_ssd
-from tests.patching.watching import OpNames, both_ways, gradients
+from tests.patching.watching import OpNames, both_ways, calls, gradients
+from tests.torchscript import HAS_TORCHSCRIPT, needs_torchscript
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:.*quantized")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:.*quantized"),
+    pytest.mark.usefixtures("known_torchvision"),
+]
 SIZES = [[24], [48], [96], [192]]
 RCNN = {"batched_nms", "multiscale_roi_align", "box_iou"}
 
@@ -91,7 +96,10 @@ def test_ssds_detections_keep_their_gradient():
 def test_overlaps_and_their_losses_keep_the_hosts_dtype(name, dtype):
     first, second = (object_boxes(9, 100, 100).round().to(dtype) for _ in range(2))
     overlap = getattr(ops, f"{name}box_iou")
-    assert_close(*both_ways("torchvision", lambda: overlap(first, second[:4]), ["box_iou"]))
+    expected = overlap(first, second[:4])
+    with fastdet.patch("torchvision") as patch:
+        assert_close(overlap(first, second[:4]), expected)
+    assert calls(patch, f"{name}box_iou") == (dtype in (torch.float32, torch.float64))
     if name:
         loss = getattr(ops, f"{name}box_iou_loss")
         assert_close(*both_ways("torchvision", lambda: loss(first, second), [f"{name}box_iou_loss"]))
@@ -126,6 +134,7 @@ def test_what_fastdet_lacks_goes_to_torchvision():
     assert seen.names and not any(name.startswith("fastdet") for name in seen.names)
 
 
+@needs_torchscript
 @pytest.mark.parametrize("build", [mask_rcnn, small_ssd])
 def test_a_model_scripted_under_the_patch_needs_no_fastdet(build):
     model, (images, _) = build().eval(), scene("cpu")
@@ -139,24 +148,99 @@ def test_traced_and_exported_graphs_keep_torchvisions_ops_and_compiled_ones_get_
     pool, arguments = ops.RoIAlign(3, 1.0, 2), (torch.rand(1, 2, 9, 9), torch.tensor([[0.0, 1, 1, 7, 8]]))
     graphs = []
     with fastdet.patch("torchvision"):
-        assert "torchvision::roi_align" in str(torch.jit.trace(pool, arguments).inlined_graph)
+        assert not HAS_TORCHSCRIPT or "torchvision::roi_align" in str(torch.jit.trace(pool, arguments).inlined_graph)
         for strict in (False, True):
             assert "torchvision.roi_align" in torch.export.export(pool, arguments, strict=strict).graph_module.code
         torch.compile(pool, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)(*arguments)
     assert "fastdet.roi_align" in graphs[0].code
 
 
-@pytest.mark.skipif(_native.instruction_set == "portable", reason="the kernel needs AVX2")
+@pytest.mark.parametrize("name", ["gamma", "alpha"])
+@pytest.mark.parametrize("value", [0.5, [0.25, 0.5, 0.75]], ids=["learned", "per class"])
+def test_focal_loss_with_a_tensor_for_a_number(name, value):
+    logits, number = torch.randn(5, 3, requires_grad=True), torch.tensor(value, requires_grad=True)
+
+    def work():
+        try:
+            loss = ops.sigmoid_focal_loss(logits, torch.eye(5, 3), reduction="sum", **{name: number})
+        except RuntimeError as error:  # torchvision takes no alpha for each class
+            return str(error)
+        return [each.tolist() for each in torch.autograd.grad(loss, [logits, number])]
+
+    found, expected = both_ways("torchvision", work, [])
+    assert found == expected and (name == "alpha" or not isinstance(found, str))
+
+
+def test_focal_loss_keeps_channels_last():
+    logits = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    found, expected = both_ways("torchvision", lambda: ops.sigmoid_focal_loss(logits, torch.ones_like(logits)), [])
+    assert_close(found, expected, check_stride=True)
+
+
+def test_the_loss_of_a_tiny_box_keeps_torchvisions_eps():
+    box = torch.tensor([[0, 0, 1, 1]]) / 1024
+    found, expected = both_ways("torchvision", lambda: ops.generalized_box_iou_loss(box, box), [])
+    assert found == expected > 0.09
+
+
+def test_a_classifier_runs():
+    model, image = mobilenet_v3_small().eval(), torch.rand(1, 3, 32, 32)
+    assert_close(*both_ways("torchvision", torch.no_grad()(lambda: model(image)), []))
+
+
+def patched_and_not(work):
+    """Without `OpNames`, under which the convolutions stay torch's."""
+    with torch.no_grad():
+        expected = work()
+        with fastdet.patch("torchvision") as patch:
+            assert_close(work(), expected, rtol=1e-4, atol=1e-4, check_stride=True)
+    return patch
+
+
+@pytest.fixture
+def wide_block():
+    if _native.instruction_set == "portable":
+        pytest.skip("the kernel needs AVX2")
+    return ops.Conv2dNormActivation(128, 128).eval(), torch.rand(1, 128, 17, 16)
+
+
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_wide_convolution_blocks_keep_their_values_layout_and_hooks(layout):
-    block, maps = ops.Conv2dNormActivation(128, 128).eval(), torch.rand(1, 128, 17, 16).to(memory_format=layout)
-    work = torch.no_grad()(lambda: block(maps))
-    assert_close(*both_ways("torchvision", work, ["winograd"]), rtol=0, atol=1e-4, check_stride=True)
-    with fastdet.patch("torchvision"), torch.no_grad():
-        assert_close(torch.jit.script(block)(maps), torch.fx.symbolic_trace(block)(maps), rtol=0, atol=0)
-    assert_close(*both_ways("torchvision", lambda: block(maps), []))
-    block[0].register_forward_hook(lambda _, __, output: -output)
-    assert_close(*both_ways("torchvision", work, []))
+def test_wide_convolution_blocks_keep_their_values_and_layout(wide_block, layout):
+    block, maps = wide_block[0], wide_block[1].to(memory_format=layout)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        patched_and_not(lambda: block(maps))
+    assert [event.name for event in profile.events()].count("fastdet::winograd") == 1
+    with torch.no_grad():
+        expected = block(maps)
+        with fastdet.patch("torchvision"):
+            graphs = [torch.fx.symbolic_trace(block), *([torch.jit.script(block)] if HAS_TORCHSCRIPT else [])]
+            assert_close([graph(maps) for graph in graphs], [expected] * len(graphs), rtol=0, atol=0)
+    assert "forward" not in vars(ops.Conv2dNormActivation)
+
+
+class Doubling(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        return result * 2 if func is torch.conv2d else result
+
+
+def test_a_convolutions_own_code_always_runs(wide_block, monkeypatch):
+    block, maps = wide_block
+
+    def work():
+        return block(maps)
+
+    with Doubling():
+        assert "a TorchFunctionMode is active" in patched_and_not(work).report()
+    with block[0].register_forward_hook(lambda _, __, output: -output):
+        assert "a layer has hooks" in patched_and_not(work).report()
+    with monkeypatch.context() as edits:
+        convolve = torch.nn.Conv2d._conv_forward
+        edits.setattr(torch.nn.Conv2d, "_conv_forward", lambda *args: convolve(*args) + 1)
+        assert calls(patched_and_not(work), "Conv2dNormActivation.forward") == 1
+    block[0].forward = lambda x, forward=block[0].forward: forward(x) + x
+    with pytest.warns(UserWarning, match=r"Conv2d\.forward has code of its own"):
+        patched_and_not(work)
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -164,16 +248,15 @@ def test_a_stock_backbone_and_mask_head_hide_their_layout(layout):
     body = resnet.ResNet(resnet.BasicBlock, [1] * 4, norm_layer=ops.FrozenBatchNorm2d)
     backbone = detection.backbone_utils.BackboneWithFPN(body, {"layer1": "0", "layer2": "1"}, [64, 128], 8)
     head, image, seen = detection.mask_rcnn.MaskRCNNHeads(8, [8, 8], 1), torch.rand(1, 3, 64, 64), []
-    torch.nn.ModuleList([backbone, head]).to(memory_format=layout)
+    torch.nn.ModuleList([backbone, head]).to(memory_format=layout).eval()
 
-    @torch.no_grad()
     def work():
         levels = backbone(image)
         return levels["0"], levels["1"], head(levels["0"])
 
-    assert_close(*both_ways("torchvision", work, []), rtol=1e-4, atol=1e-4, check_stride=True)
+    patch, is_nchw = patched_and_not(work), layout == torch.contiguous_format
+    assert calls(patch, "BackboneWithFPN.forward") == calls(patch, "MaskRCNNHeads.forward") == is_nchw
     for layer in (backbone.body["layer1"], head[0]):
         layer.register_forward_hook(lambda _, __, output: seen.append(output.is_contiguous(memory_format=layout)))
-    with fastdet.patch("torchvision"):
-        work()
-        assert seen == [True, True]
+    patched_and_not(work)
+    assert seen == [True] * 4

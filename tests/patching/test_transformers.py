@@ -5,14 +5,16 @@ import torch
 from torch.testing import assert_close
 
 import fastdet
-from fastdet.patching.transformers import PARTS
+from fastdet.patching.transformers import CHANGES
 from harness.weights import rescale_layers
-from tests.patching.watching import both_ways, gradients, require_host
+from tests.patching.watching import both_ways, calls, gradients, require_host
 
 transformers = require_host("transformers")
 from transformers.loss.loss_deformable_detr import DeformableDetrHungarianMatcher  # noqa: E402
 from transformers.loss.loss_for_object_detection import HungarianMatcher  # noqa: E402
 from transformers.loss.loss_rt_detr import RTDetrHungarianMatcher  # noqa: E402
+
+import kernels  # noqa: E402
 
 STAGES = {"hidden_sizes": [8, 16, 16, 16], "depths": [1] * 4, "embedding_size": 8}
 SMALL = {"num_labels": 3, "num_queries": 12, "d_model": 32, "encoder_layers": 1, "decoder_layers": 2}
@@ -81,6 +83,78 @@ def test_a_diverged_run_still_gets_the_hosts_error():
         MATCHERS[1](outputs, targets([2]))
 
 
+@pytest.mark.parametrize("matcher", MATCHERS)
+def test_nan_logits_get_the_installed_releases_own_answer(matcher):
+    """Older releases raise a ValueError, and newer ones match the queries that are left."""
+    outputs, truth = {"logits": torch.randn(1, 5, 3), "pred_boxes": torch.rand(1, 5, 4)}, targets([2])
+    outputs["logits"][0, 1] = torch.nan
+
+    def work():
+        try:
+            return [each.tolist() for each in matcher(outputs, truth)[0]]
+        except ValueError as error:
+            return str(error)
+
+    expected = work()
+    with fastdet.patch("transformers") as patch:
+        assert work() == expected
+    assert "1 call went to the original: a box, a label or a cost is not valid" in patch.report()
+
+
+def test_attention_on_bf16_values_under_autocast_keeps_its_dtype():
+    from transformers.models.mask2former.modeling_mask2former import multi_scale_deformable_attention as attend
+
+    arguments = torch.randn(1, 6, 2, 8).bfloat16(), [(2, 3)], torch.rand(1, 4, 2, 1, 3, 2), torch.rand(1, 4, 2, 1, 3)
+    work = torch.autocast("cpu")(lambda: attend(*arguments))
+    assert_close(*both_ways("transformers", work, ["deformable_attention"]))
+
+
+class HubAttention(torch.nn.Module):
+    """Stands for the Hub's kernel, which exists only for GPUs."""
+
+    def forward(self, value, shapes, shape_list, starts, locations, weights, step):
+        return value.new_zeros(*locations.shape[:2], value.shape[2] * value.shape[3])
+
+
+class HubRepository:
+    def load(self):
+        return HubAttention
+
+
+@pytest.fixture
+def saved_model(tmp_path):
+    build("DeformableDetr").save_pretrained(tmp_path)
+    with kernels.use_kernel_mapping({"MultiScaleDeformableAttention": {"cpu": HubRepository()}}):
+        yield lambda **options: transformers.DeformableDetrForObjectDetection.from_pretrained(tmp_path, **options)
+
+
+def runs_hub_kernel(model):
+    (answer,) = {
+        "forward" in vars(each) for each in model.modules() if type(each).__name__ == "MultiScaleDeformableAttention"
+    }
+    model(torch.rand(1, 3, 64, 64))
+    return answer
+
+
+def test_our_attention_runs_in_place_of_a_hub_kernel_that_nobody_asked_for(saved_model):
+    assert runs_hub_kernel(saved_model())
+    with fastdet.patch("transformers") as patch:
+        model = saved_model()
+        assert not runs_hub_kernel(model) and not runs_hub_kernel(model.train()) and not runs_hub_kernel(model.eval())
+    assert calls(patch, "MultiScaleDeformableAttention.forward") == 9 and "Hub" not in patch.report()
+    assert runs_hub_kernel(model.train())
+
+
+@pytest.mark.parametrize("when", ["loading", "later"])
+def test_a_hub_kernel_that_the_program_chose_runs_and_is_reported(saved_model, when):
+    with fastdet.patch("transformers") as patch:
+        model = saved_model(use_kernels=True) if when == "loading" else saved_model()
+        if when == "later":
+            model.set_use_kernels(True)
+        assert runs_hub_kernel(model) and runs_hub_kernel(model.train())
+    assert calls(patch, "MultiScaleDeformableAttention.forward") == 0
+    assert "the program chose transformers' Hub kernel" in patch.report()
+
+
 def test_every_listed_module_is_patched():
-    replaced = fastdet.patch("transformers").replaced
-    assert [name for name in PARTS if not any(each.startswith(f"{name}.") for each in replaced)] == []
+    assert len(fastdet.patch("transformers").replaced) == len(CHANGES)

@@ -1,5 +1,9 @@
 """Ultralytics gives the same results patched and unpatched."""
 
+import importlib.util
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import yaml
@@ -73,6 +77,45 @@ def test_rotated_and_end_to_end_outputs_go_to_the_original():
         return non_max_suppression(raw.clone(), nc=3, rotated=True), non_max_suppression(rows)
 
     assert_close(*both_ways("ultralytics", work, []))
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [((2, 7, 0), {}), ((0, 7, 9), {}), ((2, 7, 9), {"max_det": None}), ((2, 7, 9), {"labels": None})],
+    ids=["no anchors", "no images", "max_det", "labels"],
+)
+def test_unusual_arguments_get_the_originals_answer(shape, options):
+    raw = torch.rand(shape)
+
+    def work():
+        try:
+            return [(each.shape, each.tolist()) for each in non_max_suppression(raw.clone(), **options)]
+        except TypeError as error:  # newer releases have no `labels`
+            return str(error)
+
+    expected = work()
+    with fastdet.patch("ultralytics"):
+        assert work() == expected and ("labels" in options or not isinstance(expected, str))
+
+
+def test_an_edited_checkout_keeps_its_edit_and_one_line_says_so(tmp_path, monkeypatch):
+    source = Path(ultralytics.utils.nms.__file__).read_text()
+    (file := tmp_path / "nms.py").write_text(source.replace("[:max_det]", "[:1]"))
+    spec = importlib.util.spec_from_file_location("ultralytics.utils.nms", file)
+    spec.loader.exec_module(edited := importlib.util.module_from_spec(spec))
+    monkeypatch.setitem(sys.modules, spec.name, edited)
+    raw = prediction(clustered_boxes(200)[0][None], distinct_scores(200).view(1, 200, 1))
+    with pytest.warns(UserWarning, match="non_max_suppression runs as its owner wrote it") as said:
+        patch = fastdet.patch("ultralytics")
+    assert len(said) == 1 and len(edited.non_max_suppression(raw)[0]) == 1
+    assert patch.replaced == ["ultralytics.nn.modules.utils.multi_scale_deformable_attn_pytorch"]
+
+
+def test_a_replaced_torchvision_nms_is_used(monkeypatch):
+    raw = prediction(clustered_boxes(200)[0][None], distinct_scores(200).view(1, 200, 1))
+    with fastdet.patch("ultralytics"), pytest.warns(UserWarning, match=r"helper torchvision\.ops\.nms"):
+        monkeypatch.setattr("torchvision.ops.nms", lambda boxes, scores, threshold: scores.argmax()[None])
+        assert len(non_max_suppression(raw)[0]) == 1
 
 
 def test_prediction_and_validation_of_a_model(tmp_path, monkeypatch):

@@ -3,6 +3,8 @@
 import importlib
 import os
 import sys
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -10,12 +12,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastdet
 
+# CI sets this beside the newest torchvision, whose code fastdet may not know yet, and so would leave alone.
+ALLOWS_NEW_RELEASES = bool(os.environ.get("FASTDET_TEST_NEW_RELEASES"))
+
 
 def require_host(name):
     """Hosts are tested in a process of their own: importing Ultralytics, for one, alters Pillow and torch."""
     if not os.environ.get("FASTDET_TEST_HOSTS"):
         pytest.skip("run FASTDET_TEST_HOSTS=1 pytest tests/patching", allow_module_level=True)
-    sys.modules["kernels"] = None  # transformers would take benchmarks/kernels.py for its package of that name
+    if name == "transformers":  # it would take benchmarks/kernels.py for its package of that name
+        with mock.patch.object(sys, "path", [entry for entry in sys.path if Path(entry).name != "benchmarks"]):
+            importlib.import_module("kernels")
     return importlib.import_module(name)
 
 
@@ -44,6 +51,11 @@ def both_ways(host, work, ran):
     assert not any(name.startswith("fastdet") for name in before.names)
     assert {name for name in after.names if "backward" not in name} == {f"fastdet::{name}" for name in ran}
     return found, expected
+
+
+def calls(patch, name, kind="fastdet"):
+    """How many calls of the routes whose names end in `name` were of that `kind`."""
+    return sum(row.calls for row in patch.usage if row.name.endswith(f".{name}") and row.kind == kind)
 
 
 def gradients(model, loss):

@@ -1,36 +1,18 @@
 """Lets `torch.load` open MMEngine's checkpoints, which hold the training log beside the weights, and nothing more."""
 
 import pickle
-from collections.abc import Callable, Iterator
-from types import ModuleType
+import sys
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 from torch import serialization
 
-from fastdet.patching.changes import Change
+from fastdet.patching.changes import Repair
 
 
-class _Allowance:
-    name = "torch.serialization.safe_globals"
-
-    def __init__(self, allowed: dict[str, Callable[..., Any]]) -> None:
-        # What the user has allowed stays in force. As pairs, ours are also not taken for theirs when they are removed.
-        taken = {
-            entry[1] if isinstance(entry, tuple) else f"{entry.__module__}.{entry.__qualname__}"
-            for entry in serialization.get_safe_globals()
-        }
-        self.context = serialization.safe_globals([(each, name) for name, each in allowed.items() if name not in taken])
-
-    def apply(self) -> None:
-        self.context.__enter__()
-
-    def undo(self) -> None:
-        self.context.__exit__(None, None, None)
-
-
-def changes(logging: ModuleType) -> Iterator[Change]:
-    history = logging.HistoryBuffer
+def _allowance() -> AbstractContextManager[object]:
+    history = sys.modules["mmengine.logging"].HistoryBuffer
 
     def statistic(owner: object, name: str) -> Any:
         """Stands for `getattr`, by which a log names its four methods. The real one would reach any code."""
@@ -42,8 +24,17 @@ def changes(logging: ModuleType) -> Iterator[Change]:
     classes = (history, np.ndarray, np.dtype, *numbers)
     # NumPy 1 and NumPy 2 wrote the same two functions under different names.
     builders: Any = (np.zeros(0).__reduce__()[0], np.float64().__reduce__()[0])
-    yield _Allowance(
+    allowed = (
         {f"{each.__module__}.{each.__qualname__}": each for each in classes}
         | {f"numpy.{core}.multiarray.{each.__name__}": each for core in ("core", "_core") for each in builders}
         | {"builtins.getattr": statistic}
     )
+    # What the user has allowed stays in force. As pairs, ours are also not taken for theirs when they are removed.
+    taken = {
+        entry[1] if isinstance(entry, tuple) else f"{entry.__module__}.{entry.__qualname__}"
+        for entry in serialization.get_safe_globals()
+    }
+    return serialization.safe_globals([(each, name) for name, each in allowed.items() if name not in taken])
+
+
+REPAIR = Repair("mmengine.logging:HistoryBuffer", _allowance)

@@ -1,59 +1,86 @@
-"""mmcv's convolutions, for which fastdet has no kernels. Without compiled mmcv, torchvision and torch run them."""
+"""mmcv's convolutions, for which fastdet has no kernels. Without compiled mmcv, torchvision and torch run them.
 
-from collections.abc import Iterator
-from types import ModuleType
+Their backward pass runs the convolution again, under autograd.
+"""
+
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.utils import _pair
 
-from fastdet.patching.changes import Change
-from fastdet.patching.mmdet.functions import Redirect
-
-
-def changes(host: ModuleType) -> Iterator[Change]:
-    modulated = host.modulated_deform_conv.ModulatedDeformConv2dFunction
-    yield Redirect(host.deform_conv.DeformConv2dFunction, _deform_conv, host.deform_conv2d)
-    yield Redirect(modulated, _modulated_deform_conv, host.modulated_deform_conv2d)
-    yield Redirect(host.masked_conv.MaskedConv2dFunction, _masked_conv, host.masked_conv2d)
+from fastdet.patching.coverage import FLOATS, require, require_integer, require_tensor
+from fastdet.patching.mmdet.extension import is_lite
+from fastdet.patching.mmdet.functions import both_passes, pair
+from fastdet.patching.routes import Route
 
 
-def _deform_conv(
-    input: Tensor,
-    offset: Tensor,
-    weight: Tensor,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-    deform_groups: int = 1,
-    bias: bool = False,
-    im2col_step: int = 32,
+def _covers_deformable(
+    input: Any, offset: Any, weight: Any, groups: Any, deform_groups: Any, mask: Any = None, **geometry: Any
+) -> None:
+    """torchvision reads both counts of groups from the shapes."""
+    require_tensor("input", input, (None,) * 4, FLOATS)
+    require_tensor("weight", weight, (None,) * 4, FLOATS)
+    require(weight.shape[1] * groups == input.shape[1], "groups does not fit the channels")
+    taps = deform_groups * weight.shape[2] * weight.shape[3]
+    require_tensor("offset", offset, (len(input), 2 * taps, None, None), FLOATS)
+    if mask is not None:
+        require_tensor("mask", mask, (len(input), taps, None, None), FLOATS)
+
+
+def _covers_plain(bias: Any, im2col_step: Any, **arguments: Any) -> None:
+    _covers_deformable(**arguments)
+    batch = len(arguments["input"])
+    require(bias is False and batch > 0 and batch % min(batch, im2col_step) == 0, "mmcv refuses these arguments")
+
+
+def _plain(ctx: Any, input: Tensor, offset: Tensor, weight: Tensor, **options: Any) -> Tensor:
+    return _forward(ctx, [input, offset, weight], options)
+
+
+def _modulated(
+    ctx: Any, input: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias: Tensor | None, **options: Any
 ) -> Tensor:
-    if bias:  # which mmcv refuses
-        return NotImplemented
-    return _convolve(input, offset, None, weight, None, _pair(stride), _pair(padding), _pair(dilation))
+    return _forward(ctx, [input, offset, weight, mask, *([] if bias is None else [bias])], options)
 
 
-def _modulated_deform_conv(
-    input: Tensor,
-    offset: Tensor,
-    mask: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-    deform_groups: int = 1,
+def _forward(ctx: Any, tensors: list[Tensor], options: dict[str, Any]) -> Tensor:
+    """As in mmcv, the offsets set the dtype."""
+    tensors = [each.type_as(tensors[1]) for each in tensors]
+    ctx.fastdet = [pair(options[name]) for name in ("stride", "padding", "dilation")]
+    ctx.save_for_backward(*tensors)
+    return _convolve(ctx.fastdet, *tensors)
+
+
+def _gradients(ctx: Any, grad_output: Tensor) -> tuple[Tensor, ...]:
+    with torch.enable_grad():
+        leaves = [each.detach().requires_grad_() for each in ctx.saved_tensors]
+        return torch.autograd.grad(_convolve(ctx.fastdet, *leaves), leaves, grad_output)
+
+
+def _plain_backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+    return *_gradients(ctx, grad_output), *[None] * 7
+
+
+def _modulated_backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+    input, offset, weight, mask, *bias = _gradients(ctx, grad_output)
+    return input, offset, mask, weight, bias[0] if bias else None, *[None] * 5
+
+
+def _convolve(
+    geometry: list[Any], input: Tensor, offset: Tensor, weight: Tensor, mask: Any = None, bias: Tensor | None = None
 ) -> Tensor:
-    geometry = _pair(stride), _pair(padding), _pair(dilation)
-    height, width = (
-        (side + 2 * pad - gap * (kernel - 1) - 1) // step + 1
-        for side, kernel, step, pad, gap in zip(input.shape[2:], weight.shape[2:], *geometry, strict=True)
-    )
-    return _convolve(input, _as_read(offset, height, width), _as_read(mask, height, width), weight, bias, *geometry)
+    from torchvision.ops import deform_conv2d
+
+    if mask is not None:
+        height, width = (
+            (side + 2 * pad - gap * (kernel - 1) - 1) // step + 1
+            for side, kernel, step, pad, gap in zip(input.shape[2:], weight.shape[2:], *geometry, strict=True)
+        )
+        offset, mask = _as_read(offset, height, width), _as_read(mask, height, width)
+    if input.dtype == torch.bfloat16:  # which torchvision takes only under autocast, and backward is not under it
+        tensors = [None if each is None else each.float() for each in (input, offset, weight, bias, mask)]
+        return deform_conv2d(*tensors[:4], *geometry, mask=tensors[4]).bfloat16()
+    return deform_conv2d(input, offset, weight, bias, *geometry, mask=mask)
 
 
 def _as_read(maps: Tensor, height: int, width: int) -> Tensor:
@@ -64,19 +91,31 @@ def _as_read(maps: Tensor, height: int, width: int) -> Tensor:
     return maps.flatten(1)[:, : channels * height * width].reshape(batch, channels, height, width)
 
 
-def _convolve(
-    input: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor, bias: Tensor | None, *geometry: Any
+def _covers_masked(ctx: Any, features: Any, mask: Any, weight: Any, bias: Any, padding: Any, stride: Any) -> None:
+    require_tensor("features", features, (1, None, None, None), FLOATS)
+    require_tensor("weight", weight, (None, features.shape[1], None, None), FLOATS)
+    if bias is not None:
+        require_tensor("bias", bias, weight.shape[:1], FLOATS)
+    require(isinstance(mask, Tensor) and mask.shape == (1, *features.shape[2:]), "mask has another shape")
+    require(pair(stride) == (1, 1), "stride is not 1")
+    for pad in pair(padding):
+        require_integer("padding", pad, 0)
+    keeps_size = [2 * pad + 1 for pad in pair(padding)] == list(weight.shape[2:])
+    require(keeps_size, "the padding does not keep the size")
+
+
+def _masked(
+    ctx: Any, features: Tensor, mask: Tensor, weight: Tensor, bias: Tensor, padding: Any, stride: Any
 ) -> Tensor:
-    """torchvision reads both counts of groups from the shapes. As in mmcv, the offsets set the dtype."""
-    from torchvision.ops import deform_conv2d
-
-    mask, bias = (None if each is None else each.type_as(offset) for each in (mask, bias))
-    return deform_conv2d(input.type_as(offset), offset, weight.type_as(offset), bias, *geometry, mask=mask)
+    return (torch.conv2d(features, weight, bias, padding=padding) * (mask[:, None] > 0)).type_as(features).contiguous()
 
 
-def _masked_conv(
-    features: Tensor, mask: Tensor, weight: Tensor, bias: Tensor, padding: Any = 0, stride: Any = 1
-) -> Tensor:
-    if _pair(stride) != (1, 1):  # which mmcv refuses
-        return NotImplemented
-    return torch.conv2d(features, weight, bias, padding=padding) * (mask[:, None] > 0)
+_PLAIN = "mmcv.ops.deform_conv:DeformConv2dFunction"
+_MODULATED = "mmcv.ops.modulated_deform_conv:ModulatedDeformConv2dFunction"
+ROUTES = [
+    *both_passes(_PLAIN, _covers_plain, _plain, _plain_backward, [f"{_PLAIN}._output_size"], is_lite),
+    *both_passes(
+        _MODULATED, _covers_deformable, _modulated, _modulated_backward, [f"{_MODULATED}._output_size"], is_lite
+    ),
+    Route("mmcv.ops.masked_conv:MaskedConv2dFunction.forward", _covers_masked, _masked, is_needed=is_lite),
+]

@@ -1,51 +1,70 @@
-"""What MMDetection needs before it imports and reads its configs beside today's packages."""
+"""What MMDetection needs before it imports and reads its configs beside today's packages.
 
+A `version` module is the moment at which its package is still importing, and can be helped to finish.
+"""
+
+import contextlib
 import importlib
 import importlib.util
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
+from typing import Any
 
-from fastdet.patching.changes import Change, Route, Swap, require_version
+from fastdet.patching.changes import Repair
+from fastdet.patching.coverage import require
 from fastdet.patching.mmdet import stand_in
+from fastdet.patching.routes import Route
 
 
-class _StandIn(Swap):
-    def apply(self) -> None:
-        super().apply()
-        sys.modules[self.name] = self.value
-
-    def undo(self) -> None:
-        super().undo()
-        del sys.modules[self.name]
-
-
-def provide_extension(version: ModuleType) -> Iterator[Change]:
+def _lacks_extension() -> bool:
     """mmcv-lite has no `_ext`, and one that was compiled for another torch does not load."""
-    require_version(_package(version), ">=2.1,<2.3")
+    if "mmdet" not in sys.modules:
+        sys.modules.pop("mmdet.version", None)  # left by an import that failed, and would not be imported again
     try:
         importlib.import_module("mmcv._ext")
     except ImportError as error:
         stand_in.absence = str(error)
-        yield _StandIn(sys.modules["mmcv"], "_ext", stand_in)
-    if "mmdet" not in sys.modules:
-        sys.modules.pop("mmdet.version", None)  # left by an import that failed, and would not be imported again
+        return True
+    return False
 
 
-def accept_mmcv(version: ModuleType) -> Iterator[Change]:
-    """MMDetection 3.3 runs on mmcv 2.2, but is about to assert an older one. Only that check sees another version."""
-    require_version(_package(version), "==3.3.*")
-    mmdet = sys.modules["mmdet"]
-    if not hasattr(mmdet, "mmcv_version") and mmdet.mmcv.__version__.startswith("2.2."):
-        yield Swap(mmdet, "mmcv", SimpleNamespace(__version__="2.1.0"))
+@contextlib.contextmanager
+def _extension() -> Iterator[None]:
+    sys.modules["mmcv._ext"] = stand_in
+    try:
+        yield
+    finally:
+        del sys.modules["mmcv._ext"]
 
 
-def find_packages(utils: ModuleType) -> Iterator[Change]:
+def _would_refuse_mmcv() -> bool:
+    """MMDetection 3.3 runs on mmcv 2.2, but is about to assert an older one."""
+    names = vars(sys.modules["mmdet"])
+    is_importing = "mmcv" in names and "mmcv_version" not in names
+    versions = (sys.modules["mmdet.version"].__version__, names["mmcv"].__version__) if is_importing else ("", "")
+    return versions[0].startswith("3.3.") and versions[1].startswith("2.2.")
+
+
+@contextlib.contextmanager
+def _older_mmcv() -> Iterator[None]:
+    """Only that check sees another version."""
+    names = vars(sys.modules["mmdet"])
+    mmcv, names["mmcv"] = names["mmcv"], SimpleNamespace(__version__="2.1.0")
+    try:
+        yield
+    finally:
+        names["mmcv"] = mmcv
+
+
+def _needs_pkg_resources() -> bool:
     """A config that inherits from `mmdet::...` is found through `pkg_resources`, which setuptools has dropped."""
-    if not importlib.util.find_spec("pkg_resources"):
-        yield Route(utils, "is_installed", lambda package: _folder(package) is not None)
-        yield Route(utils, "get_installed_path", _installed_path)
+    return "pkg_resources" in _IS_INSTALLED.original_code().co_names and not importlib.util.find_spec("pkg_resources")
+
+
+def _covers_package(package: Any) -> None:
+    require(isinstance(package, str), "package is not a string")
 
 
 def _installed_path(package: str) -> str:
@@ -59,8 +78,15 @@ def _folder(package: str) -> str | None:
     return str(Path(spec.origin).parent) if spec and spec.origin else None
 
 
-def _package(version: ModuleType) -> ModuleType:
-    """The package of a `version` module, as far as `require_version` reads it. The real one is still importing."""
-    package = ModuleType(str(version.__package__))
-    vars(package)["__version__"] = version.__version__
-    return package
+_IS_INSTALLED = Route(
+    "mmengine.utils:is_installed",
+    _covers_package,
+    lambda package: _folder(package) is not None,
+    is_needed=_needs_pkg_resources,
+)
+CHANGES = [
+    _IS_INSTALLED,
+    Route("mmengine.utils:get_installed_path", _covers_package, _installed_path, is_needed=_needs_pkg_resources),
+    Repair("mmcv.version:_ext", _extension, _lacks_extension),
+    Repair("mmdet.version:mmcv", _older_mmcv, _would_refuse_mmcv),
+]

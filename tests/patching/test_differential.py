@@ -1,0 +1,56 @@
+"""Every route against its original, on drawn arguments."""
+
+import pytest
+
+import fastdet
+from fastdet.patching.changes import dotted
+from tests.interop.peers import needs_mmdet
+from tests.patching import differential
+from tests.patching.watching import ALLOWS_NEW_RELEASES, require_host
+
+DRAWS = 150
+
+
+def routes(library, *marks):
+    return [pytest.param(library, route, id=route.name, marks=marks) for route in differential.routes_of(library)]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("library", "route"),
+    [*routes("torchvision"), *routes("ultralytics"), *routes("transformers"), *routes("mmdet", needs_mmdet)],
+)
+def test_a_route_has_the_originals_outcome(library, route):
+    if library in ("ultralytics", "transformers"):
+        require_host(library)
+    differential.draws_of(library)
+    with fastdet.patch(library) as patch:
+        is_new = any(row.kind == "refused" and row.name == dotted(route.target) for row in patch.usage)
+    differential.compare(library, route, DRAWS, must_run=not (is_new and ALLOWS_NEW_RELEASES))
+
+
+@pytest.mark.usefixtures("known_torchvision")
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda overlaps: overlaps * 1.01, "not close"),
+        (lambda overlaps: overlaps.double(), "dtype"),
+        (lambda overlaps: overlaps.mT.contiguous().mT, "strides"),
+        (lambda overlaps: overlaps + (overlaps - overlaps.detach()), "not close"),
+        (lambda overlaps: overlaps[0, 0] + overlaps, "Error|not close"),
+    ],
+    ids=["values", "dtype", "strides", "gradient", "error"],
+)
+def test_a_planted_fault_is_found(fault, message):
+    (real,) = (route for route in differential.routes_of("torchvision") if route.name == "torchvision.ops.box_iou")
+    faulty = differential.replaced(real, run=lambda **arguments: fault(fastdet.ops.box_iou(**arguments)))
+    with faulty as route, pytest.raises(AssertionError, match=message):
+        differential.compare("torchvision", route, 30)
+
+
+@pytest.mark.usefixtures("known_torchvision")
+def test_a_helper_that_is_not_listed_is_found():
+    (real,) = (route for route in differential.routes_of("torchvision") if route.name == "torchvision.ops.box_iou")
+    faulty = differential.replaced(real, helpers=real.helpers[1:])
+    with faulty as route, pytest.raises(AssertionError, match=r"takes over \['_box_inter_union'\]"):
+        differential.compare("torchvision", route, 30)
