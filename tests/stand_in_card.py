@@ -37,6 +37,7 @@ class StandInCard:
             def pool(self):
                 return 0, 1
 
+            @torch.no_grad()
             def replay(self):
                 assert self.stream.destroyed == self.destroyed, "cuBLAS's workspace was freed"
                 card.clock += len(self.steps)
@@ -68,7 +69,8 @@ class StandInCard:
             "Stream": lambda *_, **__: next(streams),
             "stream": contextlib.nullcontext,
             "device": contextlib.nullcontext,
-            "current_stream": mock.Mock,
+            "current_stream": lambda *_: mock.Mock(),
+            "get_device_name": lambda *_: "stand-in",
             "is_current_stream_capturing": lambda: False,
         }.items():
             monkeypatch.setattr(torch.cuda, name, stand_in)

@@ -7,8 +7,15 @@ import torch
 import torch.nn.functional as F
 
 
-def _convolve(input, weight, residual, alpha, *rest):
-    output = F.conv2d(input, weight, *rest)
+@torch.library.custom_op(
+    "stand_in::fused_convolution",
+    mutates_args=(),
+    schema="(Tensor input, Tensor weight, Tensor? residual, float alpha, Tensor? bias, int[] stride, int[] padding, "
+    "int[] dilation, int groups) -> Tensor",
+)
+def _convolve(input, weight, residual, alpha, bias, stride, padding, dilation, groups):
+    """One op, as cuDNN's is one launch."""
+    output = F.conv2d(input, weight, bias, stride, padding, dilation, groups)
     assert residual is None or residual.shape == output.shape
     return (output if residual is None else output + alpha * residual).relu()
 
@@ -19,6 +26,8 @@ def gpu_form():
         mock.patch("fastdet.nn.conv.takes_cpu_form", lambda _: False),
         mock.patch("fastdet.nn.necks.takes_cpu_form", lambda _: False),
         mock.patch("fastdet.nn.folding.takes_cpu_form", lambda _: False),
+        mock.patch("fastdet.training.flat.takes_cpu_form", lambda _: False),
+        mock.patch("fastdet.training.trainer.takes_cpu_form", lambda _: False),
         mock.patch.object(torch, "cudnn_convolution_add_relu", _convolve),
         mock.patch.object(torch, "cudnn_convolution_relu", lambda x, w, *rest: _convolve(x, w, None, 0, *rest)),
     ):
