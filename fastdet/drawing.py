@@ -11,7 +11,7 @@ import torch
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 from torch import Tensor
 
-from fastdet.data.fonts import drawable
+from fastdet.fonts import drawable
 
 Colour = tuple[int, ...]
 

@@ -5,7 +5,7 @@ import functools
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
-from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from annotated_types import Interval, MinLen
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -79,6 +79,8 @@ def _bare(kind: Any) -> Any:
 
 
 def _split(text: str, kind: Any) -> Any:
+    if get_origin(kind) is Union:  # of words and numbers
+        return _split(text, get_args(kind)[not text.isalpha()])
     if get_origin(kind) is Literal:
         return {str(choice).lower(): choice for choice in get_args(kind)}.get(text.lower(), text)
     return text.strip("()[]").replace(",", " ").split() if get_origin(kind) is tuple else text
@@ -90,6 +92,8 @@ def _wanted(kind: Any, fault: str, typed: bool) -> str | None:
         low = f"from {bounds.ge:g} to" if bounds.gt is None else f"above {bounds.gt:g} and at most"
         return f"{low} {bounds.le:g}"
     origin, arguments = get_origin(_bare(kind)), get_args(_bare(kind))
+    if origin is Union:
+        return ", or ".join(str(_wanted(choice, "", typed)) for choice in arguments)
     if origin is Literal:
         return f"one of {', '.join(map(str if typed else repr, arguments))}"
     if origin in (tuple, list):

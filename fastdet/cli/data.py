@@ -10,6 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from fastdet.cli import options
+from fastdet.cli.text import echo, printable
 
 if TYPE_CHECKING:
     from fastdet.data import Summary
@@ -45,9 +46,9 @@ def data(
         if not as_json:
             print_summary(summaries[name], name)
     if as_json:
-        typer.echo(json.dumps({name: _plain(summary) for name, summary in summaries.items()}, indent=2, default=str))
+        echo(json.dumps({name: _plain(summary) for name, summary in summaries.items()}, indent=2, default=str))
     elif source.splits and not split:
-        typer.echo(f"Splits: {', '.join(source.splits)}")
+        echo(f"Splits: {', '.join(source.splits)}")
     for summary in summaries.values():
         summary.raise_on_problems()
 
@@ -55,13 +56,13 @@ def data(
 def print_summary(summary: "Summary", title: str) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(
-        f"{title}: {summary.images:,} images ({summary.empty_images:,} without objects), {summary.boxes:,} boxes,"
-        f" {summary.format} format"
+        f"{printable(title)}: {summary.images:,} images ({summary.empty_images:,} without objects),"
+        f" {summary.boxes:,} boxes, {summary.format} format"
     )
     numbers = (Column(header, justify="right") for header in ("Id", "Images", "Boxes", "Difficult", "Crowds"))
     table = Table(Column("Class", overflow="fold"), *numbers, box=SIMPLE)
     for name, category_id, *counts in summary.classes:
-        table.add_row(Text(name), Text(str(category_id)), *(f"{count:,}" for count in counts))
+        table.add_row(Text(printable(name)), Text(printable(category_id)), *(f"{count:,}" for count in counts))
     console.print(table)
     print_remarks(summary.remarks, console)
 
@@ -71,7 +72,8 @@ def print_remarks(remarks: list["Remark"], console: Console | None = None) -> No
     console = console or Console(stderr=True, markup=False, highlight=False, emoji=False)
     for reason, amount, files in remarks:
         more = [f"and {len(files) - _NAMED_FILES:,} more files"] if len(files) > _NAMED_FILES else []
-        console.print("\n  ".join([f"{reason} ({amount:,})", *map(str, files[:_NAMED_FILES]), *more]), soft_wrap=True)
+        lines = [f"{reason} ({amount:,})", *files[:_NAMED_FILES], *more]
+        console.print("\n  ".join(map(printable, lines)), soft_wrap=True)
     if remarks:
         console.print()
 

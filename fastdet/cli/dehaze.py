@@ -9,6 +9,7 @@ import typer
 from fastdet.cli import options
 from fastdet.cli.progress import ProgressBar
 from fastdet.cli.reading import input_images
+from fastdet.cli.text import echo
 from fastdet.cli.writing import rewrite_images
 from fastdet.errors import FastdetError
 
@@ -64,7 +65,7 @@ def train_dehazer(
             paths, steps, published=published, fog=fog, seed=seed, device=pick_device(device), on_step=record, stop=stop
         )
         network.save(out)
-    typer.echo(f"Wrote {out}. Mean squared error: {losses[0]:.4f} at first, {fmean(losses[-50:]):.4f} at the end")
+    echo(f"Wrote {out}. Mean squared error: {losses[0]:.4f} at first, {fmean(losses[-50:]):.4f} at the end")
     if len(losses) < steps:
-        typer.echo(f"Stopped after step {len(losses):,} of {steps:,}.")
+        echo(f"Stopped after step {len(losses):,} of {steps:,}.")
         raise KeyboardInterrupt

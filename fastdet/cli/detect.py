@@ -9,6 +9,7 @@ from fastdet.cli import options
 from fastdet.cli.data import print_remarks
 from fastdet.cli.model import Finder
 from fastdet.cli.reading import input_files, input_images, raise_on
+from fastdet.cli.text import echo
 from fastdet.cli.writing import Pictures
 
 
@@ -32,6 +33,7 @@ def detect(
     from fastdet.cli.detect_files import Detection
     from fastdet.cli.json_list import JsonList, encoded
     from fastdet.data import free_path, open_dataset
+    from fastdet.data.paths import mark_as_output
     from fastdet.data.summary import remarks_on
     from fastdet.evaluation.results import ResultRows
     from fastdet.loading import category_ids
@@ -43,9 +45,10 @@ def detect(
     print_remarks(remarks_on(dataset) if dataset else [])
     classes = finder.model.class_names, category_ids(checkpoint, finder.model.class_names)
     photo_rows, clip_rows = ResultRows(photos, *classes, dataset, encoded), ResultRows(clips, *classes, text=encoded)
-    pictures = Pictures(images, out, problems)
+    pictures = Pictures(out, problems)
     out.mkdir(parents=True, exist_ok=True)
     with JsonList(results) as file:
+        mark_as_output(results, finished=False)
         work = Detection(finder, file, pictures, problems, threshold, draw)
         try:
             if photos:
@@ -55,6 +58,7 @@ def detect(
         finally:
             done = [f"{work.images:,} images"] * bool(photos) + [f"{work.frames:,} frames"] * bool(clips)
             where = " and ".join(done)
-            typer.echo(f"{work.confident:,} objects score {threshold:g} or more in {where}. Wrote {results}")
+            wrote = "" if file.failed else f". Wrote {results}"
+            echo(f"{work.confident:,} objects score {threshold:g} or more in {where}{wrote}")
             pictures.say_renamed()
     raise_on(problems)

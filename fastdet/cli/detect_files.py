@@ -8,7 +8,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import typer
 from torch import Tensor
 
 from fastdet.cli.json_list import JsonList
@@ -16,11 +15,13 @@ from fastdet.cli.model import Finder
 from fastdet.cli.overlap import ahead, behind, one_interrupt
 from fastdet.cli.progress import ProgressBar
 from fastdet.cli.reading import ReadableImages
+from fastdet.cli.text import echo
 from fastdet.cli.writing import ClipPictures, Pictures
 from fastdet.data.video import Frame, expected_frames, read_frames
 from fastdet.drawing import draw_detections
 from fastdet.errors import FastdetError
 from fastdet.evaluation.results import ResultRows
+from fastdet.inference.inputs import as_tensor
 
 Found = dict[str, Tensor]
 
@@ -42,7 +43,7 @@ class Detection:
     frames: int = 0
 
     def in_photos(self, paths: Sequence[Path], rows: ResultRows) -> None:
-        reader = ReadableImages(paths, self.finder.model.config.pixel_range, self.problems)
+        reader = ReadableImages(paths, self.problems, self.finder.model)
         with ProgressBar() as bar:
             bar.start("Image", len(paths))
             for index, (image, found) in enumerate(self.finder.each(reader)):
@@ -82,11 +83,12 @@ class Detection:
                 hand_over(number, frame, found)
         if done := self.frames - before:
             wrote = f". Wrote {output.video}" if output.video else ""
-            typer.echo(f"{path}: {done:,} frames at {done / (time.perf_counter() - started):.2f} FPS{wrote}")
+            echo(f"{path}: {done:,} frames at {done / (time.perf_counter() - started):.2f} FPS{wrote}")
 
     def _readable_frames(self, path: Path) -> Iterator[Frame]:
         try:
-            yield from read_frames(path, self.finder.model.config.pixel_range)
+            for frame in read_frames(path):
+                yield frame._replace(image=as_tensor(self.finder.model, frame.image))
         except FastdetError as error:
             self.problems.append(str(error))
 

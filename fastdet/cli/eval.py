@@ -16,6 +16,7 @@ from fastdet.cli.data import print_remarks
 from fastdet.cli.model import Finder
 from fastdet.cli.overlap import decoded_ahead
 from fastdet.cli.progress import ProgressBar
+from fastdet.cli.text import echo
 from fastdet.errors import FastdetError
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ def eval_command(
 ) -> None:
     """Scores a detector on a data set, by COCO's rules and the VOC devkit's."""
     from fastdet.data import DataSource, Fog
+    from fastdet.data.paths import mark_as_output
     from fastdet.data.summary import remarks_on
     from fastdet.evaluation import evaluate, evaluation_table, read_results, save_plots
 
@@ -75,7 +77,7 @@ def eval_command(
         effect = Fog(fog_beta, seed=seed, depth=depth)
         stand_ins = len(dataset) - effect.count_depth_maps(record.image for record in dataset.records)
         if depth and stand_ins:
-            typer.echo(f"{stand_ins:,} images have no depth map, and get the stand-in's fog.", err=True)
+            echo(f"{stand_ins:,} images have no depth map, and get the stand-in's fog.", err=True)
         dataset = dataset.with_effect(effect)
     if plots:
         plots.mkdir(parents=True, exist_ok=True)
@@ -85,12 +87,13 @@ def eval_command(
         found, names = _detect(Finder(str(checkpoint), assignments, dehaze, device, precision), dataset, iou)
     evaluation = evaluate(dataset, found, iou, class_names=names, by_size=True)
     if as_json:
-        typer.echo(json.dumps(choice | evaluation.to_dict(), indent=2))
+        echo(json.dumps(choice | evaluation.to_dict(), indent=2))
     else:
         Console(highlight=False).print(evaluation_table(evaluation))
-        typer.echo(_describe(choice, len(dataset), checkpoint is not None))
+        echo(_describe(choice, len(dataset), checkpoint is not None))
     for path in save_plots(evaluation, plots) if plots else []:
-        typer.echo(f"Wrote {path}", err=True)
+        mark_as_output(path, finished=True)
+        echo(f"Wrote {path}", err=True)
 
 
 def _choose(source: "DataSource", split: str | None, checkpoint: str | None) -> tuple["Dataset", dict[str, Any]]:
@@ -184,7 +187,7 @@ def _warn_if_too_dense(dataset: "Dataset", config: "DetectorConfig") -> None:
 
     densest = max(_most_in_a_view(record, config) for record in dataset.records)
     if densest > config.max_detections:
-        typer.echo(
+        echo(
             f"{'A tile' if config.tile else 'An image'} holds {densest:,} objects, and this model's max_detections is "
             f"{config.max_detections:,}. To raise it: --set max_detections={detection_cap(densest)}",
             err=True,

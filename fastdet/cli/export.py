@@ -7,6 +7,7 @@ import typer
 
 from fastdet.cli.model import load_with_options
 from fastdet.cli.options import Checkpoint, Set
+from fastdet.cli.text import echo
 from fastdet.errors import FastdetError
 
 
@@ -30,6 +31,6 @@ def export(
         raise FastdetError("give either --batch or --dynamic-batch")
     model = load_with_options(checkpoint, assignments)
     inputs = export_onnx(model, out, size, None if dynamic_batch else batch or 1)
-    typer.echo(f"Wrote {model.name} to {out}")
-    typer.echo(f"Inputs: {', '.join(f'{name} {shape}' for name, shape in inputs.items())}; images are RGB in 0 to 1")
-    typer.echo(f"Outputs: boxes, scores and labels, padded to {model.config.max_detections}, and counts")
+    echo(f"Wrote {model.name} to {out}")
+    echo(f"Inputs: {', '.join(f'{name} {shape}' for name, shape in inputs.items())}; images are RGB in 0 to 1")
+    echo(f"Outputs: boxes, scores and labels, padded to {model.config.max_detections}, and counts")

@@ -7,6 +7,7 @@ import typer
 
 from fastdet.cli import options
 from fastdet.cli.reading import input_images
+from fastdet.cli.text import echo
 from fastdet.cli.writing import rewrite_images
 
 
@@ -23,5 +24,5 @@ def fog(
 
     effect, paths = Fog(beta, airlight=airlight, seed=seed, depth=depth), input_images(images, out)
     if stand_ins := len(paths) - effect.count_depth_maps(paths):
-        typer.echo(f"{stand_ins:,} images have no depth map: taking 150 m at the top, falling to 30 m at the bottom")
+        echo(f"{stand_ins:,} images have no depth map: taking 150 m at the top, falling to 30 m at the bottom")
     rewrite_images(images, paths, out, effect)

@@ -7,6 +7,7 @@ import typer
 
 from fastdet.cli import options
 from fastdet.cli.reading import ReadableImages, input_images, raise_on
+from fastdet.cli.text import echo
 from fastdet.cli.writing import Pictures
 
 
@@ -26,11 +27,11 @@ def heatmap(
     from fastdet.models import draw_heat_map, heat_maps
 
     paths, model, problems = input_images(images, out), load(checkpoint, device), list[str]()
-    reader, pictures = ReadableImages(paths, model.config.pixel_range, problems), Pictures(images, out, problems)
+    reader, pictures = ReadableImages(paths, problems, model), Pictures(out, problems)
     for image in reader:
         path = reader.paths[-1]
         for name, heat in heat_maps(model, image, layer).items():
             pictures.write(draw_heat_map(image, heat, opacity), path.with_stem(f"{path.stem}-{name}"))
-    typer.echo(f"Wrote {pictures.written:,} heat maps to {out}")
+    echo(f"Wrote {pictures.written:,} heat maps to {out}")
     pictures.say_renamed()
     raise_on(problems)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -18,6 +19,7 @@ from fastdet.cli.export import export
 from fastdet.cli.fog import fog
 from fastdet.cli.heatmap import heatmap
 from fastdet.cli.info import info
+from fastdet.cli.text import echo, printable
 from fastdet.cli.train import train
 from fastdet.errors import FastdetError
 from fastdet.plugins import load_plugins
@@ -29,7 +31,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 def _print_version(asked: bool) -> None:
     if asked:
-        typer.echo(f"fastdet {__version__}")
+        echo(f"fastdet {__version__}")
         raise typer.Exit
 
 
@@ -59,16 +61,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Runs one command and exits. Only a bug keeps its traceback."""
     from PIL import Image
 
-    usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, _LARGE_IMAGE
+    usual = Image.MAX_IMAGE_PIXELS, warnings.formatwarning
+    Image.MAX_IMAGE_PIXELS, warnings.formatwarning = _LARGE_IMAGE, _format_warning
     try:
         app(arguments, prog_name="fastdet")
     except (FastdetError, OSError) as error:
         if os.environ.get("FASTDET_TRACEBACK"):
             raise
-        typer.echo(f"Error: {_describe(error)}", err=True)
+        echo(f"Error: {_describe(error)}", err=True)
         sys.exit(1)
     finally:
-        Image.MAX_IMAGE_PIXELS = usual
+        Image.MAX_IMAGE_PIXELS, warnings.formatwarning = usual
+
+
+def _format_warning(message: Warning | str, *place: object, **line: object) -> str:
+    return f"Warning: {printable(message)}\n"
 
 
 def _describe(error: Exception) -> str:

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import typer
-
+from fastdet.cli.text import echo
 from fastdet.errors import FastdetError
 
 if TYPE_CHECKING:
@@ -63,5 +62,5 @@ class Finder:
     def advise(self, path: Path, image: "Tensor") -> None:
         """Names the first image that is far larger than those that the model was trained on."""
         if not self._advised and (advice := self._advice(*image.shape[1:])):
-            typer.echo(f"{path} {advice}", err=True)
+            echo(f"{path} {advice}", err=True)
             self._advised = True

@@ -7,6 +7,8 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from fastdet.cli.text import printable
+
 Bar = TypeVar("Bar", bound="ProgressBar")
 
 _LOG_SECONDS = 30.0
@@ -30,10 +32,10 @@ class ProgressBar:
 
     def start(self, title: str, total: int | None, done: int = 0) -> None:
         """`total` may be an estimate, or unknown."""
-        self._title, self._total, self._first = title, total, done
+        self._title, self._total, self._first = printable(title), total, done
         self._started = self._logged = time.monotonic()
         self._drawn = -_DRAW_SECONDS
-        self._task = self._bar.add_task(title, total=total, completed=done, status="")
+        self._task = self._bar.add_task(self._title, total=total, completed=done, status="")
         if self.console.is_interactive:
             self._bar.start()
 

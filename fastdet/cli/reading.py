@@ -7,15 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import typer
-
 from fastdet.cli.overlap import decoded_ahead
+from fastdet.cli.text import echo
 from fastdet.errors import FastdetError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from fastdet.data.images import PixelRange
+    from fastdet.inference.protocol import Network
 
 
 def input_images(sources: Sequence[Path], out: Path) -> list[Path]:
@@ -25,7 +24,7 @@ def input_images(sources: Sequence[Path], out: Path) -> list[Path]:
 
     images = _surveyed(sources, out, videos=False)
     if longer := list(filter(has_pages, images)):
-        typer.echo(f"Taking only the first frame of {len(longer):,} files: {listing(longer, 5)}", err=True)
+        echo(f"Taking only the first frame of {len(longer):,} files: {listing(longer, 5)}", err=True)
     return images
 
 
@@ -52,19 +51,20 @@ def _surveyed(sources: Sequence[Path], out: Path, videos: bool) -> list[Path]:
     found = survey(sources, out, videos)
     for files, what in ((found.outputs, "earlier output"), (found.others, "no kind of image that fastdet reads")):
         if files:
-            typer.echo(f"Passing over {len(files):,} files that are {what}: {listing(files, 5)}", err=True)
+            echo(f"Passing over {len(files):,} files that are {what}: {listing(files, 5)}", err=True)
     return found.images
 
 
 class ReadableImages:
-    """Yields each image that can be read, and adds its file to `paths`. The others join `problems`."""
+    """Yields each readable image, as any `model` sees it, and adds its file to `paths`. The others join `problems`."""
 
-    def __init__(self, candidates: Sequence[Path], pixel_range: "PixelRange", problems: list[str]) -> None:
+    def __init__(self, candidates: Sequence[Path], problems: list[str], model: "Network | None" = None) -> None:
         self.paths: list[Path] = []
-        self._candidates, self._pixel_range, self._problems = candidates, pixel_range, problems
+        self._candidates, self._problems, self._model = candidates, problems, model
 
     def __iter__(self) -> Iterator["Tensor"]:
         from fastdet.data.images import read_interleaved, read_size
+        from fastdet.inference.inputs import as_tensor
 
         def pixels(path: Path) -> int:
             try:
@@ -72,7 +72,7 @@ class ReadableImages:
             except FastdetError:
                 return 0  # decoding reports it
 
-        read = partial(read_interleaved, pixel_range=self._pixel_range)
+        read = partial(as_tensor, self._model) if self._model else partial(read_interleaved, pixel_range="used")
         with closing(decoded_ahead(read, self._candidates, pixels)) as futures:
             for path, future in zip(self._candidates, futures, strict=True):
                 try:

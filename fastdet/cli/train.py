@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from fastdet.cli import options
+from fastdet.cli.text import echo
 from fastdet.errors import FastdetError
 
 
@@ -54,7 +55,7 @@ def train(
     from fastdet.loading import seen_images
     from fastdet.training.datasets import open_sets
     from fastdet.training.folder import RunFolder
-    from fastdet.training.migration import first_sets
+    from fastdet.training.migration import options_to_resume
 
     flags = {"steps": steps, "epochs": epochs, "batch_size": batch_size, "accumulate": accumulate, "lr": lr}
     more = {"seed": seed, "pretrained": pretrained, "precision": precision, "fog": fog, "workers": workers}
@@ -67,9 +68,8 @@ def train(
     )
     origin = {"data": data, "split": split, "val_data": val_data, "val_split": val_split, "weights": weights}
     folder = RunFolder(out)
-    record = folder.read_record() if resume and folder.record.exists() else None
-    where = data, split, val_data, val_split, selection
-    sets = (first_sets(record, *where) if record and "format" not in record else None) or open_sets(*where)
+    chosen = options_to_resume(folder.read_record(), selection) if resume and folder.record.exists() else selection
+    sets = open_sets(data, split, val_data, val_split, chosen)
     weights = None if resume and folder.last.exists() else weights
     seen = seen_images(weights, data, selection.images) if weights else None
     with TrainingReport() as report:
@@ -87,4 +87,4 @@ def train(
             inherited=seen.trained if seen else (),
         )
     if os.environ.get("RANK", "0") == "0":
-        typer.echo(f"Finished. {out} stands for {folder.checkpoint()}")
+        echo(f"Finished. {out} stands for {folder.checkpoint()}")

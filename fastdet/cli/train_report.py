@@ -7,6 +7,7 @@ from statistics import fmean
 
 from fastdet.cli.data import print_summary
 from fastdet.cli.progress import ProgressBar
+from fastdet.cli.text import printable
 from fastdet.data import Summary
 from fastdet.evaluation.coco import COCO_CAP
 from fastdet.training import Reporter, Settings
@@ -45,7 +46,7 @@ class TrainingReport(ProgressBar, Reporter):
         self.note(f"Step {score['step']:,}: {figures}{' (the best so far)' if best else ''}")
 
     def note(self, text: str) -> None:
-        self.console.print(text)
+        self.console.print(printable(text))
 
 
 def _duration(seconds: float) -> str:

@@ -5,10 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import typer
-
 from fastdet.cli.progress import ProgressBar
 from fastdet.cli.reading import ReadableImages, raise_on
+from fastdet.cli.text import echo
 from fastdet.errors import FastdetError
 
 if TYPE_CHECKING:
@@ -19,13 +18,17 @@ if TYPE_CHECKING:
 
 
 class Pictures:
-    """Pictures in the folder `out`. One that cannot be written joins `problems`, and does not stop the rest."""
+    """Pictures in the folder `out`. One that cannot be written joins `problems`, and does not stop the rest.
 
-    def __init__(self, sources: Sequence[Path], out: Path, problems: list[str]) -> None:
+    They are marked, so that no later command takes them for inputs. Copies that stand for their images, such as fogged
+    ones, may become a data set, and so are marked only inside the folders that they are `copies_of`.
+    """
+
+    def __init__(self, out: Path, problems: list[str], copies_of: Sequence[Path] = ()) -> None:
         from fastdet.data.paths import OutputNames
 
         self.written, self._names, self.problems = 0, OutputNames(out), problems
-        self._among_inputs = any(out.resolve().is_relative_to(source.resolve()) for source in sources)
+        self._marks = not copies_of or any(out.resolve().is_relative_to(source.resolve()) for source in copies_of)
         self._renamed: list[str] = []
 
     def write(self, picture: "Tensor", named_like: Path) -> None:
@@ -41,7 +44,9 @@ class Pictures:
         self._note(path, named_like)
 
     def start_video(self, first: "Frame", clip: Path) -> "VideoWriter":
-        from fastdet.data.video import is_video
+        from fastdet.data.video import is_video, require_pyav
+
+        require_pyav(clip.with_suffix(".mp4"))
         from fastdet.data.video.writing import VideoWriter
 
         writer = VideoWriter(self._names.next_for(clip, ".mp4"), first, sound_of=clip if is_video(clip) else None)
@@ -51,8 +56,11 @@ class Pictures:
     def _note(self, path: Path, named_like: Path) -> None:
         from fastdet.data.paths import mark_as_output
 
-        if self._among_inputs:
-            mark_as_output(path)
+        try:
+            if self._marks:
+                mark_as_output(path, finished=path.suffix != ".mp4")
+        except OSError as error:
+            self.problems.append(f"cannot mark {path} as an output: {error.strerror}")
         if path.stem != named_like.stem:
             self._renamed.append(f"{named_like.name} as {path.name}")
 
@@ -60,7 +68,7 @@ class Pictures:
         from fastdet.data.classes import listing
 
         if self._renamed:
-            typer.echo(f"{len(self._renamed):,} names were taken, and those files stay. Wrote {listing(self._renamed)}")
+            echo(f"{len(self._renamed):,} names were taken, and those files stay. Wrote {listing(self._renamed)}")
 
 
 class ClipPictures:
@@ -102,12 +110,12 @@ def rewrite_images(
 ) -> None:
     """Writes each changed image to `out`. One that cannot be read does not stop the rest, but fails the command."""
     problems = list[str]()
-    reader, pictures = ReadableImages(images, "used", problems), Pictures(sources, out, problems)
+    reader, pictures = ReadableImages(images, problems), Pictures(out, problems, sources)
     with ProgressBar() as bar:
         bar.start("Image", len(images))
         for image in reader:
             pictures.write(change(image, reader.paths[-1]), reader.paths[-1])
             bar.update(len(reader.paths))
-    typer.echo(f"Wrote {pictures.written:,} of {len(images):,} images to {out}")
+    echo(f"Wrote {pictures.written:,} of {len(images):,} images to {out}")
     pictures.say_renamed()
     raise_on(problems)

@@ -14,9 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdet.data.images import PixelRange, read_interleaved, read_size
+from fastdet.data.images import read_interleaved, read_size
 from fastdet.data.samples import as_columns, as_pixels
 from fastdet.errors import FastdetError
+from fastdet.pixels import PixelRange, contiguous
 
 T = TypeVar("T")
 Id = int | str
@@ -45,6 +46,7 @@ class Record:
         clip: A name shared by the frames of a video, and by other near copies of one picture.
         fetch: For an image that is no file: gives its pixels and objects for a seed.
         digest: Of such an image's pixels.
+        excluded: Those of `ignored` in which a detection is dropped even if it finds an object, as in VisDrone.
     """
 
     id: Id
@@ -60,6 +62,7 @@ class Record:
     clip: str = ""
     fetch: Callable[[int], tuple[Tensor, dict[str, np.ndarray]]] | None = None
     digest: str = ""
+    excluded: np.ndarray = field(default_factory=lambda: np.empty((0, 4)))
 
     @classmethod
     def in_memory(
@@ -144,7 +147,7 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
         undrawn: The images that a subset or a split left behind.
         effect: Is applied to each image, given with its path.
         bad_images: Those that were left out, each with what is wrong.
-        pixel_range: As for `read_image`.
+        pixel_range: As for `read_image`. Training and scoring put in the model's.
     """
 
     format: str
@@ -155,7 +158,7 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
     undrawn: list[Record] = field(default_factory=list, repr=False)
     effect: Callable[[Tensor, Path], Tensor] | None = None
     bad_images: dict[Path, str] = field(default_factory=dict, repr=False)
-    pixel_range: PixelRange = "used"
+    pixel_range: PixelRange | None = None
 
     @classmethod
     def from_records(cls, records: Iterable[Mapping[str, Any] | Record], class_names: Sequence[str]) -> "Dataset":
@@ -187,7 +190,7 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
             image, columns = record.fetch(seed)
             record = replace(record, **columns)  # type: ignore[arg-type]
         else:
-            image = self._read(record).contiguous()
+            image = contiguous(self._read(record))
         target = record.target((image.shape[1], image.shape[2]))
         return (self.effect(image, record.image) if self.effect else image), target
 

@@ -63,11 +63,11 @@ class Claim(NamedTuple):
 class Finder(Folders):
     """Finds the files of the one data set at `path`."""
 
-    def __init__(self, path: Path, image_folder: Path | None = None, version: int = 2) -> None:
+    def __init__(self, path: Path, image_folder: Path | None = None) -> None:
         if image_folder and not image_folder.is_dir():
             raise FastdetError(f"{image_folder}: no such folder of images")
         super().__init__()
-        self.image_folder, self.version = image_folder, version
+        self.image_folder = image_folder
         start = path if path.is_dir() else path.parent
         self.root = next((up.parent for up in _generic_folders(start)[::-1] if holds_annotations(up.name)), start)
         self.claims: list[Claim] = []
@@ -224,7 +224,8 @@ class Finder(Folders):
         folders = {}
         for folder in self.walk(scope, _REPAIR_DEPTH):
             own = split_kind(split_word(*folder.relative_to(scope).parts) or "")
-            if not (own and split and own not in split and split not in own):
+            is_output = folder != scope and self.listing(folder).only_outputs
+            if not is_output and not (own and split and own not in split and split not in own):
                 folders[folder] = (_shared_end(folder, prefix), own is not None and split is not None)
         for tails in attempts:
             heads = {fold(steps[0]) if steps else "" for steps in tails}

@@ -1,5 +1,6 @@
 """The file system as people really fill it: names in any letter case, and folders named after what they hold."""
 
+import json
 import os
 import re
 import unicodedata
@@ -11,6 +12,7 @@ from pathlib import Path
 from fastdet.data.images import IMAGE_SUFFIXES
 
 IMAGE_FOLDERS = ("jpegimages", "images", "image", "imgs", "img", "image_2", "data")
+OUTPUTS = ".fastdet-outputs"  # has a line for each file that a command wrote in its folder
 
 _SPLIT = re.compile(r"(trainval|train|val|test)(?:ing|idation|id)?[-_ ]?\d*")
 _ANNOTATIONS = re.compile(
@@ -54,17 +56,30 @@ def image_stem(name: str) -> str:
     return stem if stem and f".{suffix.lower()}" in IMAGE_SUFFIXES else name
 
 
+def output_line(file: Path, with_size: bool) -> str:
+    """The size tells an output from another file that has taken its name. A file that still grows has none."""
+    return json.dumps(file.name) + (f" {file.lstat().st_size}" if with_size else "")
+
+
 class Listing:
-    """One folder, without hidden files such as macOS's `._` twins, and without pipes and devices, which would block."""
+    """One folder, without hidden files such as macOS's `._` twins, and without pipes and devices, which would block.
+
+    What fastdet wrote there is in `outputs`. If the folder has `only_outputs`, its pictures are in `files` too, since
+    whoever names such a folder means them.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.folders, self.files = list[str](), list[str]()
+        self.folders, self.files, self.outputs, self.only_outputs = list[str](), list[str](), list[str](), False
         if not folder.is_dir() or not os.access(folder, os.R_OK):
             return
+        marks = set((folder / OUTPUTS).read_text("latin-1").splitlines() if (folder / OUTPUTS).is_file() else ())
         for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
             shown = entry.name[0] != "." and entry.name != "__MACOSX"
             if shown and (entry.is_file() or entry.is_dir() or entry.is_symlink()):  # a broken link is reported later
-                (self.folders if entry.is_dir() else self.files).append(entry.name)
+                marked = marks and any(output_line(Path(entry), sized) in marks for sized in (False, True))
+                (self.folders if entry.is_dir() else self.outputs if marked else self.files).append(entry.name)
+        if self.outputs and all(image_stem(name) == name for name in self.files):
+            self.only_outputs, self.files = True, self.files + [n for n in self.outputs if image_stem(n) != n]
 
     @cached_property
     def folded(self) -> dict[str, str]:
@@ -125,10 +140,10 @@ class Folders:
 
     def files(self, folder: Path, suffixes: Collection[str], depth: int = 0) -> list[Path]:
         """Files with one of the lower-case suffixes, in order of name, down to `depth` folders below; -1 is any."""
-        listings = ((home, self.listing(home)) for home in self.walk(folder, depth))
-        return [
-            home / name
-            for home, listing in listings
-            for name, suffix in zip(listing.files, listing.suffixes, strict=True)
-            if suffix in suffixes
-        ]
+        found: dict[bool, list[Path]] = {False: [], True: []}
+        for home in self.walk(folder, depth):
+            listing = self.listing(home)
+            for name, suffix in zip(listing.files, listing.suffixes, strict=True):
+                if suffix in suffixes:
+                    found[listing.only_outputs and suffix in IMAGE_SUFFIXES].append(home / name)
+        return found[False] or found[True] * self.listing(folder).only_outputs

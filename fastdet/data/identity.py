@@ -7,13 +7,17 @@ from pathlib import Path
 import torch
 
 from fastdet.data.dataset import Dataset
+from fastdet.data.images import open_bytes
 
 DIGEST_LENGTH = 16
 
 
 def digest(file: Path) -> str:
     """The start of the file's SHA-256 in hexadecimal, or nothing if there is no such file."""
-    return hashlib.sha256(file.read_bytes()).hexdigest()[:DIGEST_LENGTH] if file.is_file() else ""
+    if not file.is_file():
+        return ""
+    with open_bytes(file) as content:
+        return hashlib.sha256(content.read()).hexdigest()[:DIGEST_LENGTH]
 
 
 def digests(dataset: Dataset) -> list[str]:

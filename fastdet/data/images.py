@@ -1,20 +1,19 @@
 """Decoding and saving images. Every size and pixel here is upright: the EXIF rotation has been applied."""
 
+import base64
 import io
-import sys
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import Any, BinaryIO
 
 import numpy as np
-import torch
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
 from fastdet.errors import FastdetError
-
-PixelRange = Literal["used", "full"]
+from fastdet.pixels import PixelRange, contiguous, to_image
 
 _HEIF_SUFFIXES = (".heic", ".heif", ".hif")
 IMAGE_SUFFIXES = frozenset(
@@ -22,58 +21,54 @@ IMAGE_SUFFIXES = frozenset(
     | {".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".j2k", ".jpx", *_HEIF_SUFFIXES}
 )
 
-_OUTLIERS = 1e-4  # the share of values at each end that may be a sensor's dead or hot pixels
-_OTHER_BYTE = {"16B": "16L", "16L": "16B", "16N": "16B" if sys.byteorder == "little" else "16L"}
-
-# By EXIF orientation. Pillow's exif_transpose also rewrites the tags, and fails on those that cameras get wrong.
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-_SIDEWAYS = (5, 6, 7, 8)
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_SIDEWAYS, _ROWS_REVERSED, _COLUMNS_REVERSED = (5, 6, 7, 8), (3, 4, 7, 8), (2, 3, 6, 7)  # EXIF's orientations
 
 
-def read_image(path: str | Path, pixel_range: PixelRange = "used") -> Tensor:
+def read_image(path: str | Path, pixel_range: PixelRange | None = None) -> Tensor:
     """The image as upright RGB, uint8 `[3, H, W]`, whether it is stored as grey, RGBA, CMYK, palette or 16-bit.
 
     Args:
         path: The image's file.
-        pixel_range: What becomes 0 to 255 in an image of more than 8 bits. `used` is its own darkest to brightest
-            value. `full` is 0 to 65,535, or 0 to 1 for floats. A model's own is `model.config.pixel_range`.
+        pixel_range: What becomes 0 to 255 in an image of more than 8 bits: `(low, high)`; `used`, its own darkest to
+            brightest value; or `full`, 0 to 65,535 or 0 to 1 for floats. None looks like `used`, and leaves the
+            choice to the model whose `predict` gets the tensor.
     """
-    return read_interleaved(Path(path), pixel_range).contiguous()
+    return contiguous(read_interleaved(Path(path), pixel_range))
 
 
-def read_interleaved(path: Path, pixel_range: PixelRange) -> Tensor:
+def read_interleaved(path: Path, pixel_range: PixelRange | None) -> Tensor:
     """As `read_image`, but each pixel's colours stay side by side in memory, which saves a copy."""
-    with open_image(path) as image:
-        return read_pixels(image, path, pixel_range)
+    with open_pages(path) as pages:
+        return to_image(values_of(next(pages), path), pixel_range)
 
 
-def read_pixels(image: ImageFile.ImageFile, path: Path, pixel_range: PixelRange) -> Tensor:
-    """As `read_interleaved`, for the frame that `image`, from `open_image(path)`, is at."""
-    low_bytes = _low_bytes(path, image) if pixel_range == "used" else None
-    if low_bytes is not None:
-        pixels = _stretched(np.asarray(upright(image)).astype(np.uint16)[..., :3] << 8 | low_bytes)
-    else:
-        pixels = np.array(_to_rgb(upright(image), pixel_range))
-    return torch.from_numpy(pixels).permute(2, 0, 1)
+def read_values(path: Path) -> np.ndarray:
+    """The image's values at their own depth, as `values_of` gives them."""
+    with open_pages(path) as pages:
+        return values_of(next(pages), path)
 
 
 def read_size(path: Path, *, verify: bool = False) -> tuple[int, int]:
     """Upright `(height, width)` from the header. `verify` decodes the pixels too, which finds a truncated file."""
-    with open_image(path) as image:
-        width, height = image.size
-        turned = _orientation(image) in _SIDEWAYS
-        if verify:
-            image.draft(None, (1, 1))  # a JPEG is then read to its end, but decoded at an eighth of its size
-            image.load()
-    return (width, height) if turned else (height, width)
+    with open_pages(path) as pages:
+        page = next(pages)
+        width, height = page.size if isinstance(page, Image.Image) else (page.imagewidth, page.imagelength)
+        if verify and isinstance(page, Image.Image):
+            page.draft(None, (1, 1))  # a JPEG is then read to its end, but decoded at an eighth of its size
+            page.load()
+        elif verify:
+            values_of(page, path)
+        return (width, height) if _orientation(page) in _SIDEWAYS else (height, width)
+
+
+def is_deep(path: Path) -> bool:
+    """Whether the header leads one to expect values of more than 8 bits."""
+    with open_pages(path) as pages:
+        page = next(pages)
+        if isinstance(page, Image.Image):
+            return page.mode[0] in "IF" or _loses_depth(page)
+        return page.dtype not in (np.uint8, bool)
 
 
 def write_image(image: Tensor, path: Path) -> None:
@@ -98,9 +93,16 @@ def write_image(image: Tensor, path: Path) -> None:
         raise FastdetError(f"cannot write {path}: {error.strerror}") from error
 
 
+def open_bytes(path: Path) -> BinaryIO:
+    """An image's encoded bytes. LabelMe's JSON file stands for the picture that it holds."""
+    if path.suffix.lower() != ".json":
+        return path.open("rb")
+    return io.BytesIO(base64.b64decode(json.loads(path.read_bytes())["imageData"]))
+
+
 @contextmanager
-def open_image(path: Path) -> Iterator[ImageFile.ImageFile]:
-    """Pillow's image, with every way in which it can fail turned into an error that names the file."""
+def open_pages(path: Path) -> Iterator[Iterator[Any]]:
+    """tifffile's pages of a TIFF, or else Pillow's one image. Every failure becomes an error that names the file."""
     if not path.is_file():
         raise FastdetError(f"{path}: the image is missing")
     if path.suffix.lower() in _HEIF_SUFFIXES:
@@ -108,71 +110,59 @@ def open_image(path: Path) -> Iterator[ImageFile.ImageFile]:
 
         register_heif_opener()
     try:
-        # Given a name, Pillow maps an uncompressed file into memory, and gets the shape of a turned TIFF wrong.
-        with path.open("rb") as file, Image.open(file) as image:
-            yield image
+        with open_bytes(path) as file:
+            is_tiff = file.read(4) in _TIFF_STARTS
+            file.seek(0)
+            if is_tiff:
+                from fastdet.data import tiff
+            with tiff.TiffFile(file) if is_tiff else Image.open(file) as opened:
+                yield iter([opened]) if isinstance(opened, Image.Image) else tiff.pages(opened)
     except UnidentifiedImageError as error:
         raise FastdetError(f"{path}: not an image, or in a format that Pillow cannot read") from error
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
+    except Exception as error:  # a damaged file can fail anywhere in a decoder, with any type of error
         raise FastdetError(f"{path}: cannot read the image: {error}") from error
 
 
-def upright(image: Image.Image) -> Image.Image:
-    turn = _TURNS.get(_orientation(image))
-    return image if turn is None else image.transpose(turn)
+def values_of(page: Any, path: Path | None = None) -> np.ndarray:
+    """Upright `[H, W, 1]` or RGB `[H, W, 3]` of a TIFF's page or a PIL image, with any no-data values masked."""
+    if path and not isinstance(page, Image.Image):
+        from fastdet.data import tiff
+
+        return tiff.masked(_upright(tiff.samples(page, path), page), page)
+    if path and _loses_depth(page):
+        from imagecodecs import jpeg2k_decode, png_decode
+
+        with open_bytes(path) as file:
+            values = np.atleast_3d((png_decode if page.format == "PNG" else jpeg2k_decode)(file.read()))
+        if values.dtype != np.uint8:
+            return _upright(values[..., : 3 if values.shape[2] > 2 else 1], page)
+    if page.mode == "RGB" or page.mode[0] in "IF":  # Pillow's own conversion clips the deep modes at 255
+        return _upright(np.atleast_3d(np.array(page)), page)
+    # Going straight from a palette to RGB warns about its transparency.
+    return _upright(np.array((page.convert("RGBA") if page.mode == "P" else page).convert("RGB")), page)
 
 
-def to_bytes(image: Image.Image | np.ndarray, pixel_range: PixelRange) -> np.ndarray:
-    """A Pillow image as upright RGB, or an array of more than 8 bits, scaled as by `read_image`."""
-    if isinstance(image, Image.Image):
-        return np.asarray(_to_rgb(upright(image), pixel_range))
-    return _stretched(image) if pixel_range == "used" else _scaled(image)
+def turned(values: np.ndarray, sideways: bool, rows_reversed: bool, columns_reversed: bool) -> np.ndarray:
+    """`[H, W, C]`, transposed if it lies `sideways`, and then mirrored."""
+    pixels = np.ascontiguousarray(values).view(f"V{values[0, 0].nbytes}")  # whole pixels turn twice as fast as bytes
+    pixels = (pixels.swapaxes(0, 1) if sideways else pixels)[:: 1 - 2 * rows_reversed, :: 1 - 2 * columns_reversed]
+    return np.ascontiguousarray(pixels).view(values.dtype)
 
 
-def _orientation(image: Image.Image) -> int:
+def _upright(values: np.ndarray, page: Any) -> np.ndarray:
+    # Pillow's exif_transpose also rewrites the tags, and fails on those that cameras get wrong.
+    orientation = _orientation(page)
+    return turned(values, *(orientation in kind for kind in (_SIDEWAYS, _ROWS_REVERSED, _COLUMNS_REVERSED)))
+
+
+def _orientation(page: Any) -> int:
+    if not isinstance(page, Image.Image):
+        return page.tags.valueof("Orientation", 1)
     # The base class reads the header alone, where PNG's override decodes every pixel. Pillow turns TIFFs itself.
-    return 1 if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+    return 1 if page.format == "TIFF" else Image.Image.getexif(page).get(ExifTags.Base.Orientation, 1)
 
 
-def _to_rgb(image: Image.Image, pixel_range: PixelRange) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion clips these at 255
-        image = Image.fromarray(to_bytes(np.asarray(image), pixel_range))
-    elif image.mode == "P":
-        image = image.convert("RGBA")  # going straight to RGB warns about a palette with transparency
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _scaled(values: np.ndarray) -> np.ndarray:
-    white = 1 if values.dtype.kind == "f" else 65535
-    if not 0 <= values.min() <= values.max() <= white:
-        raise ValueError(f"its values run from {values.min()} to {values.max()}, outside 0 to {white}")
-    return np.rint(values * np.float32(255 / white)).astype(np.uint8)
-
-
-def _stretched(values: np.ndarray) -> np.ndarray:
-    """The range in use as 0 to 255. NaN is black, and an image of one value keeps its brightness."""
-    measured = values[np.isfinite(values)]
-    if not measured.size:
-        raise ValueError("none of its values is finite")
-    skipped = min(int(measured.size * _OUTLIERS) + 1, measured.size // 100)
-    ranks = [skipped, measured.size - 1 - skipped]
-    low, high = map(float, np.partition(measured, ranks)[ranks])
-    if low == high:
-        low, high = float(measured.min()), float(measured.max())
-    if low == high:
-        low, high = 0, 1 if values.dtype.kind == "f" else 65535
-    levels = (values.astype(np.float32) - low) * (255 / (high - low))
-    return np.rint(np.nan_to_num(levels).clip(0, 255)).astype(np.uint8)
-
-
-def _low_bytes(path: Path, image: ImageFile.ImageFile) -> np.ndarray | None:
-    """Of 16-bit colour, Pillow keeps the high bytes. Told that they lie in the other order, it gives the low ones."""
-    arguments = [tile.args if isinstance(tile.args, tuple) else (tile.args,) for tile in image.tile]
-    bands, _, order = str(arguments[0][0] if arguments and arguments[0] else "").partition(";")
-    if bands not in ("RGB", "RGBA", "RGBX") or order not in _OTHER_BYTE:
-        return None
-    with open_image(path) as again:
-        again.seek(image.tell())
-        pairs = zip(again.tile, arguments, strict=True)
-        again.tile = [tile._replace(args=(f"{bands};{_OTHER_BYTE[order]}", *old[1:])) for tile, old in pairs]
-        return np.asarray(upright(again))[..., :3]
+def _loses_depth(image: Any) -> bool:
+    """Of deep colour, Pillow keeps only the high bytes. It does not tell a JPEG 2000 file's depth."""
+    is_deep_png = image.format == "PNG" and not image.is_animated and ";16" in str(image.tile)
+    return image.mode in ("RGB", "RGBA") and (is_deep_png or image.format == "JPEG2000")

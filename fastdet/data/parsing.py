@@ -39,7 +39,7 @@ def reading(where: object) -> Iterator[None]:
     except RecursionError as error:
         raise FastdetError(f"{where}: nested too deeply") from error
     except OSError as error:
-        raise FastdetError(f"{where}: {error.strerror}") from error
+        raise FastdetError(f"{where}: {error.strerror or error}") from error
     except (ValueError, OverflowError) as error:
         raise FastdetError(f"{where}: {error}") from error
     except (TypeError, AttributeError) as error:
@@ -130,6 +130,8 @@ def read_json(path: Path) -> Any:
 
 def parse_number(value: object) -> float:
     """A finite number, from itself or from text. A decimal comma counts where it cannot be a thousands mark."""
+    if type(value) is float and abs(value) < MAX_MAGNITUDE:
+        return value
     if isinstance(value, str) and _DECIMAL_COMMA.fullmatch(text := value.strip()):
         if _THOUSANDS.fullmatch(text):
             raise ValueError(f"{value!r} is ambiguous; use a decimal point and no thousands separator")

@@ -1,6 +1,5 @@
 """The images that a command is given, and names for what it makes of them."""
 
-import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
@@ -8,14 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fastdet.data.demo import DEMO, demo_folder
-from fastdet.data.folders import Folders, fold
+from fastdet.data.folders import OUTPUTS, Folders, fold, output_line
 from fastdet.data.images import IMAGE_SUFFIXES
 from fastdet.data.video import VIDEO_SUFFIXES
 from fastdet.errors import FastdetError
+from fastdet.files import naming
 
 _KEPT_SUFFIXES = (".jpg", ".jpeg", ".png")
 _NEVER_PICTURES = (".txt", ".xml", ".json", ".yaml", ".yml", ".csv", ".md", ".db", ".ini", ".names", ".cache")
-_OUTPUTS = ".fastdet-outputs"  # lists what a command wrote inside a folder that it was reading
 
 
 class Survey(NamedTuple):
@@ -48,10 +47,10 @@ def survey(sources: Iterable[str | Path], out: Path | None = None, videos: bool 
     return found._replace(images=list({os.path.abspath(image): image for image in found.images}.values()))
 
 
-def mark_as_output(picture: Path) -> None:
-    """Keeps later commands from taking the picture for one of the images that it lies among."""
-    with picture.with_name(_OUTPUTS).open("a") as file:
-        print(json.dumps(picture.name), file=file)
+def mark_as_output(path: Path, finished: bool) -> None:
+    """Keeps later commands from taking the file for an input. One that is not `finished` may still grow."""
+    with naming(marks := path.with_name(OUTPUTS)), marks.open("a") as file:
+        print(output_line(path, with_size=finished), file=file)
 
 
 class OutputNames:
@@ -89,17 +88,18 @@ def free_path(path: Path) -> Path:
 
 
 def _add_folder(found: Survey, top: Path, out: Path | None, suffixes: frozenset[str]) -> None:
-    folders, out = Folders(), out and out.resolve()
+    folders, out, before = Folders(), out and out.resolve(), len(found.images)
     for folder in folders.walk(top):
-        # Someone who names a folder of outputs, and writes elsewhere, means them.
-        marked = (folder / _OUTPUTS).is_file() and (folder != top or folder.resolve() == out)
-        outputs = set((folder / _OUTPUTS).read_text().splitlines()) if marked else set()
+        listing = folders.listing(folder)
         in_out = out is not None and folder.resolve().is_relative_to(out) and not top.resolve().is_relative_to(out)
-        for file in (folder / name for name in folders.listing(folder).files):
-            if file.suffix.lower() in suffixes:
-                (found.outputs if in_out or json.dumps(file.name) in outputs else found.images).append(file)
-            elif file.suffix.lower() not in _NEVER_PICTURES:
+        for name, is_output in (dict.fromkeys(listing.files, in_out) | dict.fromkeys(listing.outputs, True)).items():
+            if (file := folder / name).suffix.lower() in suffixes:
+                (found.outputs if is_output else found.images).append(file)
+            elif file.suffix.lower() not in _NEVER_PICTURES and not is_output:
                 found.others.append(file)
+    if len(found.images) == before and top.resolve() != out:  # whoever names a folder of outputs means them
+        found.images.extend(file for file in found.outputs if file.parent == top)
+        found.outputs[:] = [file for file in found.outputs if file.parent != top]
 
 
 def _names_in(folder: Path) -> set[str]:

@@ -12,8 +12,9 @@ from torch import Tensor
 from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional as F
 
-from fastdet.data.images import PixelRange, read_image, to_bytes
+from fastdet.data.images import read_interleaved, values_of
 from fastdet.errors import FastdetError
+from fastdet.pixels import PixelRange, to_image
 
 
 def read_any(image: object, pixel_range: PixelRange, where: str) -> Tensor:
@@ -21,10 +22,10 @@ def read_any(image: object, pixel_range: PixelRange, where: str) -> Tensor:
     if isinstance(image, str | PathLike):
         if (path := Path(image).expanduser()).is_dir():
             raise FastdetError(f"{path} is a folder: fastdet.data.list_images([folder]) gives its images")
-        return read_image(path, pixel_range)
+        return read_interleaved(path, pixel_range)
     if isinstance(image, Image.Image):
         try:
-            image = to_bytes(image, pixel_range)
+            return to_image(values_of(image), pixel_range)
         except (OSError, ValueError, SyntaxError) as error:  # Pillow decodes only now
             raise FastdetError(f"{where}: cannot read the image: {error}") from error
     if not isinstance(image, np.ndarray):
@@ -33,10 +34,15 @@ def read_any(image: object, pixel_range: PixelRange, where: str) -> Tensor:
         )
     if image.ndim not in (2, 3) or not image.size or np.atleast_3d(image).shape[2] > 4:
         raise FastdetError(f"{where}: an array must be [H, W], or [H, W, C] with 1 to 4 channels, got {[*image.shape]}")
-    if image.dtype.name not in ("uint8", "uint16", "float16", "float32", "float64"):
-        raise FastdetError(f"{where}: an array must hold uint8, uint16 or floats in 0 to 1, got {image.dtype}")
-    colours = image[..., : 3 if image.shape[2] > 2 else 1] if image.ndim == 3 else image  # without any alpha
-    return as_pixels(to_bytes(colours, pixel_range) if image.dtype.name == "uint16" else colours, where)
+    if image.dtype.kind not in "fiu" or image.dtype == np.int64:  # no sensor's type, but NumPy's default for lists
+        raise FastdetError(f"{where}: an array must hold floats, or integers of up to 32 bits, got {image.dtype}")
+    colours = image[..., : 3 if image.shape[2] > 2 else 1] if image.ndim == 3 else image[..., None]  # without alpha
+    if image.dtype.kind == "f" and isinstance(pixel_range, str) and -0.01 <= colours.min() <= colours.max() <= 1.01:
+        pixel_range = (0, 1)  # an ordinary picture, as libraries hold one in floats
+    try:
+        return to_image(colours, pixel_range)
+    except ValueError as error:
+        raise FastdetError(f"{where}: {error}") from error
 
 
 def as_pixels(image: Any, where: str) -> Tensor:

@@ -15,7 +15,7 @@ from fastdet.data.demo import DEMO, demo_folder
 from fastdet.data.finding import Finder
 from fastdet.data.folders import split_kind
 from fastdet.data.formats import FORMATS, recognise
-from fastdet.data.formats.base import with_distinct_ids
+from fastdet.data.formats.base import with_distinct_ids, without_repeats
 from fastdet.data.formats.layouts import WHOLE
 from fastdet.data.summary import require_no_bad_images, without_bad_images
 from fastdet.errors import FastdetError
@@ -29,9 +29,6 @@ class DataOptions:
     """The keyword arguments of `open_dataset`, as one value that a run can record.
 
     `classes`, `rename`, `subset`, `val_fraction`, `seed`, `images`, `format` and `skip_bad_images` are described there.
-
-    Attributes:
-        version: 1 reads boxes and draws splits as fastdet 0.1.0 did, for the runs that it began.
     """
 
     classes: Sequence[str] | None = None
@@ -42,7 +39,6 @@ class DataOptions:
     images: str | None = None
     format: str | None = None
     skip_bad_images: bool = False
-    version: int = 2
 
 
 def open_dataset(
@@ -107,7 +103,7 @@ def open_training_sets(
     if name and fraction is None and not source.is_file:
         val = align_classes(source.read(name), train.class_names)
         unseen = val if val_split else without_images_of(val, train)
-        if len(unseen) == len(val) or (unseen.records and source.options.version > 1):
+        if unseen.records:
             return source.usable(train), source.usable(unseen)
         train = train.with_notes(Note(f"the split {name!r} is trained on, so a tenth is held out instead", Path(path)))
     train, val = train.split(DEFAULT_VAL_FRACTION if fraction is None else fraction, source.options.seed)
@@ -147,11 +143,11 @@ class DataSource:
     def __init__(self, path: str | Path, options: DataOptions | None = None) -> None:
         self.name, self.options = str(path), options or DataOptions()
         location, images = _absolute(path), _absolute(self.options.images) if self.options.images else None
-        self._finder = Finder(location, images, self.options.version)
+        self._finder = Finder(location, images)
         layout = recognise(location, self._finder, self.options.format)
         # A real set in a folder called demo comes first; a run's output of that name does not.
         if layout is None and self.name == DEMO:
-            self._finder = Finder(demo_folder(), images, self.options.version)
+            self._finder = Finder(demo_folder(), images)
             layout = recognise(demo_folder(), self._finder, self.options.format)
         if layout is None:
             formats = f"found no annotations in these formats: {self.options.format or listing(FORMATS)}"
@@ -209,17 +205,19 @@ class DataSource:
     def read(self, split: str | None) -> Dataset:
         """All images of a `split`, with the chosen classes."""
         with _collector_paused():
-            dataset = _join([self._read(name) for name in self._resolve(split or WHOLE)])
+            dataset = without_repeats(self.parse(split))
         if not (self.options.skip_bad_images and dataset.records):
             require_no_bad_images(dataset)
         if not dataset.records:
             raise FastdetError(f"{self.name}: {f'the split {split!r} has' if split else 'found'} no images")
         dataset, classes, rename = dataset.with_notes(*self._layout.notes), self.options.classes, self.options.rename
-        if self.options.version == 1:
-            dataset = replace(dataset, records=[replace(record, clip="") for record in dataset.records])
-        if self._layout.rtts_by_default and not classes and not (rename and self.options.version == 1):
+        if self._layout.rtts_by_default and not classes:
             return select_rtts_renamed(dataset, rename)
         return select_classes(dataset, classes, rename)
+
+    def parse(self, split: str | None) -> Dataset:
+        """A `split` as its files have it: with every class, and with any box that they repeat."""
+        return _join([self._read(name) for name in self._resolve(split or WHOLE)])
 
     def usable(self, dataset: Dataset) -> Dataset:
         """`dataset` without its bad images, if the options say to skip them."""

@@ -7,6 +7,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from fastdet.checksums import checksum
 from fastdet.dehaze.dark_channel import estimate_airlight
 from fastdet.errors import FastdetError
 from fastdet.files import write_atomically
@@ -63,15 +64,19 @@ class AODNet(nn.Module):
     def save(self, path: str | Path) -> None:
         """Writes the weights to `path` atomically, as safetensors."""
         weights = {name: value.cpu().contiguous() for name, value in self.state_dict().items()}
-        write_atomically(Path(path), safetensors.torch.save(weights, {_KEY: _KINDS[self.published]}))
+        kind = _KINDS[self.published]
+        metadata = {_KEY: kind, "checksum": checksum(kind, weights, weights.__getitem__)}
+        write_atomically(Path(path), safetensors.torch.save(weights, metadata))
 
     @classmethod
     def load(cls, path: str | Path) -> "AODNet":
         """The network that `save` wrote to `path`, on the CPU and in eval mode."""
         try:
             with safetensors.safe_open(path, "pt") as file:
-                if (kind := (file.metadata() or {}).get(_KEY)) not in _KINDS.values():
+                if (kind := (metadata := file.metadata() or {}).get(_KEY)) not in _KINDS.values():
                     raise ValueError("it holds another kind of model")
+                if "checksum" in metadata and metadata["checksum"] != checksum(kind, file.keys(), file.get_tensor):
+                    raise ValueError("it is damaged, as its checksum does not match its content")
             network = cls(published=kind == _KINDS[True])
             network.load_state_dict(safetensors.torch.load_file(path))
         except (safetensors.SafetensorError, ValueError, RuntimeError) as error:

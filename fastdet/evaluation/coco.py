@@ -1,16 +1,17 @@
-"""COCO's average precision, computed by faster-coco-eval, which gives pycocotools' figures from a loop in C++."""
+"""COCO's average precision. The figures are pycocotools', from memory in proportion to the boxes."""
 
 import math
-from typing import Any
 
 import numpy as np
 
-from fastdet.errors import FastdetError
+from fastdet.evaluation.overlaps import areas, candidate_pairs, intersections
 from fastdet.evaluation.pairs import Found, Truth
 
 COCO_CAP = 100
 
-_OUT_OF_EVERY_RANGE = -1.0  # an object of this area is ignored, which is what "difficult" asks for
+_THRESHOLDS, _RECALLS = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101)
+_AREAS = {"ap": (0, 1e10), "ap_small": (0, 32**2), "ap_medium": (32**2, 96**2), "ap_large": (96**2, 1e10)}
+_NOBODY = np.iinfo(np.int64).max
 
 
 def detection_cap(objects: int) -> int:
@@ -19,49 +20,74 @@ def detection_cap(objects: int) -> int:
 
 
 def coco_aps(truth: Truth, found: Found, by_size: bool, cap: int) -> dict[str, float]:
-    """One class's `ap`, `ap50`, `ap75` and, with `by_size`, those of the object sizes that it has.
-
-    The evaluator keeps a slot for every pair of image and class. Giving it one class at a time, with only the images
-    where that class occurs, keeps time and memory in proportion to the boxes.
-    """
-    try:
-        from faster_coco_eval import COCOeval_faster
-    except ImportError as error:
-        raise FastdetError("COCO's metrics need faster-coco-eval: pip install faster-coco-eval") from error
-    images = np.union1d(truth.image, found.image).tolist()
-    areas = np.where(truth.difficult, _OUT_OF_EVERY_RANGE, truth.area)
-    found_areas = (found.boxes[:, 2:] - found.boxes[:, :2]).clip(0).prod(1)
-    evaluator = COCOeval_faster(
-        _index(images, truth.image, truth.boxes, area=areas, iscrowd=truth.iscrowd),
-        _index(images, found.image, found.boxes, area=found_areas, score=found.scores),
-        "bbox",
-        print_function=lambda *_: None,
-    )
-    sizes = len(evaluator.params.areaRng) if by_size else 1
-    evaluator.params.areaRng, evaluator.params.maxDets = evaluator.params.areaRng[:sizes], [cap]
-    evaluator.evaluate()
-    evaluator.accumulate()
-    precision = evaluator.eval["precision"][:, :, 0, :, 0].mean(1)  # [IoU from 0.5 to 0.95, size]; -1 without objects
-    aps = {"ap": precision[:, 0].mean(), "ap50": precision[0, 0], "ap75": precision[5, 0]}
-    aps |= {f"ap_{evaluator.params.areaRngLbl[size]}": precision[:, size].mean() for size in range(1, sizes)}
-    return {name: float(value) for name, value in aps.items() if value >= 0}
+    """One class's `ap`, `ap50`, `ap75` and, with `by_size`, those of the object sizes that it has."""
+    found = _capped(found, cap)
+    matchings = {name: _Matching(truth, found, *span) for name, span in _AREAS.items() if by_size or name == "ap"}
+    matchings = {name: matching for name, matching in matchings.items() if not matching.ignored.all()}
+    for detections, objects in candidate_pairs(truth, found, _THRESHOLDS[0]):
+        ours, theirs = found.boxes[detections], truth.boxes[objects]
+        shared = intersections(ours, theirs)
+        union = np.where(truth.iscrowd[objects], areas(ours), areas(ours) + areas(theirs) - shared)
+        iou = np.divide(shared, union, out=np.zeros_like(shared), where=shared > 0)
+        near = iou >= _THRESHOLDS[0]
+        for matching in matchings.values():
+            matching.add(detections[near], objects[near], iou[near])
+    precisions = {name: matching.average_precisions() for name, matching in matchings.items()}
+    aps = {name: float(each.mean()) for name, each in precisions.items()}
+    return aps | {name: float(precisions["ap"][row]) for name, row in (("ap50", 0), ("ap75", 5)) if "ap" in aps}
 
 
-def _index(images: list[int], image: np.ndarray, boxes: np.ndarray, **columns: np.ndarray) -> Any:
-    from faster_coco_eval import COCO
+def _capped(found: Found, cap: int) -> Found:
+    """The first `cap` detections of each image."""
+    order = np.argsort(found.image, kind="stable")
+    places = np.arange(len(order)) - np.searchsorted(found.image[order], found.image[order])
+    kept = np.sort(order[places < cap])
+    return Found(*(column[kept] for column in found))
 
-    columns |= {
-        "id": np.arange(1, len(image) + 1),  # a match with id 0 counts as no match
-        "image_id": image,
-        "category_id": np.ones(len(image), int),
-        "bbox": np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]),
-    }
-    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
-    index = COCO()
-    index.dataset = {
-        "images": [{"id": number} for number in images],
-        "categories": [{"id": 1}],
-        "annotations": [dict(zip(columns, row, strict=True)) for row in rows],
-    }
-    index.createIndex()
-    return index
+
+class _Matching:
+    """Which detections are right and which count, at each threshold, for the objects within a range of areas."""
+
+    def __init__(self, truth: Truth, found: Found, least: float, most: float) -> None:
+        self.ignored = truth.difficult | truth.iscrowd | (truth.area < least) | (truth.area > most)
+        self._iscrowd, sizes = truth.iscrowd, areas(found.boxes)
+        self._holders = np.full(len(_THRESHOLDS) * len(truth.area), _NOBODY)  # by threshold and object
+        self._counted = np.tile((least <= sizes) & (sizes <= most), (len(_THRESHOLDS), 1))
+        self._right = np.zeros_like(self._counted)
+
+    def add(self, detections: np.ndarray, objects: np.ndarray, iou: np.ndarray) -> None:
+        """Matches detections that rank below all earlier ones.
+
+        In COCO each detection in turn takes its best free object. Deferred acceptance ends in the same matches, and
+        treats all detections and thresholds at once: each claims its best object, which keeps the claimant of the
+        highest rank, and the others go on to their next best. A crowd keeps every claimant.
+        """
+        order = np.lexsort([-objects, -iou, self.ignored[objects], detections])
+        levels, pairs = np.nonzero(iou[order] >= _THRESHOLDS[:, None])
+        detections, objects = detections[order[pairs]], objects[order[pairs]]
+        slots = levels * len(self.ignored) + objects
+        starts = np.diff(levels * self._counted.shape[1] + detections, prepend=-1, append=-1) != 0
+        matches, claims = np.full(len(slots), False), np.flatnonzero(starts[:-1])
+        while len(claims):
+            matches[claims[self._iscrowd[objects[claims]]]] = True
+            claims = claims[~self._iscrowd[objects[claims]]]
+            before = self._holders[slots[claims]]
+            np.minimum.at(self._holders, slots[claims], claims)
+            won = self._holders[slots[claims]] == claims
+            ousted = before[won & (before != _NOBODY)]
+            matches[claims[won]], matches[ousted] = True, False
+            claims = np.concatenate([claims[~won], ousted]) + 1
+            claims = claims[~starts[claims]]
+        self._holders[slots[matches]] = -1  # outranks every later claim
+        cells = levels[matches], detections[matches]
+        self._counted[cells] = self._right[cells] = ~self.ignored[objects[matches]]
+
+    def average_precisions(self) -> np.ndarray:
+        """One for each threshold."""
+        aps, objects = [], (~self.ignored).sum()
+        for right, counted in zip(self._right, self._counted, strict=True):
+            ranks = np.flatnonzero(right[counted]) + 1
+            hits = np.arange(1, len(ranks) + 1)
+            envelope = np.append(np.maximum.accumulate((hits / ranks)[::-1])[::-1], 0)
+            aps.append(envelope[np.searchsorted(hits / objects, _RECALLS)].mean())
+        return np.array(aps)

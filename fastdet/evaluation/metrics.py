@@ -114,7 +114,7 @@ def evaluate(
         class_names: The model's classes, which are matched to the set's by name. By default the labels are the set's.
             A set that does not name its classes takes these.
         by_size: Also scores small, medium and large objects.
-        coco: False leaves out COCO's figures, and so needs no faster-coco-eval.
+        coco: False leaves out COCO's figures.
     """
     if not 0 < iou <= 1:
         raise FastdetError(f"the IoU threshold must be above 0 and at most 1, not {iou}")

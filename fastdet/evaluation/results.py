@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fastdet.data.classes import listing, match_classes
 from fastdet.data.dataset import LEFT_OUT, Dataset, Id
-from fastdet.data.parsing import id_key, parse_name, parse_number, parse_xywh, read_json, reading
+from fastdet.data.parsing import each, id_key, parse_name, parse_number, parse_xywh, read_json, reading
 from fastdet.errors import FastdetError
 from fastdet.evaluation.file_names import match_files
 from fastdet.evaluation.pairs import ImageDetections
@@ -104,16 +105,17 @@ def read_results(file: str | Path, dataset: Dataset) -> list[dict[str, Tensor]]:
         raise FastdetError(f"{file}: results must be a JSON list of image_id, category_id, bbox and score")
     with reading(file):
         resolver = _Resolver(rows, dataset)
-    found: list[list[tuple[float, ...]]] = [[] for _ in dataset.records]
-    for number, row in enumerate(rows, 1):
-        with reading(f"{file}, detection number {number}"):
-            image, label, box = resolver.image(row), resolver.label(row), parse_xywh(row["bbox"])
-            if box[2] < box[0] or box[3] < box[1]:
-                raise ValueError(f"bbox {row['bbox']} has a negative width or height")
-            if LEFT_OUT not in (image, label):
-                found[image].append((*box, parse_number(row["score"]), label))
-    tables = (torch.tensor(values, dtype=torch.float64).reshape(-1, 6) for values in found)
-    return [{"boxes": table[:, :4], "scores": table[:, 4], "labels": table[:, 5].long()} for table in tables]
+
+    def parse(row: Any) -> tuple[float, ...]:
+        image, label, box = resolver.image(row), resolver.label(row), parse_xywh(row["bbox"])
+        if box[2] < box[0] or box[3] < box[1]:
+            raise ValueError(f"bbox {row['bbox']} has a negative width or height")
+        return (image, *box, parse_number(row["score"]), label) if LEFT_OUT not in (image, label) else (LEFT_OUT,) * 7
+
+    table = np.array(each(f"{file}, detection number", rows, parse), np.float64).reshape(-1, 7)
+    table = table[np.argsort(table[:, 0], kind="stable")]
+    parts = map(torch.from_numpy, np.split(table, np.searchsorted(table[:, 0], np.arange(len(dataset))))[1:])
+    return [{"boxes": part[:, 1:5], "scores": part[:, 5], "labels": part[:, 6].long()} for part in parts]
 
 
 class _Resolver:
@@ -124,8 +126,8 @@ class _Resolver:
         self.files = match_files(files, dataset.records)
         if files and not self.files:
             raise ValueError(f"none of its images is in the data set: {listing(files, 3)}. {_ELSEWHERE}")
-        names = list(dict.fromkeys(parse_name(row["category_name"]) for row in rows if row.get("category_name")))
-        self.names = dict(zip(names, match_classes(names, dataset), strict=True))
+        names = list(dict.fromkeys(row["category_name"] for row in rows if row.get("category_name")))
+        self.names = dict(zip(names, match_classes(list(map(parse_name, names)), dataset), strict=True))
         self.images = _image_keys(dataset)
         self.labels = {id_key(key): label for label, key in enumerate(dataset.category_ids)}
         self.labels |= {id_key(category.id): category.label for category in dataset.categories}
@@ -141,7 +143,7 @@ class _Resolver:
 
     def label(self, row: dict[str, Any]) -> int:
         if row.get("category_name"):
-            return self.names[parse_name(row["category_name"])]
+            return self.names[row["category_name"]]
         if (key := id_key(row["category_id"])) not in self.labels:
             raise ValueError(f"category_id {key} is not among the data set's: {listing(list(self.labels))}")
         return self.labels[key]

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastdet.evaluation.overlaps import areas, candidate_pairs, intersections
 from fastdet.evaluation.pairs import Found, Truth
 
-_PAIRS = 1 << 20  # IoUs computed at a time
+_INCLUSIVE = np.array([0, 0, 1, 1])  # the devkit's corners are pixel indices, so a box from 3 to 5 is 3 wide
 
 
 class Curve(NamedTuple):
@@ -22,9 +23,8 @@ def voc_curve(truth: Truth, found: Found, threshold: float) -> Curve:
     """One class's curve. Difficult boxes and crowds are not misses, and finding one is neither right nor wrong."""
     ignored = truth.difficult | truth.iscrowd
     objects = int((~ignored).sum())
-    order = np.argsort(-found.scores, kind="stable")
-    matches = _best_matches(truth, found, threshold)[order]
-    matches = matches[np.where(matches < 0, ~_in_regions(truth, found, threshold)[order], ~ignored[matches])]
+    matches, in_region = _best_matches(truth, found, threshold)
+    matches = matches[np.where(matches < 0, ~in_region, ~ignored[matches])]
     first = np.zeros(len(matches), bool)
     first[np.unique(matches, return_index=True)[1]] = True  # later detections of the same object are false alarms
     hit = first & (matches >= 0)
@@ -36,33 +36,21 @@ def voc_curve(truth: Truth, found: Found, threshold: float) -> Curve:
     return Curve(precision, hits / objects, float(eleven_point), float(envelope[:-1][hit].sum() / objects))
 
 
-def _best_matches(truth: Truth, found: Found, threshold: float) -> np.ndarray:
-    """The object that each detection overlaps most, or -1 if that overlap is below the threshold."""
-    matches = np.full(len(found.image), -1)
-    images = np.intersect1d(truth.image, found.image)
-    spans = (np.searchsorted(side.image, images, end) for side in (truth, found) for end in ("left", "right"))
-    for first, last, start, stop in zip(*spans, strict=True):
-        step = max(1, _PAIRS // (last - first))
-        for rows in (slice(row, min(row + step, stop)) for row in range(start, stop, step)):
-            overlaps = _inclusive_iou(found.boxes[rows], truth.boxes[first:last])
-            matches[rows] = np.where(overlaps.max(1) >= threshold, first + overlaps.argmax(1), -1)
-    return matches
+def _best_matches(truth: Truth, found: Found, threshold: float) -> tuple[np.ndarray, np.ndarray]:
+    """The object that each detection overlaps most, or -1 if that overlap is below the threshold.
 
-
-def _in_regions(truth: Truth, found: Found, threshold: float) -> np.ndarray:
-    """The detections of which `threshold` or more lies inside a region in which nothing was annotated."""
-    inside = np.zeros(len(found.image), bool)
-    for image, region in zip(truth.image[truth.region], truth.boxes[truth.region], strict=True):
-        rows = slice(*np.searchsorted(found.image, [image, image + 1]))
-        boxes = found.boxes[rows]
-        shared = (np.minimum(boxes[:, 2:], region[2:]) - np.maximum(boxes[:, :2], region[:2])).clip(0).prod(1)
-        inside[rows] |= (shared > 0) & (shared >= threshold * (boxes[:, 2:] - boxes[:, :2]).prod(1))
-    return inside
-
-
-def _inclusive_iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The devkit's corners are pixel indices, so a box from 3 to 5 is 3 wide."""
-    sides = np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2]) + 1
-    shared = sides.clip(0).prod(2)
-    area_a, area_b = ((boxes[:, 2:] - boxes[:, :2] + 1).clip(0).prod(1) for boxes in (a, b))
-    return shared / (area_a[:, None] + area_b - shared)
+    And whether so much of the detection lies inside a region in which nothing was annotated.
+    """
+    matches, in_region = np.full(len(found.image), -1), np.zeros(len(found.image), bool)
+    for detections, objects in candidate_pairs(truth, found, threshold):
+        ours, theirs = found.boxes[detections] + _INCLUSIVE, truth.boxes[objects] + _INCLUSIVE
+        shared = intersections(ours, theirs)
+        iou = shared / (areas(ours) + areas(theirs) - shared)
+        near = np.flatnonzero(iou >= threshold)
+        near = near[np.lexsort([objects[near], -iou[near]])]
+        matched, best = np.unique(detections[near], return_index=True)
+        matches[matched] = objects[near[best]]
+        detections, regions = detections[truth.region[objects]], objects[truth.region[objects]]
+        shared = intersections(found.boxes[detections], truth.boxes[regions])
+        in_region[detections[(shared > 0) & (shared >= threshold * areas(found.boxes[detections]))]] = True
+    return matches, in_region

@@ -11,6 +11,7 @@ from torch import Tensor
 from fastdet.errors import FastdetError
 from fastdet.inference.checks import check_image, describe
 from fastdet.inference.protocol import Network
+from fastdet.pixels import with_range
 
 AnyImage: TypeAlias = Tensor | np.ndarray | Image.Image | str | PathLike[str]
 Images: TypeAlias = AnyImage | Iterable[AnyImage]
@@ -25,10 +26,14 @@ def as_tensors(model: Network, images: Images) -> Iterator[Tensor]:
     if not isinstance(images, Iterable):
         raise FastdetError(f"images must be an image or a list of images, got {describe(images)}")
     for index, image in enumerate(images):
-        if isinstance(image, Tensor):
-            check_image(image, f"image {index}")
-            yield image
-        else:
-            from fastdet.data.samples import read_any  # takes a second, which callers with tensors need not wait
+        yield as_tensor(model, image, f"image {index}")
 
-            yield read_any(image, model.config.pixel_range, f"image {index}")
+
+def as_tensor(model: Network, image: AnyImage, where: str = "image") -> Tensor:
+    """One image as the model sees it: deep pixels become bytes by the range that it was trained with."""
+    if isinstance(image, Tensor):
+        check_image(image, where)
+        return with_range(image, model.config.pixel_range)
+    from fastdet.data.samples import read_any  # takes a second, which callers with tensors need not wait
+
+    return read_any(image, model.config.pixel_range, where)

@@ -5,7 +5,7 @@ from pathlib import Path
 from fastdet.errors import FastdetError
 from fastdet.interop import mmdet_cascade, torchvision_ssd
 from fastdet.interop.published import PUBLISHED, download
-from fastdet.interop.reading import Checkpoint, UnreadableCheckpoint, read_checkpoint
+from fastdet.interop.reading import read_checkpoint
 from fastdet.models import Detector
 
 _FORMATS = (torchvision_ssd, mmdet_cascade)
@@ -18,7 +18,7 @@ def load_foreign(source: str | Path) -> Detector:
         source: A torchvision or MMDetection checkpoint, or a name in `PUBLISHED`.
     """
     published = str(source) in PUBLISHED and not Path(source).exists()
-    checkpoint = _fetch(str(source)) if published else read_checkpoint(Path(source))
+    checkpoint = read_checkpoint(download(str(source)) if published else Path(source))
     for known in _FORMATS:
         if known.MARK in checkpoint.weights:
             try:
@@ -30,14 +30,3 @@ def load_foreign(source: str | Path) -> Detector:
     raise FastdetError(
         f"{checkpoint.path} is not a detector that fastdet knows. {found}. fastdet reads its own files, {readable}"
     )
-
-
-def _fetch(name: str) -> Checkpoint:
-    path = download(name)
-    try:
-        return read_checkpoint(path)
-    except UnreadableCheckpoint as error:
-        path.unlink()  # or else one broken download would block the name for good
-        raise FastdetError(
-            f"the download of {name} was cut short or damaged, and has been removed: try again"
-        ) from error

@@ -3,6 +3,7 @@
 import pickle
 import re
 import warnings
+import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -34,10 +35,6 @@ class _Ignored:
 
     def __setstate__(self, state: object) -> None:
         pass
-
-
-class UnreadableCheckpoint(FastdetError):
-    """The file is cut short, damaged or no checkpoint at all."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +70,7 @@ def _read(path: Path) -> object:
             if is_pickle and isinstance(error, pickle.UnpicklingError):
                 needed = re.search(r"GLOBAL (\S+)", str(error))
                 raise FastdetError(_how_to_extract(path, needed[1] if needed else "of an unknown kind")) from None
-            raise UnreadableCheckpoint(f"{path} is not a PyTorch checkpoint, or it is cut short or damaged") from error
+            raise FastdetError(f"{path} is not a PyTorch checkpoint, or it is cut short or damaged") from error
 
 
 @contextmanager
@@ -90,7 +87,18 @@ def _stand_ins() -> Iterator[None]:
         add_safe_globals(before)
 
 
+def _require_whole(file: BinaryIO) -> None:
+    """`torch.save` writes a CRC for each tensor, unless told to write 0, and `torch.load` never looks at it."""
+    if file.read(2) == b"PK":
+        with zipfile.ZipFile(file) as archive:
+            for member in archive.infolist():
+                if member.CRC:
+                    archive.read(member)
+    file.seek(0)
+
+
 def _unpickle(file: BinaryIO) -> object:
+    _require_whole(file)
     with _stand_ins(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about pickle protocols, for files that are then refused anyway
         return torch.load(file, map_location="cpu", weights_only=True)

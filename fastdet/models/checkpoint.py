@@ -6,20 +6,21 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from importlib.metadata import packages_distributions
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from fastdet.checksums import checksum
 from fastdet.errors import FastdetError
 from fastdet.fields import check_fields, field_types
 from fastdet.files import write_atomically
 from fastdet.models import registry
 from fastdet.models.detector import Detector
 
-FORMAT = 1
+FORMAT: Final = 2  # rises whenever an older release could not read a new file
 
 _HEADER_KEY = "fastdet"
 _STATE_PREFIX = "training/"
@@ -29,7 +30,7 @@ _STATE_PREFIX = "training/"
 class _Header:
     """What every checkpoint says. A run adds more."""
 
-    format: Literal[1]
+    format: Literal[1, 2]
     model: str
     config: dict[str, Any]
     class_names: list[str]
@@ -52,10 +53,13 @@ def save_model(model: Detector, path: str | Path, state: Mapping[str, Tensor] | 
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     if name := _first_not_finite(tensors):
         raise FastdetError(f"{name} is no longer finite, so {path} was not written; train with a lower --lr")
-    header = asdict(_Header(1, model.name, asdict(model.config), model.class_names))
+    header = asdict(_Header(FORMAT, model.name, asdict(model.config), model.class_names))
     if not (module := type(model).__module__).startswith("fastdet."):
         header |= {"module": module, "package": _package_of(module)}
-    write_atomically(Path(path), safetensors.torch.save(tensors, {_HEADER_KEY: json.dumps({**facts, **header})}))
+    header = {**facts, **header}
+    header.pop("checksum", None)
+    header["checksum"] = checksum(header, tensors, tensors.__getitem__)
+    write_atomically(Path(path), safetensors.torch.save(tensors, {_HEADER_KEY: json.dumps(header)}))
 
 
 def require_loadable(model: Detector) -> None:
@@ -136,6 +140,7 @@ def saved_options(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def load_state(path: Path, state: Mapping[str, Tensor]) -> None:
     """Copies the run's state in a checkpoint into the live tensors of `state`."""
+    _own_header(path)
     _fill(state, path, _STATE_PREFIX)
 
 
@@ -147,9 +152,14 @@ def saved_step(path: Path) -> int:
 
 
 def _own_header(path: Path) -> dict[str, Any]:
+    """The header of a file that is whole. Format 1 has no checksum."""
     header = read_header(path)
     if header is None:
         raise FastdetError(f"{path} is not a fastdet checkpoint")
+    if (stated := header.pop("checksum", None)) or header["format"] > 1:
+        with safe_open(path, "pt") as file:
+            if stated != checksum(header, file.keys(), file.get_tensor):
+                raise FastdetError(f"{path} is damaged: its checksum does not match its content")
     return header
 
 

@@ -10,6 +10,7 @@ from annotated_types import Interval
 
 from fastdet.errors import FastdetError
 from fastdet.fields import Count, Fraction, Positive, check_fields
+from fastdet.pixels import PixelRange
 
 Suppression = Literal["hard", "linear", "gaussian"]
 
@@ -28,7 +29,8 @@ class DetectorConfig:
         num_classes: Without the background.
         mean: Is subtracted from RGB in 0 to 1.
         std: Divides what is left.
-        pixel_range: How images of over 8 bits were read in training; see `fastdet.data.read_image`.
+        pixel_range: The values that are black and white in images of over 8 bits, which training fits to its data.
+            `fastdet.data.read_image` describes the choices.
         frozen_stages: Leading stages of the backbone that do not train.
         score_threshold: Only scores above this are candidates for suppression.
         nms: `hard`, or Soft-NMS: `linear` or `gaussian`.
@@ -50,7 +52,7 @@ class DetectorConfig:
     num_classes: Count = 20
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[Positive, Positive, Positive] = (0.229, 0.224, 0.225)
-    pixel_range: Literal["used", "full"] = "used"
+    pixel_range: PixelRange = "used"
     frozen_stages: int = 0
     score_threshold: Fraction = 0.01
     nms: Suppression = "hard"
@@ -64,6 +66,8 @@ class DetectorConfig:
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if not isinstance(self.pixel_range, str):
+            require_rising("pixel_range", self.pixel_range, 2, "values")
         if 0 < self.tile < _SMALLEST_TILE:
             raise FastdetError(f"tile is a side in pixels: at least {_SMALLEST_TILE}, or 0 for none, got {self.tile}")
 
@@ -90,6 +94,6 @@ class DetectorConfig:
         return replace(self, **options)
 
 
-def require_rising(name: str, sizes: tuple[float, ...], count: int) -> None:
+def require_rising(name: str, sizes: tuple[float, ...], count: int, kind: str = "sizes in pixels") -> None:
     if len(sizes) != count or any(a >= b for a, b in pairwise(sizes)):
-        raise FastdetError(f"{name} must be {count} rising sizes in pixels, got {sizes}")
+        raise FastdetError(f"{name} must be {count} rising {kind}, got {sizes}")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastdet.errors import FastdetError
 from fastdet.inference.batching import evaluating, make_batch
-from fastdet.inference.checks import check_image
+from fastdet.inference.inputs import as_tensor
 from fastdet.models.detector import Detector
 from fastdet.nn.enhancement import L2Norm
 
@@ -48,7 +48,7 @@ def heat_maps(model: Detector, image: Tensor, layers: Sequence[str] | None = Non
     Returns:
         For each name, fp32 `[H, W]` in 0 to 1, on the image's device.
     """
-    check_image(image, "image")
+    image = as_tensor(model, image)
     with evaluating(model), _noting_lengths(model) as lengthened:
         batch, sizes = make_batch(model, [image])
         maps = feature_maps(model, batch, sizes)

@@ -24,7 +24,7 @@ def open_sets(
         train_set = source.open(split or source.training_split)
         val_set = open_evaluation_set(val_path, val_split, replace(options, subset=None, images=None, format=None))
         val_set = align_classes(val_set, train_set.class_names)
-    if val_split or options.version == 1:
+    if val_split:
         return train_set, val_set
     if (unseen := _without_copies(without_images_of(val_set, train_set), train_set)).records:
         return train_set, unseen

@@ -3,18 +3,44 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic import TypeAdapter, ValidationError
 
 from fastdet.errors import FastdetError
 from fastdet.files import write_json
 
-RUN_FORMAT = 2  # of run.json. fastdet 0.1.0 wrote no number
+RUN_FORMAT = 3  # of run.json. It rises whenever an older release could not resume a new run
 
 # A killed run's loader workers share its lock, and take up to five seconds to notice.
 _LOCK_SECONDS = 8.0
+
+
+@dataclass
+class _Record:
+    model: str
+    recipe: str
+    class_names: list[str]
+    data: dict[str, Any]
+    origin: dict[str, Any]
+    format: int = 1  # fastdet 0.1.0 wrote no number
+
+
+@dataclass
+class _Images:
+    train: list[tuple[str, str]]
+    validation: list[tuple[str, str]]
+    inherited: list[str]
+
+
+@dataclass
+class _Score:
+    step: int
+    ap50: float
+    ap: float
 
 
 class RunFolder:
@@ -74,27 +100,29 @@ class RunFolder:
             lock.release()
 
     def read_record(self) -> dict[str, Any]:
-        return _read_json(self.record, dict)
+        return _read_json(self.record, _Record)
 
     def read_images(self) -> dict[str, Any] | None:
         """None for a run that fastdet 0.1.0 began."""
-        listed = _read_json(self.images, dict) if self.images.exists() else None
-        if listed and not {"train", "validation", "inherited"} <= listed.keys():
-            raise FastdetError(f"{self.images} is not as fastdet wrote it")
-        return listed
+        return _read_json(self.images, _Images) if self.images.exists() else None
 
     def read_scores(self) -> list[dict[str, float]]:
-        return _read_json(self.scores, list) if self.scores.exists() else []
+        return _read_json(self.scores, list[_Score]) if self.scores.exists() else []
 
     def add_score(self, score: dict[str, float]) -> None:
         write_json(self.scores, [*self.read_scores(), score])
 
 
-def _read_json(path: Path, kind: type) -> Any:
+def _read_json(path: Path, kind: Any) -> Any:
+    """The file's content, which has at least the fields of `kind`."""
     try:
         content = json.loads(path.read_bytes())
-    except ValueError as error:
+        # pydantic takes no text with a lone surrogate, which is how Python holds a file name that is not UTF-8.
+        TypeAdapter(kind).validate_json(json.dumps(content, ensure_ascii=False).encode(errors="replace"), strict=True)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = "/".join(map(str, first["loc"])) or "its top"
+        raise FastdetError(f"{path} is not as fastdet wrote it: at {place}, {first['msg'].lower()}") from None
+    except (ValueError, RecursionError) as error:
         raise FastdetError(f"{path} is damaged: {error}") from None
-    if not content or not isinstance(content, kind):
-        raise FastdetError(f"{path} is not as fastdet wrote it")
     return content

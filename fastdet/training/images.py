@@ -6,9 +6,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastdet.data import Dataset
+from fastdet.data.classes import align_classes
 from fastdet.data.identity import DIGEST_LENGTH, digests
 
 
@@ -43,16 +45,19 @@ def list_of(train_set: Dataset, val_set: Dataset, inherited: Iterable[str] = ())
     return {**listed, "skipped": skipped, "inherited": sorted(inherited)}
 
 
-def as_listed(listed: Mapping[str, Any], train_set: Dataset, val_set: Dataset) -> tuple[Dataset, Dataset]:
-    """The run's own two sets, as far as these hold their images, whatever has been added to them."""
-    pool = defaultdict(list)
-    for dataset in (train_set, val_set):
-        for digest, record in zip(digests(dataset), dataset.records, strict=True):
-            pool[digest, record.image.name].append(record)
+def as_listed(
+    listed: Mapping[str, Any], class_names: list[str], train_set: Dataset, val_set: Dataset
+) -> tuple[Dataset, Dataset]:
+    """The run's own two sets with its classes, as far as these hold its images, however they are now drawn."""
+    names = {Path(path).name for side in ("train", "validation") for _, path in listed[side]}
+    offered = dict.fromkeys([*train_set.records, *val_set.records, *train_set.undrawn, *val_set.undrawn])
+    candidates, pool = replace(train_set, records=[r for r in offered if r.image.name in names]), defaultdict(list)
+    for digest, record in zip(digests(candidates), candidates.records, strict=True):
+        pool[digest, record.image.name].append(record)
 
     def recorded(side: str, dataset: Dataset) -> Dataset:
-        twins = (pool[digest, path.rpartition("/")[2]] for digest, path in listed[side])
-        return replace(dataset, records=[records.pop(0) for records in twins if records])
+        twins = (pool[digest, Path(path).name] for digest, path in listed[side])
+        return align_classes(replace(dataset, records=[records.pop(0) for records in twins if records]), class_names)
 
     return recorded("train", train_set), recorded("validation", val_set)
 

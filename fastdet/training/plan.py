@@ -20,6 +20,7 @@ from fastdet.models.recipes import MOST_QUICK_IMAGES
 from fastdet.models.registry import entry_of
 from fastdet.training import distributed
 from fastdet.training.crops import crops_of
+from fastdet.training.pixel_range import fit_pixel_range
 from fastdet.training.seeds import Draw, seed_for
 from fastdet.training.settings import FREE_ON_RESUME, Settings
 from fastdet.training.survey import large_size, passes_for, survey_of
@@ -93,7 +94,7 @@ def make_plan(
         config = _configured(name, recipe, dataset, options, weights)
         if weights is None and not changes.get("pretrained", True):
             config = config.updated(recipes.from_scratch)
-        config = config.updated(options)
+        config = config.updated(options if "pixel_range" in options else options | fit_pixel_range(dataset))
     samples = crops_of(dataset, config.tile)
     chosen = Settings(**{"workers": _default_workers(device), **_settings(name, recipe, config, samples, device)})
     if recipe == "quick" and config.tile and chosen.val_images:  # as much work as so many whole images would be

@@ -25,6 +25,7 @@ from fastdet.training.folder import RUN_FORMAT, RunFolder
 from fastdet.training.images import Seen, as_listed, fingerprint, list_of
 from fastdet.training.interruption import deferred_interrupts
 from fastdet.training.loop import Loop
+from fastdet.training.migration import migrated
 from fastdet.training.plan import Plan, make_plan
 from fastdet.training.reporter import Reporter
 from fastdet.training.scratch import decoded
@@ -93,6 +94,7 @@ def train(
         reporter = reporter if reporter and distributed.rank() == 0 else Reporter()
         record = distributed.on_first(lambda: _open(folder, resume, held))
         if record:
+            record = distributed.on_first(lambda: migrated(folder, origin or {}, train_set, val_set))
             train_set, val_set = _own_sets(folder, record, train_set, val_set, reporter)
         if resume and not folder.last.exists():
             reporter.note(f"{folder.path} holds no checkpoint yet, so the run starts at its first step.")
@@ -167,9 +169,9 @@ def _own_sets(
 ) -> tuple[Dataset, Dataset]:
     """The sets without the images that were added after the run began."""
     if fingerprint(train_set, val_set) != record.get("data") and (listed := distributed.on_first(folder.read_images)):
-        own = as_listed(listed, train_set, val_set)
+        own = as_listed(listed, record["class_names"], train_set, val_set)
         if fingerprint(*own) == record.get("data"):
-            added = len(train_set) + len(val_set) - sum(map(len, own))
+            added = max(0, len(train_set) + len(val_set) - sum(map(len, own)))
             reporter.note(f"The run goes on with the images that it began with, and without {added:,} others.")
             return own
     return train_set, val_set

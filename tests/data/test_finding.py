@@ -154,7 +154,7 @@ def test_the_format_can_be_named(tmp_path):
     sets = open_dataset(tmp_path), data.open_yolo(tmp_path), open_dataset(tmp_path, format="coco")
     assert [(each.format, len(each[0][1]["boxes"])) for each in sets] == [("VOC", 2), ("YOLO", 1), ("COCO", 1)]
     assert all(callable(getattr(data, f"open_{name}")) for name in data.FORMATS)
-    for name, message in (("kitti", "found no annotations in these formats: kitti"), ("csv", "unknown format 'csv'")):
+    for name, message in (("kitti", "a.txt, line 1: expected a class and 14"), ("csv", "unknown format 'csv'")):
         with pytest.raises(FastdetError, match=message):
             open_dataset(tmp_path, format=name)
 

@@ -144,7 +144,7 @@ def test_classes_without_names_are_numbers(tmp_path):
 
 def test_a_yaml_bomb_is_refused_without_expanding_it(tmp_path):
     levels = "".join(f"l{i + 1}: &l{i + 1} [{', '.join([f'*l{i}'] * 9)}]\n" for i in range(20))
-    with pytest.raises(FastdetError, match=r"data\.yaml.*not text"):
+    with pytest.raises(FastdetError, match=r"data\.yaml.*aliases"):
         open_dataset(write(tmp_path / "data.yaml", f"l0: &l0 x\n{levels}names: *l20\ntrain: ."))
 
 

@@ -1,5 +1,4 @@
 import json
-import sys
 
 import pytest
 import torch
@@ -8,8 +7,6 @@ from fastdet.data import open_dataset
 from fastdet.errors import FastdetError
 from fastdet.evaluation import evaluate, evaluation_table, read_results
 from tests.data.samples import OBJECTS, coco_json, write
-
-pytest.importorskip("faster_coco_eval")
 
 CAT, DOG = (box for _, box in OBJECTS)
 
@@ -118,11 +115,8 @@ def test_a_models_classes_are_matched_by_name_and_missing_ones_score_zero(make):
     assert ([row.voc12_ap for row in result.classes], result.unknown_classes) == ([0, 1], ["cat"])
 
 
-def test_voc_figures_need_no_coco_evaluator(make, monkeypatch):
-    monkeypatch.setitem(sys.modules, "faster_coco_eval", None)
+def test_cocos_figures_can_be_left_out(make):
     assert headline(evaluate(make(coco_json()), [found([CAT])], coco=False)) == (None, None, 0.5, 0.5)
-    with pytest.raises(FastdetError, match="pip install faster-coco-eval"):
-        evaluate(make(coco_json()), [found([CAT])])
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import torch
 from rich.console import Console
 
 from fastdet.data import open_dataset, read_image
-from fastdet.data.fonts import drawable
+from fastdet.fonts import drawable
 from fastdet.evaluation import evaluate, evaluation_table, save_plots
 from fastdet.evaluation.plots import class_ap_figure, precision_recall_figure
 from tests.data.samples import coco_json, write

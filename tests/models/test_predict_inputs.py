@@ -81,7 +81,6 @@ def test_images_are_taken_as_their_turn_comes():
         (RGB.transpose(2, 0, 1), r"1 to 4 channels, got \[3, 40, 60\]"),
         (RGB[:0], r"got \[0, 60, 3\]"),
         (RGB.astype(np.int64), "got int64"),
-        (RGB.astype(np.float32), "floats in 0 to 1, but is .* from 0 to 255"),
     ],
 )
 def test_bad_images_are_named(images, message):

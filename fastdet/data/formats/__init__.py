@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fastdet.data.classes import listing
 from fastdet.data.finding import Finder
 from fastdet.data.formats import bdd100k, cityscapes, coco, cvat, kitti, labelme, visdrone, voc, yolo
-from fastdet.data.formats.layouts import Layout
+from fastdet.data.formats.layouts import Layout, annotation_files
 from fastdet.data.parsing import read_ends
 from fastdet.errors import FastdetError
 
@@ -54,4 +54,9 @@ def recognise(path: Path, finder: Finder, name: str | None = None) -> Layout | N
         if found:
             return layouts[found[0]]
         level = [folder for place in level for folder in finder.subfolders(place)][:100]
+    for each in formats if name and path.is_dir() else ():  # its reader says what is wrong with the first file
+        for file in [file for suffix in each.suffixes for file in annotation_files(finder, path, suffix, 3)][:1]:
+            for read in (each.find(file, finder) or Layout({})).splits.values():
+                read()
+            raise FastdetError(f"{file}: holds no annotations in the format {name}, or is not where they belong")
     return None

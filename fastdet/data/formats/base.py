@@ -11,13 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from fastdet.data.dataset import Category, Dataset, Id, Note, Record
-from fastdet.data.finding import Finder
 from fastdet.errors import FastdetError
 
 Box = tuple[float, float, float, float]
 
-IGNORED = -1
-"""The label of a region in which nothing was annotated."""
+IGNORED, EXCLUDED = -1, -2
+"""The labels of the regions in `Record.ignored`, and of those among them that are in `Record.excluded` too."""
 
 
 class Object(NamedTuple):
@@ -45,15 +44,16 @@ class Vocabulary:
     def __init__(self, objects: Iterable[Object], *standards: Sequence[str]) -> None:
         """The first of `standards` that holds every name is the list, so that labels do not depend on the split."""
         uses = Counter(item.label for item in objects if isinstance(item.label, str))
+        declared = Counter(_folded(name) for name in {name for names in standards for name in names})
+        self._twins = {name for names in standards for name in names if declared[_folded(name)] > 1}  # MS and ms
         spellings = {self._key(name): name for name in sorted(uses, key=lambda name: (uses[name], name))}
         fitting = (names for names in standards if spellings.keys() <= set(map(self._key, names)))
         self.names = list(next(fitting, ())) or sorted(spellings.values())
         self._labels = {self._key(name): label for label, name in enumerate(self.names)}
 
-    @staticmethod
-    def _key(name: str) -> str:
+    def _key(self, name: str) -> str:
         # In a set of letters, "a" and "A" are two classes.
-        return name if len(name) == 1 else unicodedata.normalize("NFKC", name).casefold()
+        return name if len(name) == 1 or name in self._twins else _folded(name)
 
     def label(self, name: str) -> int:
         return self._labels[self._key(name)]
@@ -64,7 +64,6 @@ class Collector:
     """Turns a reader's frames into a `Dataset`, leaving out and noting the boxes that cannot be learnt."""
 
     format: str
-    finder: Finder
     notes: list[Note] = field(default_factory=list)
     bad_images: dict[Path, str] = field(default_factory=dict)
 
@@ -89,7 +88,7 @@ class Collector:
         """`table` has a row for each object: its frame's position, label, corners, two flags, and area or 0."""
         table = self._usable(frames, table.reshape(-1, 9).astype(np.float64, copy=False))
         order = np.argsort(table[:, 0].astype(np.int64), kind="stable")
-        is_region = (table[:, 1] == IGNORED)[order]
+        is_region = (table[:, 1] < 0)[order]
         regions, table = table.take(order[is_region], 0), table.take(order[~is_region], 0)
         boxes, labels = np.ascontiguousarray(table[:, 2:6]), table[:, 1].astype(np.int64)
         difficult, iscrowd = table[:, 6] != 0, table[:, 7] != 0
@@ -99,10 +98,11 @@ class Collector:
         for i, frame in enumerate(frames):
             own = slice(ends[i], ends[i + 1])
             ignored = regions[stops[i] : stops[i + 1], 2:6] if stops[i] < stops[i + 1] else nowhere
+            excluded = ignored[regions[stops[i] : stops[i + 1], 1] == EXCLUDED] if len(ignored) else nowhere
             # Roboflow's augmented copies of one photograph share the name before ".rf.".
             clip = frame.clip or frame.image.name.rpartition(".rf.")[0]
             columns = boxes[own], labels[own], difficult[own], iscrowd[own], area[own]
-            records.append(Record(*frame[:4], *columns, ignored, clip))
+            records.append(Record(*frame[:4], *columns, ignored, clip, excluded=excluded))
         categories = [Category(key, name, label) for label, (key, name) in enumerate(zip(ids, names, strict=True))]
         records = with_distinct_ids(records)
         return Dataset(self.format, list(names), records, categories, self.notes, bad_images=self.bad_images)
@@ -118,7 +118,6 @@ class Collector:
         faults = {
             "zero size or inverted": (x2 <= x1) | (y2 <= y1),
             "wholly outside the image": (x2 <= 0) | (y2 <= 0) | (x1 >= width) | (y1 >= height),
-            "the same as an earlier one": _repeats(table) & (self.finder.version > 1),
         }
         kept = np.ones(len(table), bool)
         for reason, faulty in faults.items():
@@ -148,12 +147,24 @@ def turned_box(box: Box, degrees: float) -> Box:
     return (x - width, y - height, x + width, y + height) if degrees else box
 
 
-def _repeats(table: np.ndarray) -> np.ndarray:
-    """The rows that equal an earlier one. Sorting whole rows is slow, so only those with one weighted sum compete."""
-    sums = sum(table[:, column] * math.sqrt(prime) for column, prime in enumerate((2, 3, 5, 7, 11, 13)))
+def without_repeats(dataset: Dataset) -> Dataset:
+    """Each object once. Sorting whole rows is slow, so only those with one weighted sum are compared."""
+    records, notes = list(dataset.records), []
+    if not records:
+        return dataset
+    positions = np.repeat(np.arange(len(records)), [len(record.labels) for record in records])
+    boxes, labels = (np.concatenate([getattr(record, name) for record in records]) for name in ("boxes", "labels"))
+    sums = positions * math.sqrt(11) + labels * math.sqrt(13) + (boxes * np.sqrt([2, 3, 5, 7])).sum(1)
     ordered = np.sort(sums)
-    suspects = np.isin(sums, ordered[1:][ordered[1:] == ordered[:-1]]).nonzero()[0]
-    repeated = np.zeros(len(table), bool)
-    repeated[suspects] = True
-    repeated[suspects[np.unique(table[suspects], axis=0, return_index=True)[1]]] = False
-    return repeated
+    for position in np.unique(positions[np.isin(sums, ordered[1:][ordered[1:] == ordered[:-1]])]):
+        record = records[position]
+        rows = np.column_stack([record.boxes, record.labels, record.difficult, record.iscrowd, record.area])
+        firsts = np.isin(np.arange(len(rows)), np.unique(rows, axis=0, return_index=True)[1])
+        if not firsts.all():
+            records[position] = record.keep(firsts)
+            notes.append(Note("boxes left out: the same as an earlier one", record.source, int((~firsts).sum())))
+    return replace(dataset, records=records).with_notes(*notes)
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()

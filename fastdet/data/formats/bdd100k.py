@@ -35,7 +35,7 @@ def find(path: Path, finder: Finder) -> Layout | None:
 
 
 def _read(files: list[Path], finder: Finder) -> Dataset:
-    collector = Collector("BDD100k", finder)
+    collector = Collector("BDD100k")
     frames = [frame for file in files for frame in _frames(file, collector)]
     hints = [f"{kind}/{hint}" for hint in split_hints(files[0]) for kind in ("100k", "track", "10k", ".")]
     # Tracking sets keep each video's frames in a folder. Others name the video, but have no such folder.
@@ -55,7 +55,7 @@ def _frames(file: Path, collector: Collector) -> list[Frame]:
 
     def frame(entry: Any) -> Frame:
         labels, stated = entry.get("labels") or [], entry.get("size") or size
-        objects = [_object(label, collector.finder.version) for label in labels if label.get("box2d")]
+        objects = [_object(label) for label in labels if label.get("box2d")]
         collector.note("labels left out: no box2d (lanes and areas)", file, len(labels) - len(objects))
         video = entry.get("videoName") or entry.get("video_name") or ""
         return Frame(
@@ -71,9 +71,9 @@ def _frames(file: Path, collector: Collector) -> list[Frame]:
         return each(f"{file}, frame number", [content] if isinstance(content, dict) else list(content), frame)
 
 
-def _object(label: dict[str, Any], version: int) -> Object:
+def _object(label: dict[str, Any]) -> Object:
     name, attributes = parse_name(label["category"]), label.get("attributes") or {}
     x1, y1, x2, y2 = (parse_number(label["box2d"][key]) for key in ("x1", "y1", "x2", "y2"))
     crowd = name in _DISTRACTORS or any(parse_flag(attributes.get(key)) for key in ("crowd", "Crowd", "ignored"))
-    last = int(version > 1)  # Scalabel's x2 and y2 are the last pixels inside the box
-    return Object((x1, y1, x2 + last, y2 + last), _DISTRACTORS.get(name, name), iscrowd=crowd)
+    # Scalabel's x2 and y2 are the last pixels inside the box.
+    return Object((x1, y1, x2 + 1, y2 + 1), _DISTRACTORS.get(name, name), iscrowd=crowd)

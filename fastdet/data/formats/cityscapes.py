@@ -35,9 +35,7 @@ def find(path: Path, folders: Finder) -> Layout | None:
         if betas and not single:
             choices |= {"_foggy": betas} | {f"_foggy_{beta}": [beta] for beta in betas}
         for suffix, chosen in choices.items() if files else ():
-            splits[WHOLE if single else folder.name + suffix] = partial(
-                _read, files, {b: images[b] for b in chosen}, folders
-            )
+            splits[WHOLE if single else folder.name + suffix] = partial(_read, files, {b: images[b] for b in chosen})
     return Layout(splits, rtts_by_default=True) if splits else None
 
 
@@ -60,7 +58,7 @@ def _images(truth: Path, split: str, folders: Finder) -> dict[str, dict[str, Pat
     return images
 
 
-def _read(files: list[Path], images: dict[str, dict[str, Path]], finder: Finder) -> Dataset:
+def _read(files: list[Path], images: dict[str, dict[str, Path]]) -> Dataset:
     frames = []
     for file in files:
         scene = file.name.removesuffix(_POLYGONS)
@@ -69,7 +67,7 @@ def _read(files: list[Path], images: dict[str, dict[str, Path]], finder: Finder)
             name = f"{scene}_leftImg8bit" + (f"_foggy_beta_{beta}" if beta else "")
             usual = file.parents[3].joinpath("leftImg8bit_foggy" if beta else "leftImg8bit", *file.parts[-3:-1])
             frames.append(Frame(name, by_scene.get(scene, usual / f"{name}.png"), file, size, objects, clip=scene))
-    return Collector("Cityscapes", finder).dataset(frames, _CLASSES)
+    return Collector("Cityscapes").dataset(frames, _CLASSES)
 
 
 def _parse(file: Path) -> tuple[tuple[int, int] | None, list[Object]]:

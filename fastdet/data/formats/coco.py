@@ -48,14 +48,14 @@ def find(path: Path, finder: Finder) -> Layout | None:
 
 def _read(file: Path, finder: Finder) -> Dataset:
     with reading(file):
-        images, categories, table = _read_plain(file) or _read_any(file, turn=finder.version > 1)
+        images, categories, table = _read_plain(file) or _read_any(file)
         names = [str(entry.get("file_name") or entry.get("coco_url") or key) for key, entry in images.items()]
     found = finder.images(names, file.parent, hints=split_hints(file))
     frames = each(f"{file}, image number", zip(images.values(), found.paths, strict=True), partial(_frame, file))
     with reading(f"{file}, categories"):
         class_names = [parse_name(entry["name"]) for entry in categories.values()]
         ids = [parse_id(entry["id"]) for entry in categories.values()]
-    dataset = Collector("COCO", finder, found.notes).from_table(frames, table, class_names, ids)
+    dataset = Collector("COCO", found.notes).from_table(frames, table, class_names, ids)
     return _without_group_entry(dataset, list(categories.values()))
 
 
@@ -72,14 +72,14 @@ def _read_plain(file: Path) -> _Content | None:
     return None if table is None else (images, categories, table)
 
 
-def _read_any(file: Path, turn: bool) -> _Content:
+def _read_any(file: Path) -> _Content:
     content = read_json(file)
     if isinstance(content, list) and content and "image_id" in content[0]:
         raise ValueError("holds detection results, not annotations")
     if not isinstance(content, dict):
         raise ValueError("holds neither COCO's annotations nor those of another format that fastdet reads")
     images, categories = _images_and_categories(file, content)
-    return images, categories, _table(file, content.get("annotations") or [], images, categories, turn)
+    return images, categories, _table(file, content.get("annotations") or [], images, categories)
 
 
 def _images_and_categories(file: Path, content: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -106,9 +106,7 @@ def _frame(file: Path, pair: tuple[Any, Path]) -> Frame:
     return Frame(parse_id(entry["id"]), image, file, size, (), str(entry.get("video_id", "")))
 
 
-def _table(
-    file: Path, entries: list[Any], images: Mapping[str, Any], categories: Mapping[str, Any], turn: bool
-) -> np.ndarray:
+def _table(file: Path, entries: list[Any], images: Mapping[str, Any], categories: Mapping[str, Any]) -> np.ndarray:
     """The annotations as `Collector.from_table` takes them."""
     positions, labels = ({key: i for i, key in enumerate(keys)} for keys in (images, categories))
 
@@ -119,7 +117,7 @@ def _table(
         if category not in labels:
             raise ValueError(f"category_id {category} is not among the file's categories")
         flags = parse_flag(entry.get("difficult")), parse_flag(entry.get("iscrowd"))
-        box = turned_box(_box(entry), _rotation(entry) if turn else 0)
+        box = turned_box(_box(entry), _rotation(entry))
         return positions[image], labels[category], *box, *flags, parse_number(entry.get("area") or 0)
 
     return np.array(each(f"{file}, annotation number", entries, row))

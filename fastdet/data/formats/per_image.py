@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastdet.data.dataset import Dataset
-from fastdet.data.finding import Finder, listed_id
-from fastdet.data.folders import fold, holds_annotations, image_stem, split_kind
+from fastdet.data.finding import NOT_FOUND, Finder, listed_id
+from fastdet.data.folders import fold, holds_annotations, split_kind
 from fastdet.data.formats.base import Collector, Frame, Object, Vocabulary
 from fastdet.data.formats.layouts import WHOLE, Home, Layout, homes, homes_by_split
 from fastdet.data.images import IMAGE_SUFFIXES
@@ -26,8 +26,9 @@ class Annotation(NamedTuple):
     objects: list[Object]
     size: tuple[int, int] | None = None
     filename: str = ""  # often stale, so it only settles between a.jpg and a.png
-    path: str = ""  # the image, from the file's folder, where the format defines that
-    boxless: int = 0
+    image: Path | None = None  # where the format says which, and it exists
+    embedded: bool = False  # the file holds a copy of its image
+    left_out: tuple[str, int] = ("", 0)  # a note's reason and amount
     clip: str = ""
 
 
@@ -36,7 +37,7 @@ class PerImageFormat:
     name: str
     suffix: str
     is_own: Callable[[bytes], object]
-    parse: Callable[[Path], Annotation]
+    parse: Callable[[Path], Annotation | None]  # None for a file that is something else
     classes: Sequence[str] = ()
     first_id: int = 0
 
@@ -82,9 +83,9 @@ class _Reader:
         self.homes = {file: home.folder for home in found for file in home.files}
 
     @cached_property
-    def _parsed(self) -> dict[Path, Annotation | FastdetError]:
+    def _parsed(self) -> dict[Path, Annotation | FastdetError | None]:
         """Every split's files, so that a class has one label in all of them. A bad file stops only its own splits."""
-        parsed: dict[Path, Annotation | FastdetError] = {}
+        parsed: dict[Path, Annotation | FastdetError | None] = {}
         for file in self.homes:
             try:
                 parsed[file] = self.format.parse(file)
@@ -108,22 +109,27 @@ class _Reader:
 
     def read(self, files: list[Path], *, whole: bool = False, bad: dict[Path, str] | None = None) -> Dataset:
         """`whole` says that these are all the files of their folders."""
-        collector, frames = Collector(self.format.name, self.finder, bad_images=bad or {}), []
+        collector, frames = Collector(self.format.name, bad_images=bad or {}), []
         groups: dict[Path, dict[Path, Annotation]] = defaultdict(dict)
         for file in files:
             if isinstance(annotation := self._parsed[file], FastdetError):
                 raise annotation
-            groups[self.homes[file]][file] = annotation
+            collector.note(f"files left out: not {self.format.name}'s", file, annotation is None)
+            if annotation:
+                groups[self.homes[file]][file] = annotation
         for home, group in groups.items():
-            names = [self._image_name(file, annotation) for file, annotation in group.items()]
-            beside = [] if holds_annotations(home.name) and not any(each.path for each in group.values()) else [home]
+            names = [os.path.relpath(a.image, home) if a.image else self._name(file) for file, a in group.items()]
+            beside = [] if holds_annotations(home.name) and not any(each.image for each in group.values()) else [home]
             split = [home.name] if split_kind(home.name) else []
             preferred = [annotation.filename for annotation in group.values()]
             found = self.finder.images(names, home, first=beside, hints=split, preferred=preferred)
-            collector.notes += found.notes
+            embedded = all(each.embedded for each in group.values())
+            collector.notes += [note for note in found.notes if not (embedded and note.reason.startswith(NOT_FOUND))]
             for (file, each), image in zip(group.items(), found.paths, strict=True):
+                image = file if each.embedded and not image.exists() else image
                 frames.append(Frame(self._name(file), image, file, each.size, each.objects, each.clip))
-                collector.note("shapes left out: points and lines", file, each.boxless)
+                collector.note("images read from their annotation file", file, image == file)
+                collector.note(each.left_out[0], file, each.left_out[1])
             if whole and found.home:
                 for image in sorted(set(self.finder.files(found.home, IMAGE_SUFFIXES, -1)) - set(found.paths)):
                     collector.note("images left out: no annotation file", image)
@@ -132,10 +138,3 @@ class _Reader:
 
     def _name(self, file: Path) -> str:
         return "/".join([*file.parts[len(self.homes[file].parts) : -1], file.stem])
-
-    def _image_name(self, file: Path, annotation: Annotation) -> str:
-        """The path that the file gives if that exists, or else the file's own name."""
-        written = os.path.normpath(file.parent / annotation.path.replace("\\", "/"))
-        if image_stem(annotation.path) != annotation.path and os.path.isfile(written):
-            return os.path.relpath(written, self.homes[file])
-        return self._name(file)

@@ -16,6 +16,7 @@ from fastdet.errors import FastdetError
 
 CONFIGS = (".yaml", ".yml", ".data")
 
+_MOST_ALIASES = 20  # nested ones multiply, and a few dozen can stand for gigabytes
 _CONFIG_KEYS = re.compile(rb"(?s)\bnames[\"']?\s*[:=]|\A(?=.*\bnc\s*:)(?=.*\btrain\s*:)")
 _ROW = re.compile(rb"(?m)^[ \t]*\S+([ \t]+[-+\d.,e]+){4,}[ \t]*$")
 
@@ -136,6 +137,8 @@ def _parse_config(file: Path) -> dict[str, Any]:
         pairs = (line.partition("=") for _, line in read_list(file) if line[0] != ";")
         return {key.strip().lower(): value.strip() for key, _, value in pairs}
     try:
+        if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(read_text(file))) > _MOST_ALIASES:
+            raise ValueError(f"has over {_MOST_ALIASES} YAML aliases, which can expand without bound")
         # BaseLoader keeps every scalar as text, so classes called "no" or "007" stay as they are written.
         return {key.lower(): value for key, value in yaml.load(read_text(file), yaml.BaseLoader).items()}
     except yaml.YAMLError as error:

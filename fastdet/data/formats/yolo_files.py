@@ -16,8 +16,6 @@ from fastdet.data.images import IMAGE_SUFFIXES, read_size
 from fastdet.data.parsing import read_list
 from fastdet.errors import FastdetError
 
-_FIRST_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm"}
-
 _Pairs = list[tuple[Path, Path | None]]  # each image, with its label file
 
 
@@ -41,7 +39,7 @@ class YoloReader:
 
     def read_places(self, places: Sequence[Path]) -> Dataset:
         """Folders of images, lists of images, and single images."""
-        collector, pairs = Collector("YOLO", self.finder), []
+        collector, pairs = Collector("YOLO"), []
         for place in places:
             if place.is_dir():
                 pairs += self._in_folder(place, collector)
@@ -53,12 +51,10 @@ class YoloReader:
 
     def read_labels(self, folder: Path, files: list[Path], *, whole: bool = True) -> Dataset:
         """Label files. If they are their `whole` folder, its twin's images without one are empty."""
-        collector = Collector("YOLO", self.finder)
+        collector = Collector("YOLO")
         return self._read(self._with_images(folder, files, collector, whole), collector)
 
     def _images(self, folder: Path) -> list[Path]:
-        if self.finder.version == 1:
-            return self.finder.files(folder, _FIRST_SUFFIXES, depth=3)
         return self.finder.files(folder, IMAGE_SUFFIXES, depth=-1)
 
     def _in_folder(self, folder: Path, collector: Collector) -> _Pairs:

@@ -1,31 +1,35 @@
 """Decoding a video into frames as a player shows them."""
 
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 
 import av
 import numpy as np
-import torch
 from av.container import InputContainer
 from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
-from torch import Tensor
 
+from fastdet.data.images import turned
 from fastdet.data.video.frame import Frame
 from fastdet.data.video.opening import open_video, start_of
 from fastdet.errors import FastdetError
+from fastdet.pixels import PixelRange, to_image
 
 _HDR = (ColorTrc.ARIB_STD_B67, ColorTrc.SMPTE2084)
-_WHOLE_FILES = {"mov", "matroska", "avi"}  # the others may be cut and joined at will, and their length is an estimate
+_STATE_A_LENGTH = {"mov", "matroska", "avi", "asf", "flv", "mxf"}  # the others may be cut and joined at will
+_UNKNOWN_FRAMES = 1 << 30  # in the header of an AVI that was written to a pipe
+_ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 _MAY_END_EARLY = 0.25  # seconds
 
 
-def read_video(path: Path) -> Iterator[Frame]:
+def read_video(path: Path, pixel_range: PixelRange | None) -> Iterator[Frame]:
     with open_video(path) as (container, stream):
-        decoder, clock, shown, frames = _Decoder(container, stream), _Clock(container, stream), None, 0
+        decoder = _Decoder(container, stream, _stated_seconds(path, container, stream))
+        clock, shown, frames = _Clock(container, stream), None, 0
         for frame in decoder:
             shown = shown or _Display(frame, stream)
             try:
-                image = shown.image(frame)
+                image = to_image(shown.values(frame), pixel_range)
             except av.FFmpegError as error:
                 raise FastdetError(f"{path}: cannot convert frame {frames:,} to RGB: {error.strerror}") from error
             yield Frame(image, *clock.timing(frame))
@@ -39,15 +43,29 @@ def read_video(path: Path) -> Iterator[Frame]:
 
 def stated_frames(path: Path) -> int | None:
     with open_video(path) as (container, stream):
-        return stream.frames or round((container.duration or 0) / av.time_base * (stream.guessed_rate or 0)) or None
+        estimate = round((container.duration or 0) / av.time_base * (stream.guessed_rate or 0))
+        return None if stream.frames == _UNKNOWN_FRAMES else stream.frames or estimate or None
+
+
+def _stated_seconds(path: Path, container: InputContainer, stream: av.VideoStream) -> float:
+    """The length that the header gives, or 0. FFmpeg's duration is often its own guess from the file's size."""
+    if container.format.name == "avi":
+        return float(stream.frames % _UNKNOWN_FRAMES * (stream.time_base or 0))
+    if container.format.name == "asf":
+        with path.open("rb") as file:
+            properties = file.read(1 << 20).partition(_ASF_FILE_PROPERTIES)[2].ljust(76, b"\0")
+        duration, preroll, flags = struct.unpack_from("<48xQ8xQI", properties)
+        return 0 if flags & 1 else duration / 1e7 - preroll / 1e3  # the flag marks a broadcast
+    rates = sum(each.codec_context.bit_rate or 0 for each in container.streams if each.codec_context)
+    return 0 if container.bit_rate == rates else (container.duration or 0) / av.time_base
 
 
 class _Decoder:
     """Yields every frame that can be decoded. `damaged_at` is how many came before the first sign of damage."""
 
-    def __init__(self, container: InputContainer, stream: av.VideoStream) -> None:
+    def __init__(self, container: InputContainer, stream: av.VideoStream, seconds: float) -> None:
         self.damaged_at: int | None = None
-        self._container, self._stream, self._frames = container, stream, 0
+        self._container, self._stream, self._seconds, self._frames = container, stream, seconds, 0
         self._format = container.format.name.split(",")[0]
         stream.thread_type = "AUTO"
 
@@ -70,8 +88,9 @@ class _Decoder:
         try:
             for packet in self._container.demux():
                 if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
-                    end = max(end, float((stamp + (packet.duration or 0)) * packet.time_base))
-                if packet.is_corrupt and self._format in _WHOLE_FILES:
+                    duration = (packet.duration or 0) * packet.time_base or 1 / (self._stream.guessed_rate or 1)
+                    end = max(end, float(stamp * packet.time_base + duration))
+                if packet.is_corrupt and self._format in _STATE_A_LENGTH:
                     self._note_damage()
                 if packet.stream is self._stream:
                     packets += stamp is not None
@@ -86,7 +105,7 @@ class _Decoder:
     def _ended_early(self, packets: int, end: float) -> bool:
         if self._format == "mov":
             return packets < len(self._stream.index_entries)
-        return self._format in _WHOLE_FILES and end < (self._container.duration or 0) / av.time_base - _MAY_END_EARLY
+        return self._format in _STATE_A_LENGTH and end < self._seconds - _MAY_END_EARLY
 
     def _note_damage(self) -> None:
         if self.damaged_at is None:
@@ -121,13 +140,20 @@ class _Display:
         self._reformatter, self._aspect = VideoReformatter(), float(stream.sample_aspect_ratio or 1)
         matrix = first.side_data.get("DISPLAYMATRIX")
         a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist() if matrix else (1, 0, 0, 0, 1)
-        self._sideways = abs(b) > abs(a)  # it maps (x, y) to (ax + cy, bx + dy)
-        self._steps = [-1 if factor < 0 else 1 for factor in ((b, c) if self._sideways else (d, a))]
+        sideways = abs(b) > abs(a)  # it maps (x, y) to (ax + cy, bx + dy)
+        self._turn = sideways, *(factor < 0 for factor in ((b, c) if sideways else (d, a)))
 
-    def image(self, frame: av.VideoFrame) -> Tensor:
+    def values(self, frame: av.VideoFrame) -> np.ndarray:
         size = round(frame.width * max(self._aspect, 1)), round(frame.height / min(self._aspect, 1))
         trc, primaries = (ColorTrc.BT709, ColorPrimaries.BT709) if frame.color_trc in _HDR else (None, None)
-        rgb = self._reformatter.reformat(frame, *size, "rgb24", dst_color_trc=trc, dst_color_primaries=primaries)
-        pixels = rgb.to_ndarray().view("V3")  # NumPy turns whole pixels twice as fast as their bytes
-        pixels = (pixels.swapaxes(0, 1) if self._sideways else pixels)[:: self._steps[0], :: self._steps[1]]
-        return torch.from_numpy(np.ascontiguousarray(pixels).view(np.uint8)).permute(2, 0, 1)
+        kind = "rgb24" if trc else _decoded_format(frame.format)
+        shown = self._reformatter.reformat(frame, *size, kind, dst_color_trc=trc, dst_color_primaries=primaries)
+        return turned(np.atleast_3d(shown.to_ndarray()), *self._turn)
+
+
+def _decoded_format(stored: av.VideoFormat) -> str:
+    """Deep grey and RGB hold a sensor's values. YUV of up to 12 bits is a signal for a screen, with its own white."""
+    bits, grey = stored.components[0].bits, len(stored.components) < 3
+    if bits <= (8 if grey or stored.is_rgb else 12):
+        return "rgb24"
+    return ("grayf32le" if "f" in stored.name else "gray16le") if grey else "rgb48le"
