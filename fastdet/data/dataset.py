@@ -17,7 +17,7 @@ from torch import Tensor
 from fastdet.data.images import read_interleaved, read_size
 from fastdet.data.samples import as_columns, as_pixels
 from fastdet.errors import FastdetError
-from fastdet.pixels import PixelRange
+from fastdet.pixels import PixelRange, contiguous
 
 T = TypeVar("T")
 Id = int | str
@@ -186,7 +186,7 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
     def sample(self, index: int, seed: int = 0) -> tuple[Tensor, Target]:
         """Item `index`. Where that comes from a user's data set that draws random numbers, `seed` fixes them."""
         image, target = self._sample(index, seed)
-        return image if self.records[index].fetch else image.contiguous(), target
+        return image if self.records[index].fetch else contiguous(image), target
 
     def _sample(self, index: int, seed: int) -> tuple[Tensor, Target]:
         record = self.records[index]

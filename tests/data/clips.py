@@ -22,11 +22,22 @@ def number_of(image):
     return 7 * sevens + units
 
 
+class Pipe:
+    """A file in which a writer cannot go back to fill in the header."""
+
+    def __init__(self, path):
+        self.name = str(path)
+
+    def write(self, content):
+        with open(self.name, "ab") as file:
+            return file.write(content)
+
+
 def video(path, count=12, *, codec="libx264", size=(48, 64), times=None, sound=None, set_up=None, **options):
     """At 25 FPS unless `times` are given. `sound` is a codec, a rate, and the time at which a tone sets in."""
     path.parent.mkdir(parents=True, exist_ok=True)
     pixel_format, convert = options.pop("pix_fmt", "yuv420p"), options.pop("convert", {})
-    with av.open(f"file:{path}", "w", container_options=options) as file:
+    with av.open(Pipe(path) if options.pop("piped", False) else f"file:{path}", "w", container_options=options) as file:
         stream = file.add_stream(codec, 25, height=size[0], width=size[1], pix_fmt=pixel_format, bit_rate=2_000_000)
         unit = stream.codec_context.time_base = Fraction(1, 1000 if times else 25)
         stream.thread_count = 1

@@ -179,6 +179,42 @@ def test_a_file_cut_short_gives_its_frames_and_then_says_so(tmp_path, name):
     assert f"{len(frames)} frames could be read" in message
 
 
+WITH_A_LENGTH = [("a.flv", "flv"), ("a.mxf", "mpeg2video"), ("a.wmv", "wmv2"), ("a.avi", "mpeg4"), ("a.mkv", "mpeg4")]
+
+
+@pytest.mark.parametrize(("name", "codec"), WITH_A_LENGTH)
+def test_a_cut_between_two_frames_is_noticed_wherever_the_header_states_the_length(tmp_path, name, codec):
+    path = video(tmp_path / name, 100, codec=codec)
+    assert len(list(read_frames(path))) == 100
+    with av.open(path) as file:
+        start = [packet.pos for packet in file.demux()][80] - 8 * (name == "a.avi")
+    path.write_bytes(path.read_bytes()[:start])
+    frames, message = until_the_error(path)
+    assert 60 < len(frames) <= 80 and "cut short" in message
+
+
+@pytest.mark.parametrize(("name", "codec"), WITH_A_LENGTH)
+@pytest.mark.parametrize("sound", [False, True])
+def test_a_video_that_was_written_to_a_pipe_is_whole(tmp_path, name, codec, sound):
+    track = ("pcm_s16le", 44100 if name == "a.flv" else 48000, 0) if sound else None
+    assert numbers(read_frames(video(tmp_path / name, 40, codec=codec, sound=track, piped=True))) == list(range(40))
+
+
+@pytest.mark.parametrize("hours", [6, 80])
+def test_a_long_gap_between_two_frames_is_kept(tmp_path, hours):
+    times = [0, 0.04, *(hours * 3600 + n / 25 for n in range(4))]
+    path = rewritten(video(tmp_path / "a.mkv", times=times), tmp_path / "out.mp4")
+    assert [frame.time for frame in read_frames(path)] == pytest.approx(times, abs=1e-6)
+
+
+def test_a_missing_encoder_is_named_and_leaves_no_file(tmp_path, monkeypatch):
+    source = video(tmp_path / "a.mkv")
+    monkeypatch.setattr(av, "codecs_available", av.codecs_available - {"libx264"})
+    with pytest.raises(FastdetError, match="no libx264"):
+        rewritten(source, tmp_path / "out.mp4")
+    assert list(tmp_path.iterdir()) == [source]
+
+
 def test_an_mp4_that_lacks_only_its_last_frame_is_noticed_and_a_trimmed_one_is_whole(tmp_path):
     assert numbers(read_frames(video(tmp_path / "trimmed.mov", times=[n / 25 for n in range(-5, 4)]))) == [5, 6, 7, 8]
     path = video(tmp_path / "a.mp4", movflags="faststart")

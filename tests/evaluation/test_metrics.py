@@ -1,11 +1,15 @@
 import json
+import tracemalloc
 
+import numpy as np
 import pytest
 import torch
+from torchvision.ops import box_iou
 
-from fastdet.data import open_dataset
+from fastdet.data import Dataset, open_dataset
 from fastdet.errors import FastdetError
-from fastdet.evaluation import evaluate, evaluation_table, read_results
+from fastdet.evaluation import evaluate, evaluation_table, overlaps, read_results
+from fastdet.evaluation.pairs import Found, Truth
 from tests.data.samples import OBJECTS, coco_json, write
 
 CAT, DOG = (box for _, box in OBJECTS)
@@ -47,20 +51,25 @@ def test_the_published_voc_example(shared_data, tmp_path, make):
     assert (result.voc12_map, result.voc07_map) == pytest.approx((0.245687, 0.268398), abs=1e-6)
 
 
-def test_every_coco_figure_equals_pycocotools_with_ties_crowds_and_over_100_detections(tmp_path, make):
+@pytest.mark.parametrize(("seed", "step", "pairs"), [(0, 1, 1 << 17), (1, 1, 50), (2, 16, 300), (3, 32, 1 << 17)])
+def test_every_coco_figure_equals_pycocotools_with_ties_crowds_and_over_100_detections(
+    tmp_path, make, monkeypatch, seed, step, pairs
+):
+    """On a coarse grid many overlaps are equal, and lie on a threshold."""
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
-    torch.manual_seed(0)
-    boxes = (torch.rand(60, 4) * 130 + 5).round()
+    torch.manual_seed(seed)
+    monkeypatch.setattr(overlaps, "_PAIRS", pairs)
+    boxes = (torch.rand(60, 4) * torch.tensor([60, 60, 130, 130]) / step).ceil() * step
     where = [{"image_id": 3 - i % 3, "category_id": 1 + i // 50} for i in range(60)]
     annotations = [
-        {"id": i + 1, "bbox": box, "area": box[2] * box[3], "iscrowd": int(i % 13 == 0)} | where[i]
+        {"id": i + 1, "bbox": box, "area": box[2] * box[3] * (1 - i / 99), "iscrowd": int(i % 13 == 0)} | where[i]
         for i, box in enumerate(boxes.tolist())
     ]
     images, categories = [{"id": key} for key in (3, 1, 4, 2)], [{"id": key, "name": f"c{key}"} for key in (1, 2, 3)]
     dataset = make({"info": {}, "images": images, "categories": categories, "annotations": annotations})
-    jittered = (boxes.repeat(7, 1) + 4 * torch.randn(420, 4)).abs().round().tolist()
+    jittered = (boxes.repeat(7, 1) + max(4, step / 2) * torch.randn(420, 4).round()).abs().tolist()
     rows = [{"bbox": box, "score": int(torch.randint(9, ())) / 9} | where[i % 60] for i, box in enumerate(jittered)]
     result = evaluate(dataset, read_results(write(tmp_path / "found.json", rows), dataset), by_size=True)
     truth = COCO(tmp_path / "truth.json")
@@ -147,3 +156,28 @@ def test_a_dense_scene_loses_no_recall_to_a_limit_on_detections(make):
     false_alarms = [[70, 70, 72, 72]] * 450
     result = evaluate(make(coco_json(objects=[("cat", box) for box in boxes])), [found(false_alarms + boxes)])
     assert (result.ap50, result.max_detections) == (pytest.approx(150 / 600), 600)
+
+
+def test_a_scene_of_10_000_objects_needs_no_matrix_of_overlaps():
+    corners = np.mgrid[:1000:10, :1000:10].reshape(2, -1).T
+    boxes = np.hstack([corners, corners + 8])
+    dataset = Dataset.from_records([{"image": "a.jpg", "boxes": boxes, "labels": [0] * len(boxes)}], ["a"])
+    detections = found(np.vstack([boxes + 5, boxes, boxes + 0.5]).tolist())
+    tracemalloc.start()
+    try:
+        result = evaluate(dataset, [detections], by_size=True)
+        assert tracemalloc.get_traced_memory()[1] < 50e6
+    finally:
+        tracemalloc.stop()
+    assert headline(result) == pytest.approx((0.5,) * 4)
+
+
+@pytest.mark.parametrize("threshold", [0.05, 0.3, 0.5])
+def test_no_pair_that_reaches_the_threshold_is_missed(threshold):
+    generator = np.random.default_rng(0)
+    ours, theirs = (np.sort(generator.integers(0, 90, (200, 2, 2)), 1).reshape(-1, 4) + [0, 0, 1, 1] for _ in range(2))
+    image, no = np.zeros(200, int), np.zeros(200, bool)
+    batches = overlaps.candidate_pairs(Truth(image, theirs, no, no, no, no), Found(image, ours, image), threshold)
+    listed = {pair for batch in batches for pair in zip(*batch, strict=True)}
+    wanted = {*map(tuple, (box_iou(torch.tensor(ours), torch.tensor(theirs)) >= threshold).nonzero().tolist())}
+    assert wanted and wanted <= listed

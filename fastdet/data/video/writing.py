@@ -34,7 +34,8 @@ class VideoWriter:
             raise FastdetError(f"cannot write {path}: this PyAV has no libx264 encoder. Its wheel on PyPI has one")
         with self._naming_the_file():
             path.touch(exist_ok=False)
-            self._file = av.open(local(path), "w", "mp4", container_options=_MP4)
+            options = _MP4 | {"video_track_timescale": str(self._ticks)}
+            self._file = av.open(local(path), "w", "mp4", container_options=options)
             stream = self._stream = self._file.add_stream("libx264", rate, _X264, width=width, height=height)
             stream.time_base = stream.codec_context.time_base = Fraction(1, self._ticks)
             stream.thread_type = "AUTO"
