@@ -7,10 +7,10 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from fastdet.checksums import checksum
 from fastdet.dehaze.dark_channel import estimate_airlight
 from fastdet.errors import FastdetError
 from fastdet.files import write_atomically
+from fastdet.tensor_files import checksum, open_tensors
 
 _KEY = "fastdet_dehazer"
 _KINDS = {False: "aod-net-1", True: "aod-net-published-1"}
@@ -72,13 +72,13 @@ class AODNet(nn.Module):
     def load(cls, path: str | Path) -> "AODNet":
         """The network that `save` wrote to `path`, on the CPU and in eval mode."""
         try:
-            with safetensors.safe_open(path, "pt") as file:
+            with open_tensors(path) as file:
                 if (kind := (metadata := file.metadata() or {}).get(_KEY)) not in _KINDS.values():
                     raise ValueError("it holds another kind of model")
                 if "checksum" in metadata and metadata["checksum"] != checksum(kind, file.keys(), file.get_tensor):
                     raise ValueError("it is damaged, as its checksum does not match its content")
             network = cls(published=kind == _KINDS[True])
-            network.load_state_dict(safetensors.torch.load_file(path))
+            network.load_state_dict(safetensors.torch.load(Path(path).read_bytes()))
         except (safetensors.SafetensorError, ValueError, RuntimeError) as error:
             raise FastdetError(f"{path}: not AOD-Net weights from `fastdet train-dehazer`: {error}") from error
         return network.eval()

@@ -1,8 +1,9 @@
 """Makes one list of an image's objects from what was found in its overlapping windows.
 
 Two windows saw the same object if their boxes agree on the pixels that both hold. Unlike plain IoU, that also
-recognises the two halves of a cut object. Boxes so linked form groups, and each becomes one box. Only boxes of windows
-that overlap are compared, so the work is in proportion to the image.
+recognises the two halves of a cut object. Boxes so linked form groups, and each becomes one box, after those members
+have left it that lie where its most trusted one saw the object end. Only boxes of windows that overlap are compared, so
+the work is in proportion to the image.
 
 Below, `V` counts windows and `K` the boxes of each. `frames`, `[V, 4]`, are the windows as boxes.
 """
@@ -22,6 +23,7 @@ _MARGIN = 0.02  # of a window's side: a box that comes this near to its border m
 _AGREEMENT = 0.3
 _PEER = 0.25  # the least share of a box's score that its peers have. From 0.1 to 0.5, AP50 moves by under 0.002
 _LEAST_SHARE = 0.1  # of a coarse view's side. What is larger than a window of the level below has at least 1/8
+_MIDDLE = 0.15  # of a box's length: how far others may move its cut side inwards
 _ROUNDS = 2  # of matching. The second pairs off runners-up, about 5% of the boxes; further ones add little
 _COMPARISONS = 1 << 20  # of box with box at a time, which bounds the memory
 
@@ -37,11 +39,20 @@ def merge(found: Detections, windows: Sequence[Window], class_agnostic: bool) ->
     cut = (_room(boxes, frames) <= _MARGIN) & (frames != frames[-1])[:, None]
     usable = is_filled(found.counts, length) & _suits_level(boxes, frames) & ~_slivers(boxes, cut, frames, pairs)
     links = torch.cat(list(_links(boxes, scores * usable, labels * (not class_agnostic), frames, pairs)), 1)
-    groups = _groups(links, scores.flatten()).view_as(usable)[usable].unique(return_inverse=True)[1]
-    boxes, scores, labels, cut = (column[usable] for column in (boxes, scores, labels, cut))
-    leaders = _best(scores[:, None], groups)[:, 0]
-    peers = scores >= _PEER * scores[leaders][groups]
-    joined = _joined(boxes[peers], scores[peers], cut[peers], groups[peers])
+    # A cut box shows only a part, and a coarse view places a side less exactly by the factor that it shrinks the image.
+    trust = scores * torch.where(cut.any(-1), 0.5, 1) * (_side(frames[0]) / _side(frames))[:, None]
+    links = (usable.flatten().cumsum(0) - 1)[links]
+    boxes, scores, labels, cut, trust = (column[usable] for column in (boxes, scores, labels, cut, trust))
+    while True:
+        groups = _groups(links, scores).unique(return_inverse=True)[1]
+        leaders = _best(scores[:, None], groups)[:, 0]
+        peers = scores >= _PEER * scores[leaders][groups]
+        anchors = _best(torch.where(peers, trust, -1)[:, None], groups)[:, 0]
+        strays = peers & _lies_beyond(boxes, boxes[anchors][groups], cut[anchors][groups])
+        if (kept := strays[links[0]] == strays[links[1]]).all():
+            break
+        links = links[:, kept]
+    joined = _joined(boxes[anchors], boxes[peers], trust[peers], cut[peers], groups[peers])
     order = scores[leaders].argsort(descending=True, stable=True)
     return joined[order], scores[leaders[order]], labels[leaders[order]]
 
@@ -153,11 +164,22 @@ def _components(links: Tensor, count: int) -> Tensor:
     return groups
 
 
-def _joined(boxes: Tensor, scores: Tensor, cut: Tensor, groups: Tensor) -> Tensor:
-    """Each group's box. A side comes from the best member that is not cut there, or else from the one furthest out."""
-    trust = torch.where(cut.any(1), scores / 2, scores)
+def _lies_beyond(boxes: Tensor, anchors: Tensor, cut: Tensor) -> Tensor:
+    """Whether each box is another object than its anchor, which ends at the sides where it is not `cut`."""
+    within = _outward(torch.where(cut, _outward(boxes), _outward(boxes).minimum(_outward(anchors))))
+    shared, whole = ((each[:, 2:] - each[:, :2]).clamp(min=0).prod(1) for each in (within, boxes))
+    return shared < _AGREEMENT * whole
+
+
+def _joined(anchors: Tensor, boxes: Tensor, trust: Tensor, cut: Tensor, groups: Tensor) -> Tensor:
+    """Each group's box. A side comes from the most trusted member that is not cut there, or else the furthest out.
+
+    It holds the middle of its anchor, the most trusted member of all, and so is never inverted.
+    """
     witnesses = _best(torch.where(cut, -1, trust[:, None]), groups)
-    return boxes.gather(0, torch.where(cut.gather(0, witnesses), _best(_outward(boxes), groups), witnesses))
+    sides = boxes.gather(0, torch.where(cut.gather(0, witnesses), _best(_outward(boxes), groups), witnesses))
+    middles = anchors.lerp(anchors.roll(2, 1), _MIDDLE)
+    return _outward(_outward(sides).maximum(_outward(middles)))
 
 
 def _best(values: Tensor, groups: Tensor) -> Tensor:

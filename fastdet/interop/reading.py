@@ -65,7 +65,7 @@ def _read(path: Path) -> object:
     with path.open("rb") as file:
         is_pickle = file.peek().startswith((b"PK", pickle.PROTO))
         try:
-            return safetensors.torch.load_file(path) if path.suffix.lower() == ".safetensors" else _unpickle(file)
+            return safetensors.torch.load(file.read()) if path.suffix.lower() == ".safetensors" else _unpickle(file)
         except Exception as error:  # a damaged file can fail anywhere in the unpickler, with any type of error
             if is_pickle and isinstance(error, pickle.UnpicklingError):
                 needed = re.search(r"GLOBAL (\S+)", str(error))

@@ -10,15 +10,15 @@ from typing import Any, Final, Literal
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from fastdet.checksums import checksum
 from fastdet.errors import FastdetError
 from fastdet.fields import check_fields, field_types
 from fastdet.files import write_atomically
 from fastdet.models import registry
 from fastdet.models.detector import Detector
+from fastdet.tensor_files import checksum, open_tensors
 
 FORMAT: Final = 2  # rises whenever an older release could not read a new file
 
@@ -111,7 +111,7 @@ def read_header(path: Path) -> dict[str, Any] | None:
     if start[8:] != b"{" and path.suffix.lower() != ".safetensors":  # its JSON follows an 8-byte length
         return None
     try:
-        with safe_open(path, "pt") as tensors:
+        with open_tensors(path) as tensors:
             header = json.loads((tensors.metadata() or {}).get(_HEADER_KEY, "null"))
     except (SafetensorError, ValueError) as error:
         raise FastdetError(f"{path} is cut short, damaged or not a checkpoint ({error})") from None
@@ -157,7 +157,7 @@ def _own_header(path: Path) -> dict[str, Any]:
     if header is None:
         raise FastdetError(f"{path} is not a fastdet checkpoint")
     if (stated := header.pop("checksum", None)) or header["format"] > 1:
-        with safe_open(path, "pt") as file:
+        with open_tensors(path) as file:
             if stated != checksum(header, file.keys(), file.get_tensor):
                 raise FastdetError(f"{path} is damaged: its checksum does not match its content")
     return header
@@ -178,7 +178,7 @@ def _check_header(path: Path, header: Any) -> None:
 
 @torch.no_grad()
 def _fill(tensors: Mapping[str, Tensor], path: Path, prefix: str) -> None:
-    with safe_open(path, "pt") as file:
+    with open_tensors(path) as file:
         stored = {key for key in file.keys() if key.startswith(_STATE_PREFIX) == bool(prefix)}  # noqa: SIM118
         if odd := stored ^ {prefix + name for name in tensors}:
             raise FastdetError(f"{path} does not fit its own model: {min(odd)} is missing or unexpected")

@@ -1,3 +1,4 @@
+import json
 from typing import NamedTuple
 
 import pytest
@@ -38,5 +39,25 @@ def cli(capsys):
         with pytest.raises(SystemExit) as ending:
             main([str(argument) for argument in arguments])
         return Result(ending.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def train(cli, tmp_path):
+    def run(data, *options, out=tmp_path / "run"):
+        result = cli("train", toy.NAME, "--data", data, "--out", out, "--steps", 2, "--workers", 0, *options)
+        assert result.code == 0, result.err
+        return out
+
+    return run
+
+
+@pytest.fixture
+def score(cli):
+    def run(checkpoint, data, *options):
+        result = cli("eval", checkpoint, "--data", data, "--json", *options)
+        assert result.code == 0, result.err
+        return json.loads(result.out)
 
     return run

@@ -2,18 +2,12 @@
 
 import json
 import shutil
-from dataclasses import asdict
 
 import numpy as np
 import pytest
-import safetensors.torch
 from PIL import Image
 
-from fastdet.data import DataOptions, open_training_sets
-from fastdet.inference import batching
-from fastdet.models.checkpoint import read_header, saved_step
 from tests.data.samples import HEIGHT, WIDTH, voc_folder, write
-from tests.training import toy
 
 pytestmark = pytest.mark.usefixtures("toy_model")
 
@@ -26,26 +20,6 @@ def noisy(root, names=NAMES[:20], **splits):
         pixels = np.random.default_rng(int(name)).integers(0, 255, (HEIGHT, WIDTH, 3), np.uint8)
         Image.fromarray(pixels).save(root / f"JPEGImages/{name}.jpg")
     return root
-
-
-@pytest.fixture
-def train(cli, tmp_path):
-    def run(data, *options, out=tmp_path / "run"):
-        result = cli("train", toy.NAME, "--data", data, "--out", out, "--steps", 2, "--workers", 0, *options)
-        assert result.code == 0, result.err
-        return out
-
-    return run
-
-
-@pytest.fixture
-def score(cli):
-    def run(checkpoint, data, *options):
-        result = cli("eval", checkpoint, "--data", data, "--json", *options)
-        assert result.code == 0, result.err
-        return json.loads(result.out)
-
-    return run
 
 
 def listed(run, side):
@@ -99,66 +73,3 @@ def test_skipped_images_are_recorded(cli, train, tmp_path):
     run = train(tmp_path / "set", "--skip-bad-images")
     assert list(json.loads((run / "images.json").read_text())["skipped"]) == [str(bad)]
     assert len(listed(run, "train") + listed(run, "validation")) == 19
-
-
-def as_first_release(run):
-    """Takes from a run's folder what fastdet 0.1.0 did not write."""
-    new_options = ("pixel_range", "nms_sigma", "nms_min_score", "class_agnostic", "tile", "tile_overlap")
-    record = json.loads((run / "run.json").read_text())
-    record["config"] = {key: value for key, value in record["config"].items() if key not in new_options}
-    record["origin"] = {k: v for k, v in record["origin"].items() if k not in ("format", "skip_bad_images", "version")}
-    write(run / "run.json", {key: value for key, value in record.items() if key != "format"})
-    for file in run.glob("*.safetensors"):
-        header = {key: value for key, value in read_header(file).items() if not key.endswith("_on")}
-        metadata = {"fastdet": json.dumps(header | {"config": record["config"]})}
-        write(file, safetensors.torch.save(safetensors.torch.load_file(file), metadata))
-    (run / "images.json").unlink()
-    (run / ".saved").unlink()
-
-
-def test_a_run_of_the_first_release_resumes_on_its_own_boxes_and_frames(cli, score, tmp_path):
-    data, run = noisy(tmp_path / "set"), tmp_path / "run"
-    label = {"category": "car", "box2d": {"x1": 10.1, "y1": 5, "x2": 30.3, "y2": 25}}
-    frames = [{"name": f"{name}.jpg", "videoName": name[0], "labels": [label, label]} for name in NAMES[:20]]
-    file, options = write(data / "frames.json", frames), DataOptions(version=1)
-    sets = open_training_sets(file, options=options)
-    assert (len(sets[1]), sets[1].records[0].boxes.tolist()) == (2, [[10.1, 5, 30.3, 25]] * 2)
-    with pytest.raises(KeyboardInterrupt):
-        toy.train(run, sets, origin={"data": str(file), **asdict(options)}, reporter=toy.At(4, interrupt))
-    as_first_release(run)
-    file = data.rename(tmp_path / "moved") / file.name
-    assert [name[-6:] for name in score(run, file)["files"]] == [record.image.name for record in sets[1].records]
-    assert cli("train", toy.NAME, "--data", file, "--out", run, "--resume").code == 0
-    assert saved_step(run / "last.safetensors") == 6
-
-
-def interrupt():
-    raise KeyboardInterrupt
-
-
-def test_when_its_data_has_changed_all_of_such_a_runs_training_split_counts_as_trained_on(train, score, tmp_path):
-    as_first_release(
-        run := train(
-            data := noisy(tmp_path / "set", NAMES, trainval=NAMES[:18], test=NAMES[20:]), "--split", "trainval"
-        )
-    )
-    write(data / "ImageSets/Main/trainval.txt", "\n".join(NAMES[:20]))
-    assert score(run, data, "--split", "all")["trained_on"] == 20
-
-
-def test_a_model_sees_16_bit_images_as_it_was_trained_on_them(cli, train, tmp_path, monkeypatch):
-    data, brightest = noisy(tmp_path / "set", NAMES[:3]), []
-    for name in NAMES[:3]:
-        (data / f"JPEGImages/{name}.jpg").unlink()
-        Image.fromarray(np.linspace(int(name), 4095, HEIGHT * WIDTH).astype(np.uint16).reshape(HEIGHT, WIDTH)).save(
-            data / f"JPEGImages/{name}.png"
-        )
-    chunks = batching._chunks
-    monkeypatch.setattr(batching, "_chunks", lambda images: chunks(brightest.append(int(i.max())) or i for i in images))
-    run = train(data)
-    for expected in (255, 16):
-        assert cli("detect", run, data, "--out", tmp_path / "out").code == cli("eval", run, "--data", data).code == 0
-        assert set(brightest) == {expected}
-        brightest.clear()
-        if expected == 255:
-            as_first_release(run)

@@ -141,7 +141,9 @@ def test_a_bad_entry_is_named(tmp_path, name, content, cause):
         open_dataset(write(tmp_path / name, content))
 
 
-@pytest.mark.parametrize(("name", "score"), [("Towed Object", ""), ("Route 66", ""), ("Class 2 truck", " 0.93"), ("Car", " 1")])
+@pytest.mark.parametrize(
+    ("name", "score"), [("Towed Object", ""), ("Route 66", ""), ("Class 2 truck", " 0.93"), ("Car", " 1")]
+)
 def test_a_kitti_class_may_be_several_words(tmp_path, name, score):
     write(tmp_path / "label_2/a.txt", f"{name} 0 0 -10 40 20 90 70 {POSE}{score}")
     dataset = open_dataset(tmp_path)

@@ -175,7 +175,9 @@ def test_a_scene_of_10_000_objects_needs_no_matrix_of_overlaps():
 @pytest.mark.parametrize("threshold", [0.05, 0.3, 0.5])
 def test_no_pair_that_reaches_the_threshold_is_missed(threshold):
     generator = np.random.default_rng(0)
-    ours, theirs = (np.sort(generator.integers(0, 90, (200, 2, 2)), 1).reshape(-1, 4) + [0, 0, 1, 1] for _ in range(2))
+    ours, theirs = (
+        np.sort(generator.integers(0, 90, (200, 2, 2)), 1).reshape(-1, 4) + np.array([0, 0, 1, 1]) for _ in range(2)
+    )
     image, no = np.zeros(200, int), np.zeros(200, bool)
     batches = overlaps.candidate_pairs(Truth(image, theirs, no, no, no, no), Found(image, ours, image), threshold)
     listed = {pair for batch in batches for pair in zip(*batch, strict=True)}

@@ -4,9 +4,9 @@ import torch
 from rich.console import Console
 
 from fastdet.data import open_dataset, read_image
-from fastdet.fonts import drawable
 from fastdet.evaluation import evaluate, evaluation_table, save_plots
 from fastdet.evaluation.plots import class_ap_figure, precision_recall_figure
+from fastdet.fonts import drawable
 from tests.data.samples import coco_json, write
 
 NAMES = ["$\\bad{$", "[/bold]", "_hidden", ":cat:", "猫"]

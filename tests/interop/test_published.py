@@ -32,13 +32,18 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    """Serves `server.content` as the short name "local"."""
+    """Serves what `server.publish` is given as the short name "local"."""
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setattr(torch.hub, "get_dir", lambda: str(tmp_path))
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.content, server.status, server.cut, server.requests = b"weights", 200, None, 0
-        server.url, server.cache = f"http://127.0.0.1:{server.server_port}/models/local.pth", tmp_path / "checkpoints"
-        monkeypatch.setitem(PUBLISHED, "local", Published(server.url))
+
+        def publish(content):
+            server.content, server.name = content, f"local-{hashlib.sha256(content).hexdigest()[:8]}.pth"
+            monkeypatch.setitem(PUBLISHED, "local", Published(f"http://127.0.0.1:{server.server_port}/{server.name}"))
+
+        server.status, server.cut, server.requests, server.cache = 200, None, 0, tmp_path / "checkpoints"
+        server.publish = publish
+        publish(b"weights")
         thread = threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01})
         thread.start()
         yield server
@@ -47,31 +52,27 @@ def server(tmp_path, monkeypatch):
 
 
 def test_a_short_name_downloads_once_and_loads(server, torchvision_ssd):
-    server.content = torchvision_ssd[1].read_bytes()
-    PUBLISHED["local"] = Published(server.url, hashlib.sha256(server.content).hexdigest()[:8])
+    server.publish(torchvision_ssd[1].read_bytes())
     assert fastdet.load("local").class_names[:2] == ["person", "bicycle"]
-    assert download("local") == server.cache / "local.pth"
+    assert download("local") == server.cache / server.name
     assert server.requests == 1
 
 
-def test_a_wrong_hash_is_not_cached(server):
-    PUBLISHED["local"] = Published(server.url, "00000000")
-    with pytest.raises(FastdetError, match="hash"):
-        download("local")
-    assert not list(server.cache.iterdir())
+@pytest.mark.parametrize("fault", ["changed", "cut short", "damaged in the cache"])
+def test_a_file_without_the_hash_in_its_name_is_refused_and_fetched_again(server, fault):
+    if fault == "damaged in the cache":
+        download("local").write_bytes(b"wEights")
+    server.content, server.cut = b"weights" if fault == "cut short" else b"wEights", 3 if fault == "cut short" else None
+    with pytest.raises(FastdetError, match=r"hash.*try again"):
+        fastdet.load("local")
+    server.content, server.cut = b"weights", None
+    assert download("local").read_bytes() == b"weights"
 
 
 def test_a_failed_request_says_where_to_put_the_file(server):
     server.status = 404
-    with pytest.raises(FastdetError, match=r"404.*checkpoints.local\.pth"):
+    with pytest.raises(FastdetError, match=r"404.*checkpoints.local-\w+\.pth"):
         download("local")
-
-
-def test_a_broken_connection_does_not_poison_the_cache(server, torchvision_ssd):
-    server.content, server.cut = torchvision_ssd[1].read_bytes(), 100_000
-    with pytest.raises(FastdetError, match="try again"):
-        fastdet.load("local")
-    assert not list(server.cache.iterdir())
 
 
 def test_an_unknown_name_lists_the_known():
@@ -82,7 +83,7 @@ def test_an_unknown_name_lists_the_known():
 def test_the_address_is_torchvisions_own():
     published = PUBLISHED["ssd300-coco"]
     assert published.url == SSD300_VGG16_Weights.COCO_V1.url
-    assert published.url.endswith(f"-{published.sha256_prefix}.pth")
+    assert published.sha256_prefix == "b556d3b4" and {len(each.sha256_prefix) for each in PUBLISHED.values()} == {8}
 
 
 @pytest.mark.skipif(importlib.util.find_spec("mmdet") is None, reason="needs MMDetection")

@@ -5,6 +5,8 @@ from itertools import pairwise
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import fastdet
@@ -136,6 +138,35 @@ def test_soft_nms_runners_up_keep_their_scores_and_pair_with_each_other():
 def test_a_faint_box_does_not_tie_two_confident_objects_together():
     first, second = [10, 10, 70, 90, 0.75, 0], [110, 10, 170, 90, 0.5, 0]
     assert merged([first], [second], [[5, 5, 175, 95, 0.03125, 0]]) == [first, second]
+
+
+@pytest.mark.parametrize("coarse", [0.3, 0.95])
+@pytest.mark.parametrize(("end", "start"), [(120, 200), (150, 190)])
+def test_a_coarse_box_around_two_confident_objects_does_not_make_them_one(end, start, coarse):
+    first, second = [80, 30, end, 70], [start, 30, 260, 70]
+    pieces = [[], [[*first, 0.9, 0]], [[*second, 0.9, 0]], [], [[80, 30, 260, 70, coarse, 0]]]
+    boxes, *_ = merging.merge(detections(pieces), [*grid(100, 340, 100, 0.2), Window(0, 0, 340, 100)], False)
+    assert sorted(boxes.tolist()) == [first, second]
+
+
+def test_the_tiles_place_a_large_objects_sides_and_not_the_coarse_view():
+    windows = [*grid(100, 340, 100, 0.2), Window(0, 0, 340, 100)]
+    pieces = [[[40, 10, 100, 90, 0.8, 0]], [[80, 10, 135, 90, 0.7, 0]], [], [], [[25, 0, 160, 80, 0.9, 0]]]
+    assert merging.merge(detections(pieces), windows, False)[0].tolist() == [[40, 10, 135, 90]]
+
+
+@settings(max_examples=60, deadline=None)
+@given(st.integers(1, 300), st.integers(101, 900), st.floats(0.05, 0.5), st.booleans(), st.integers(0, 2**32))
+def test_no_merge_gives_an_inverted_box_or_one_outside_the_image(height, width, overlap, class_agnostic, seed):
+    windows = [window for side in level_sides(height, width, 100) for window in grid(height, width, side, overlap)]
+    generator, frames = torch.Generator().manual_seed(seed), torch.tensor(windows).float().view(-1, 1, 2, 2)
+    shares = (torch.rand(len(windows), 4, 2, 2, generator=generator) * 1.6 - 0.3).clamp(0, 1).sort(2).values
+    boxes = frames[:, :, :1].lerp(frames[:, :, 1:], shares).flatten(2)
+    scores, labels = torch.rand(2, len(windows), 4, generator=generator)
+    found = Detections(boxes, scores, labels.round().long(), torch.randint(5, (len(windows),), generator=generator))
+    joined, *_ = merging.merge(found, windows, class_agnostic)
+    assert (joined[:, :2] <= joined[:, 2:]).all()
+    assert (joined >= 0).all() and (joined[:, 2:] <= torch.tensor([width, height])).all()
 
 
 def test_a_faint_box_does_not_stretch_a_confident_one():

@@ -103,6 +103,20 @@ def test_a_checkpoint_opens_only_while_patched(checkpoint):
         torch.load(checkpoint)
 
 
+def test_a_checkpoint_from_an_address_is_restricted_as_a_file_is(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.hub, "get_dir", lambda: str(tmp_path))
+    (cache := tmp_path / "checkpoints").mkdir()  # both files are in it, so nothing is fetched
+    monkeypatch.setattr(torch.hub, "download_url_to_file", lambda *_, **__: pytest.fail("nothing is to be fetched"))
+    checkpoint.rename(cache / "a.pth")
+    torch.save(Path("a"), cache / "other.pth")
+    with fastdet.patch("mmdet"):
+        from mmengine.runner import CheckpointLoader
+
+        assert CheckpointLoader.load_checkpoint("http://127.0.0.1/a.pth")["best"] == 0.5
+        with pytest.raises(pickle.UnpicklingError):
+            CheckpointLoader.load_checkpoint("http://127.0.0.1/other.pth")
+
+
 class Attribute:
     def __init__(self, *arguments):
         self.arguments = arguments

@@ -9,7 +9,9 @@ from torch.testing import assert_close
 
 import fastdet
 from fastdet import models
+from fastdet.dehaze import AODNet
 from fastdet.errors import FastdetError
+from fastdet.interop.reading import read_checkpoint
 from fastdet.training import save_model
 from tests.training import toy
 
@@ -24,8 +26,10 @@ def saved(tmp_path):
 
 
 def rewrite(path, change):
+    """As format 1, which has no checksum to catch the change first."""
     with safetensors.safe_open(path, "pt") as file:
-        header = json.loads(file.metadata()["fastdet"])
+        header = json.loads(file.metadata()["fastdet"]) | {"format": 1}
+    del header["checksum"]
     tensors = safetensors.torch.load(path.read_bytes())
     change(header, tensors)
     safetensors.torch.save_file(tensors, path, {"fastdet": json.dumps(header)})
@@ -49,7 +53,8 @@ def test_a_truncated_checkpoint_is_refused(saved, kept):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda header, _: header.update(format=2), "format 2, newer.*upgrade"),
+        (lambda header, _: header.update(format=3), "format 3, newer.*upgrade"),
+        (lambda header, _: header.update(format=2), "checksum"),
         (lambda header, _: header.update(format="one"), "damaged"),
         (lambda header, _: header.pop("class_names"), "damaged"),
         (lambda header, _: header.update(class_names=[1, 2, 3]), "damaged"),
@@ -64,6 +69,33 @@ def test_a_newer_or_altered_checkpoint_is_refused(saved, change, message):
     rewrite(saved[1], change)
     with pytest.raises(FastdetError, match=rf"model\.safetensors .*{message}"):
         fastdet.load(saved[1])
+
+
+def test_no_flipped_bit_goes_unnoticed(saved):
+    _, path = saved
+    content, header_end = path.read_bytes(), 8 + int.from_bytes(path.read_bytes()[:8], "little")
+    places = [
+        *range(0, header_end, 23),
+        *range(header_end, len(content), 997),
+        content.index(b"0.3") + 2,
+        len(content) - 1,
+    ]
+    for place in places:
+        path.write_bytes(content[:place] + bytes([content[place] ^ 1 << place % 7]) + content[place + 1 :])
+        with pytest.raises(FastdetError, match=r"model\.safetensors"):
+            fastdet.load(path)
+
+
+def test_a_flipped_bit_is_noticed_in_torchs_own_files_and_in_a_dehazer(tmp_path):
+    torch.save({"weight": torch.ones(5000)}, tmp_path / "a.pth")
+    AODNet().save(tmp_path / "aod.safetensors")
+    for path, read in ((tmp_path / "a.pth", read_checkpoint), (tmp_path / "aod.safetensors", AODNet.load)):
+        read(path)
+        content = bytearray(path.read_bytes())
+        content[len(content) // 2] ^= 1
+        path.write_bytes(content)
+        with pytest.raises(FastdetError, match="damaged"):
+            read(path)
 
 
 def test_what_is_no_detector_is_refused_by_name(tmp_path):

@@ -1,4 +1,4 @@
-"""Pins checkpoint format 1. A failure here means that users' files no longer load as they did: do not update the
+"""Pins the checkpoint formats. A failure here means that users' files no longer load as they did: do not update the
 expected values, but raise `FORMAT` and keep reading these."""
 
 import hashlib
@@ -12,6 +12,7 @@ import torch
 
 import fastdet
 from fastdet import models
+from fastdet.tensor_files import checksum
 from fastdet.training import save_model
 
 COMMON = {"num_classes": 2, "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225], "frozen_stages": 0}
@@ -59,7 +60,12 @@ def test_a_format_1_file_still_loads_and_means_the_same(tmp_path, name):
     assert (digest.hexdigest()[:16], means) == (EXPECTED[name][0], pytest.approx(EXPECTED[name][1], abs=2e-4))
 
 
-def test_what_is_written_is_format_1(tmp_path):
+def test_the_checksum_of_format_2_stays_as_it_is():
+    tensors = {"b": torch.arange(6.0).view(2, 3), "a": torch.tensor(1, dtype=torch.bfloat16), "c": torch.ones(0)}
+    assert checksum({"format": 2, "class_names": ["猫"]}, tensors, tensors.get) == "92752c2c"
+
+
+def test_what_is_written_is_format_2(tmp_path):
     model = models.create("ssd-toy", class_names=["a", "b"])
     save_model(model, tmp_path / "new.safetensors", {"strikes": torch.zeros(())}, step=7)
     with safetensors.safe_open(tmp_path / "new.safetensors", "pt") as file:
@@ -68,4 +74,5 @@ def test_what_is_written_is_format_1(tmp_path):
     config = SSD | {"frozen_bn": False, "pixel_range": "used", "nms_sigma": 0.5, "nms_min_score": 0.001}
     config |= {"class_agnostic": False, "tile": 0, "tile_overlap": 0.2}
     assert (header.pop("module"), header.pop("package")) == ("tests.training.toy", None)  # only for outside models
-    assert header == {"format": 1, "model": "ssd-toy", "config": config, "class_names": ["a", "b"], "step": 7}
+    assert len(header.pop("checksum")) == 8
+    assert header == {"format": 2, "model": "ssd-toy", "config": config, "class_names": ["a", "b"], "step": 7}

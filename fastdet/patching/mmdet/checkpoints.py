@@ -2,13 +2,14 @@
 
 import pickle
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 from torch import serialization
 
-from fastdet.patching.changes import Change
+from fastdet.patching.changes import Change, Swap
 
 
 class _Allowance:
@@ -47,3 +48,8 @@ def changes(logging: ModuleType) -> Iterator[Change]:
         | {f"numpy.{core}.multiarray.{each.__name__}": each for core in ("core", "_core") for each in builders}
         | {"builtins.getattr": statistic}
     )
+
+
+def restrict_downloads(checkpoint: ModuleType) -> Iterator[Change]:
+    """torch's hub unpickles anything. With `weights_only=None` it decides as `torch.load` does for a file."""
+    yield Swap(checkpoint, "load_url", partial(checkpoint.load_url, weights_only=None))

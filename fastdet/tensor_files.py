@@ -1,12 +1,22 @@
-"""The checksum that saved weights carry."""
+"""Opening safetensors files, and the checksum that fastdet's carry."""
 
 import json
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
+
+
+@contextmanager
+def open_tensors(path: str | Path) -> Iterator[Any]:
+    """`safe_open` by the file's descriptor, as it takes no name that is not UTF-8."""
+    with open(path, "rb") as file, safe_open(f"/dev/fd/{file.fileno()}", "pt") as tensors:
+        yield tensors
 
 
 def checksum(header: Any, names: Iterable[str], tensor_of: Callable[[str], Tensor]) -> str:
