@@ -165,7 +165,8 @@ class Trainer:
             torch.where(applied, tensor, backup, out=tensor)
         if self._average:
             self._average.update(self._flat, schedule[0])
-        self.strikes.add_(torch.where((loss < EXPLODED_LOSS) & expected, *self._strike)).clamp_(min=0)
+        forgiven, strike = self._strike
+        self.strikes.add_(torch.where((loss < EXPLODED_LOSS) & expected, forgiven, strike)).clamp_(min=0)
         self.skipped.add_(skipped)
 
 
