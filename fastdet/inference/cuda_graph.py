@@ -1,11 +1,12 @@
 """Runs functions of CUDA tensors as CUDA graphs, one for each function and input shape."""
 
+import gc
 import itertools
 import statistics
 import threading
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -59,6 +60,18 @@ class _Streams:
             if len(free) >= _STREAMS_PER_GRAPH or len(free) == len(pool):
                 return cls(free[:_STREAMS_PER_GRAPH])
             return min(filter(None, owners.values()), key=lambda owner: len(owner.graphs))
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """The garbage collector might destroy another graph, which breaks the capture of this one."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _key(function: Function, inputs: Sequence[Tensor], parallel: bool) -> object:
@@ -164,7 +177,8 @@ class GraphCache:
         pool = next((capture.graph.pool() for capture in self._captures.values()), None)
         # thread_local lets other threads, such as a loader that pins memory, go on using CUDA meanwhile.
         with (
-            torch.cuda.stream(current),
+            _uncollected(),
+            torch.cuda.stream(current),  # which a failed capture would not put back
             torch.cuda.graph(graph, pool=pool, stream=main, capture_error_mode="thread_local"),
         ):
             outputs = function(*statics)

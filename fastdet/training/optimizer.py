@@ -37,7 +37,7 @@ class GuardedOptimizer:
             self._inner = torch.optim.SGD(groups, momentum=settings.momentum, fused=True)
         else:
             betas = settings.momentum, _ADAM_SQUARE_DECAY
-            self._inner = torch.optim.AdamW(groups, betas=betas, fused=True, capturable=gradient.is_cuda)
+            self._inner = torch.optim.AdamW(groups, betas=betas, fused=True)
         # Left to itself, fused SGD keeps uninitialised momentum when its first step is skipped.
         kinds = ("momentum_buffer",) if settings.optimizer == "sgd" else ("exp_avg", "exp_avg_sq")
         self._moments = {kind: torch.zeros_like(gradient) for kind in kinds}
@@ -66,7 +66,8 @@ class GuardedOptimizer:
         self._inner.grad_scale = torch.maximum(self.loss_scale, norm / clip) if clip else self.loss_scale
         self._inner.found_inf = skipped = torch.logical_not(applied, out=torch.empty_like(norm))
         for group, rate in zip(self._inner.param_groups, rates, strict=True):
-            group["lr"] = rate
+            # The fused kernel is the same either way, but AdamW objects unless this says what is happening.
+            group["lr"], group["capturable"] = rate, norm.is_cuda and torch.cuda.is_current_stream_capturing()
         self._inner.step()
         if not self.scale_loss:
             return applied, skipped, applied

@@ -9,7 +9,7 @@ from fastdet import ops
 from fastdet.diagnostics.cases import BOX_CASES, FEATURE_CASES, Inputs
 
 CASES = {name: case for name, case in (BOX_CASES | FEATURE_CASES).items() if "batch statistics" not in name}
-INDEXING = ("nms", "match_priors", "hard_negative_mask")
+NO_GRADIENT = ("nms", "match_priors", "hard_negative_mask", "prepare_images")
 
 
 class Scaled(Inputs):
@@ -27,7 +27,7 @@ def loss_of(name, namespace):
     return lambda factors: CASES[name](namespace, Scaled(factors)).square().mean()
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if not any(word in name for word in INDEXING)])
+@pytest.mark.parametrize("name", [name for name in CASES if not any(word in name for word in NO_GRADIENT)])
 def test_torch_func_grad_is_right_and_other_derivatives_are_right_or_refused(name):
     factors, loss, exact = 1 + torch.rand(24) / 10, loss_of(name, ops), loss_of(name, ops.reference)
 

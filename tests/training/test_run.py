@@ -38,7 +38,7 @@ def test_the_seed_decides_the_weights(tmp_path):
 
 def test_a_folder_stands_for_its_best_checkpoint(tmp_path, monkeypatch):
     scores = iter([0.2, 0.9, 0.5])
-    monkeypatch.setattr(loop, "validate", lambda *_: {"ap50": next(scores)})
+    monkeypatch.setattr(loop, "validate", lambda *_: {"ap50": next(scores), "ap": 0.1})
     last = toy.train(tmp_path / "run", overrides={"validations": 3})
     assert saved_step(tmp_path / "run/best.safetensors") == 4
     best = fastdet.load(tmp_path / "run")

@@ -87,8 +87,8 @@ def test_an_image_within_a_tile_stays_whole_and_a_crowd_draws_no_crop():
 @pytest.mark.parametrize(("gigabytes", "reads_later"), [(1, 0), (0.00073, 1), (0, 6)])
 def test_an_image_is_decoded_once_as_far_as_there_is_room(tmp_path, monkeypatch, gigabytes, reads_later):
     dataset = scenes(scene(SMALL[:1], (90, 90)), scene(SMALL), folder=tmp_path)
-    expected, reads, read_image = drawn(crops_of(dataset, 100), 1), [], dataset_module.read_image
-    monkeypatch.setattr(dataset_module, "read_image", lambda *arguments: reads.append(1) or read_image(*arguments))
+    expected, reads, read = drawn(crops_of(dataset, 100), 1), [], dataset_module.read_interleaved
+    monkeypatch.setattr(dataset_module, "read_interleaved", lambda *arguments: reads.append(1) or read(*arguments))
     with scratch.decoded(dataset, gigabytes) as kept:
         crops = pickle.loads(pickle.dumps(crops_of(kept, 100)))
         torch.testing.assert_close(drawn(crops, 1), expected, rtol=0, atol=0)
