@@ -72,6 +72,27 @@ class Bench final : public Context {
 // Uniform in [low, high), and the same on every machine.
 std::vector<float> random_values(size_t count, unsigned seed, float low = -1, float high = 1);
 
+// The same, rounded to T. `stored_as` then loses nothing, so the CPU and the kernel start from equal values.
+template <class T>
+std::vector<float> random_values_of(size_t count, unsigned seed) {
+  std::vector<float> values = random_values(count, seed);
+  for (float& value : values) value = static_cast<T>(value);
+  return values;
+}
+
+template <class T>
+Array<T> stored_as(const std::vector<float>& values) {
+  return Array<T>(std::vector<T>(values.begin(), values.end()));
+}
+
+// A case stores its maps as float or BFloat16.
+template <class T>
+constexpr Dtype kDtype = std::is_same_v<T, float> ? Dtype::Float : Dtype::BFloat16;
+
+// The most by which rounding a result to T moves it, as a share of its size.
+template <class T>
+constexpr double kRounding = std::is_same_v<T, float> ? 0 : 0x1p-8;
+
 // Requires |found - expected| <= tolerance × (1 + |expected|). A NaN fails.
 template <class T, class Expected>
 void expect_close(const std::string& what, const std::vector<T>& found, const std::vector<Expected>& expected,

@@ -26,16 +26,18 @@ void for_each_value(const Shape& shape, Visit visit) {
   }
 }
 
+template <class T = float>
 void forward(Bench& bench, const Shape& shape, const std::vector<int>& halvings, Pool pool) {
-  const std::vector<float> values = random_values(shape.size(), 0), biases = random_values(shape.channels, 1);
-  Array<float> input(values), bias(biases), output(shape.pooled(pool).size());
-  epilogue::Forward params{{Dtype::Float, shape, input.data(), {bias.data()}, true, pool}};
+  const std::vector<float> values = random_values_of<T>(shape.size(), 0),
+                           biases = random_values_of<T>(shape.channels, 1);
+  Array<T> input = stored_as<T>(values), bias = stored_as<T>(biases), output(shape.pooled(pool).size());
+  epilogue::Forward params{{kDtype<T>, shape, input.data(), {bias.data()}, true, pool}};
   params.output = output.data();
   std::vector<std::vector<float>> terms;
-  std::vector<Array<float>> residuals;
+  std::vector<Array<T>> residuals;
   int64_t bytes = input.bytes() + output.bytes();
   for (const int k : halvings) {
-    residuals.emplace_back(terms.emplace_back(random_values(shape.size() >> 2 * k, 2 + k)));
+    residuals.push_back(stored_as<T>(terms.emplace_back(random_values_of<T>(shape.size() >> 2 * k, 2 + k))));
     params.residuals[params.residual_count++] = {residuals.back().data(), k};
     bytes += residuals.back().bytes();
   }
@@ -47,7 +49,8 @@ void forward(Bench& bench, const Shape& shape, const std::vector<int>& halvings,
     float& target = expected[at(pool != Pool::kNone)];
     target = std::max(target, sum);
   });
-  bench.ours([&] { run(params, bench); }, [&] { expect_close("output", output.read(), expected); });
+  bench.ours([&] { run(params, bench); },
+             [&] { expect_close("output", output.read(), expected, 1e-4 + kRounding<T>); });
   bench.against_copy(bytes);
 }
 
@@ -91,6 +94,9 @@ FASTDET_CASE("epilogue-pool-nchw", kQuarterGpu, forward(bench, shape_for(bench, 
 FASTDET_CASE("epilogue-upsampled", kQuarterGpu, forward(bench, shape_for(bench, 40, true), {1, 2, 3}, Pool::kNone));
 FASTDET_CASE("epilogue-upsampled-nchw", kQuarterGpu,
              forward(bench, shape_for(bench, 40, false), {1, 2, 3}, Pool::kNone));
+FASTDET_CASE("epilogue-bf16-batch-1", kQuarterGpu, forward<BFloat16>(bench, {1, 512, 38, 38, true}, {}, Pool::kNone));
+FASTDET_CASE("epilogue-pool-bf16-batch-1", kQuarterGpu,
+             forward<BFloat16>(bench, {1, 128, 150, 150, true}, {}, Pool::kFloor));
 FASTDET_CASE("epilogue-backward", kQuarterGpu, backward(bench, shape_for(bench, 38, true)));
 FASTDET_CASE("epilogue-backward-nchw", kQuarterGpu, backward(bench, shape_for(bench, 38, false)));
 

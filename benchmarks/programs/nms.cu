@@ -1,4 +1,5 @@
 // Suppression. mmcv's NMS is charged for its two kernels, and not for its sort and gathers; it has no GPU Soft-NMS.
+// Neither side is charged for the host's wait for the number of boxes kept.
 #include "nms/nms.h"
 
 #include <algorithm>
@@ -152,9 +153,10 @@ void one_list(Bench& bench, const Boxes& boxes, const Settings& settings) {
                                        count,
                                        keep.data(),
                                        is_hard ? nullptr : kept_scores.data()};
-  int64_t kept = 0;
-  bench.ours([&] { kept = run(params, bench); },
+  const int* kept_count = nullptr;
+  bench.ours([&] { kept_count = enqueue(params, bench); },
              [&] {
+               const int kept = read_back(bench, kept_count);
                const std::vector<int64_t> indices = first_values(keep, kept);
                const bool is_exact = settings.method != Method::kGaussian;  // whose exp may swap two close scores
                if (is_exact) expect_equal("keep", indices, column(picks, &Pick::index));
@@ -255,6 +257,29 @@ Outputs generated_ssd_outputs() {
   return image;
 }
 
+// A detector with many classes: a few of them have most of the scores that pass, and the rest have some each.
+Outputs many_class_outputs(const Boxes& boxes, int classes, int candidates, float threshold) {
+  const int rows = boxes.size();
+  Outputs image{rows, classes, boxes, random_values(rows * classes, 0, 0, 1)};
+  float total = 0;
+  for (int label = 0; label < classes; ++label) total += 1.f / (label + 1);
+  for (size_t i = 0; i < image.scores.size(); ++i) {
+    const float passing = candidates / (total * (i % classes + 1) * rows);
+    image.scores[i] = std::pow(threshold, image.scores[i] / passing);
+  }
+  return image;
+}
+
+void ssd_on_voc(Bench& bench) {
+  const Outputs image = many_class_outputs(clustered_boxes(8732, 20, 1, 0.15f, 300, 300), 20, 3000, 0.01f);
+  one_image(bench, image, hard(0.45f), 0.01f, 400, 200);
+}
+
+void cascade(Bench& bench) {
+  const Outputs image = many_class_outputs(clustered_boxes(1000, 20, 1, 0.1f), 80, 2000, 0.001f);
+  one_image(bench, image, soft(Method::kLinear), 0.001f, image.rows, 100);
+}
+
 // ssd_image.py writes the numbers of rows and classes, the boxes and the scores, as text.
 Outputs read_ssd_outputs(const char* path) {
   std::ifstream file(path);
@@ -276,11 +301,16 @@ void ssd(Bench& bench, const Settings& settings, bool class_agnostic = false) {
 }  // namespace
 
 FASTDET_CASE("nms-1000", kWholeGpu, one_list(bench, clustered_boxes(1000, 50, 1), hard(0.7)));
+FASTDET_CASE("nms-1000-some-kept", kWholeGpu, one_list(bench, clustered_boxes(1000, 50, 1, 0.1f), hard(0.5)));
+FASTDET_CASE("nms-1000-few-kept", kWholeGpu, one_list(bench, clustered_boxes(1000, 11, 1, 0.03f), hard(0.5)));
+FASTDET_CASE("nms-300-few-kept", kWholeGpu, one_list(bench, clustered_boxes(300, 12, 1, 0.03f), hard(0.5)));
 FASTDET_CASE("nms-5000", kWholeGpu, one_list(bench, clustered_boxes(5000, 50, 1), hard(0.7)));
 FASTDET_CASE("rpn-nms", kWholeGpu, rpn(bench));
 FASTDET_CASE("ssd-nms", kWholeGpu, ssd(bench, hard(0.45f)));
+FASTDET_CASE("ssd-nms-20-classes", kWholeGpu, ssd_on_voc(bench));
 FASTDET_CASE("ssd-nms-agnostic", kWholeGpu, ssd(bench, hard(0.45f), true));
 FASTDET_CASE("ssd-nms-soft", kWholeGpu, ssd(bench, soft(Method::kLinear)));
+FASTDET_CASE("cascade-nms-soft", kWholeGpu, cascade(bench));
 FASTDET_CASE("soft-nms-1000", kWholeGpu, one_list(bench, clustered_boxes(1000, 50, 1), soft(Method::kLinear)));
 FASTDET_CASE("soft-nms-gaussian", kOneSm, one_list(bench, clustered_boxes(1000, 50, 1), soft(Method::kGaussian)));
 // The worst case: every pick lowers every other score, and no box ever goes.

@@ -48,7 +48,6 @@ __global__ void __launch_bounds__(kSelectThreads, 1)
   if (threadIdx.x == 0) *kept_count = kept;
 }
 
-// Returns where on the device the number kept will be.
 template <class T, class S>
 const int* suppress_list(const ListParams& params, const Rule<T, S>& rule, Context& context) {
   const List<T, S> list{static_cast<const Box<T>*>(params.boxes), static_cast<const S*>(params.scores), params.labels,
@@ -69,10 +68,12 @@ const int* suppress_list(const ListParams& params, const Rule<T, S>& rule, Conte
 
 }  // namespace
 
-int64_t run(const ListParams& params, Context& context) {
+const int* enqueue(const ListParams& params, Context& context) {
   const int* kept = nullptr;
   dispatch_rule(params.settings, [&](const auto& rule) { kept = suppress_list(params, rule, context); });
-  return read_back(context, kept);
+  return kept;
 }
+
+int64_t run(const ListParams& params, Context& context) { return read_back(context, enqueue(params, context)); }
 
 }  // namespace fastdet::suppression

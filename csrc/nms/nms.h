@@ -50,6 +50,9 @@ struct BatchParams {
 int64_t run(const ListParams& params, Context& context);  // returns how many boxes it kept
 void run(const BatchParams& params, Context& context);
 
+// CUDA only: `run` without its wait. Returns where on the device the number kept will be.
+const int* enqueue(const ListParams& params, Context& context);
+
 template <class T, class S>
 struct Rule {
   Method method;
