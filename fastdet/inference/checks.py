@@ -1,18 +1,23 @@
-"""Checks of what a caller hands to a detector. None of them waits for the device."""
+"""Checks of what a caller hands to a detector, which never wait for the device, and of what a kernel returns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from fastdet.errors import FastdetError
 from fastdet.nn.boxes import Targets, is_filled
+from fastdet.ops.private_torch import assert_on_device
 
 
 def describe(value: object) -> str:
     if isinstance(value, Tensor):
         return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}"
     return f"a {type(value).__name__}"
+
+
+def first_line(failure: Exception) -> str:
+    return f"{type(failure).__name__}: {failure}".partition("\n")[0]
 
 
 def check_batch(batch: Tensor, image_sizes: Tensor | None, device: torch.device) -> None:
@@ -47,8 +52,8 @@ def checked_targets(targets: object, images: int, num_classes: int, device: torc
     labels, counts = targets.labels.long(), targets.counts.long()
     known = ((labels >= 0) & (labels < num_classes)) | ~is_filled(counts, rows)
     message = f"targets.labels must be from 0 to {num_classes - 1}: the background has no label"
-    torch._assert_async(known.all(), f"{message}, unlike in torchvision, which counts from 1")
-    torch._assert_async(((counts >= 0) & (counts <= rows)).all(), "targets.counts exceeds the rows of targets.boxes")
+    assert_on_device(known.all(), f"{message}, unlike in torchvision, which counts from 1")
+    assert_on_device(((counts >= 0) & (counts <= rows)).all(), "targets.counts exceeds the rows of targets.boxes")
     return Targets(targets.boxes.float(), labels, counts)
 
 
@@ -56,6 +61,12 @@ def check_image(image: Tensor, name: str) -> None:
     shaped = isinstance(image, Tensor) and image.ndim == 3 and image.shape[0] == 3 and image.numel() > 0
     if not shaped or image.dtype != torch.uint8:
         raise FastdetError(f"{name} must be a uint8 RGB tensor [3, H, W], got {describe(image)}")
+
+
+def relative_error(found: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
+    """The largest norm of a difference over the norm of what was wanted. It is NaN if any value is."""
+    pairs = ((one.float(), other.float()) for one, other in zip(found, wanted, strict=True))
+    return float(torch.stack([(one - other).norm() / other.norm().clamp(min=1e-30) for one, other in pairs]).max())
 
 
 def _is_one_images(target: object) -> bool:

@@ -6,9 +6,18 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
+from harness.traffic import as_on_a_gpu
 
-def _convolve(input, weight, residual, alpha, *rest):
-    output = F.conv2d(input, weight, *rest)
+
+@torch.library.custom_op(
+    "stand_in::fused_convolution",
+    mutates_args=(),
+    schema="(Tensor input, Tensor weight, Tensor? residual, float alpha, Tensor? bias, int[] stride, int[] padding, "
+    "int[] dilation, int groups) -> Tensor",
+)
+def _convolve(input, weight, residual, alpha, bias, stride, padding, dilation, groups):
+    """One op, as cuDNN's is one launch."""
+    output = F.conv2d(input, weight, bias, stride, padding, dilation, groups)
     assert residual is None or residual.shape == output.shape
     return (output if residual is None else output + alpha * residual).relu()
 
@@ -16,9 +25,7 @@ def _convolve(input, weight, residual, alpha, *rest):
 @contextlib.contextmanager
 def gpu_form():
     with (
-        mock.patch("fastdet.nn.conv.takes_cpu_form", lambda _: False),
-        mock.patch("fastdet.nn.necks.takes_cpu_form", lambda _: False),
-        mock.patch("fastdet.nn.folding.takes_cpu_form", lambda _: False),
+        as_on_a_gpu(),
         mock.patch.object(torch, "cudnn_convolution_add_relu", _convolve),
         mock.patch.object(torch, "cudnn_convolution_relu", lambda x, w, *rest: _convolve(x, w, None, 0, *rest)),
     ):

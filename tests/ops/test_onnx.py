@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from fastdet import ops
 from tests.ops.boxes import INF, NAN, clustered_boxes, lattice_boxes
+from tests.torchscript import needs_torchscript
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -190,6 +191,7 @@ def test_multiclass_nms(method, per_class, top_k, limit):
     check(detect, *examples, [bad_boxes, bad_scores], *fewer)
 
 
+@needs_torchscript
 @pytest.mark.parametrize("opset", [11, 13, 15, 16])
 def test_the_torchscript_exporter_takes_scripted_callers_and_older_opsets(opset):
     @torch.jit.script

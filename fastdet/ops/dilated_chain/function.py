@@ -9,12 +9,14 @@ from torch import Tensor
 from fastdet.ops._library import has_kernels
 from fastdet.ops.dilated_chain.op import chain, check
 from fastdet.ops.dilated_chain.steps import MEAN_ROW, VARIANCE_ROW, Plan
+from fastdet.ops.private_torch import lerp_all_
 from fastdet.ops.reference import dilated_chain as reference
 from fastdet.ops.reference.dilated_chain import ChainLayer, ChainNorm
 
 ChainImplementation = Literal["auto", "native", "triton", "reference"]
 _IMPLEMENTATIONS = get_args(ChainImplementation)
 KERNELS = _IMPLEMENTATIONS[:3]  # in the order of the op's AUTO, NATIVE and TRITON
+PACKED_ORDER = (2, 3, 0, 1)  # of a 3×3 weight's dimensions, as the kernels read it
 
 
 def dilated_conv_chain(
@@ -86,7 +88,7 @@ def pack(layers: Sequence[ChainLayer], dtype: torch.dtype) -> tuple[Plan, Tensor
 
 
 def _pack_parameters(layers: Sequence[ChainLayer], norms: list[ChainNorm]) -> Tensor:
-    weights = [w.flatten() for layer in layers for w in (layer.weight1, layer.weight2.permute(2, 3, 0, 1))]
+    weights = [w.flatten() for layer in layers for w in (layer.weight1, layer.weight2.permute(PACKED_ORDER))]
     return torch.cat([norm.weight for norm in norms] + [norm.bias for norm in norms] + weights)
 
 
@@ -108,7 +110,7 @@ def _update_running(norms: list[ChainNorm], table: Tensor) -> None:
             batch += [mean.to(norm.running_mean.dtype), variance.to(norm.running_var.dtype)]
             momenta += [norm.momentum] * 2
     if averages:
-        torch._foreach_lerp_(averages, batch, momenta)
+        lerp_all_(averages, batch, momenta)
 
 
 def check_arguments(input: Tensor, layers: Sequence[ChainLayer], weight: Tensor, bias: Tensor | None) -> None:
