@@ -16,6 +16,8 @@ settings.register_profile("quick", max_examples=25, derandomize=True, **_common)
 settings.register_profile("long", max_examples=1000, **_common)
 settings.load_profile("quick")
 
+MULTIPROCESSORS = (1, 20, 132)  # besides the emulator's usual 4: the fewest, a GTX 1080's and an H100's
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -29,7 +31,10 @@ def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         chosen = metafunc.config.getoption("--backends")
         default = ["cpu", "emulated", *(["cuda"] if torch.cuda.is_available() else [])]
-        metafunc.parametrize("backend", chosen.split(",") if chosen else default, indirect=True)
+        names = chosen.split(",") if chosen else default
+        if "emulated" in names and metafunc.definition.get_closest_marker("multiprocessors"):
+            names += [f"emulated@{count}" for count in MULTIPROCESSORS]
+        metafunc.parametrize("backend", names, indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -47,9 +52,13 @@ class Backend:
 @pytest.fixture
 def backend(request):
     """Where the ops run. Emulated kernels take CPU tensors."""
-    installed = request.param in ("cpu", "cuda")
-    with contextlib.nullcontext() if installed else builds.using(builds.kernels(request.param)):
-        yield Backend(request.param.split("-")[0], torch.device("cuda" if request.param == "cuda" else "cpu"))
+    build, _, multiprocessors = request.param.partition("@")
+    with contextlib.ExitStack() as stack:
+        if build not in ("cpu", "cuda"):
+            stack.enter_context(builds.using(builds.kernels(build)))
+        if multiprocessors:
+            stack.enter_context(Emulator(builds.kernels(build)).multiprocessors(int(multiprocessors)))
+        yield Backend(build.split("-")[0], torch.device("cuda" if build == "cuda" else "cpu"))
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ constexpr int64_t kMarginBytes = 4096;
 #endif
 
 thread_local std::vector<Tensor> buffers;
+std::atomic<int> multiprocessors = 4;
 
 int64_t bytes_of(const Tensor& tensor) { return tensor.numel() * tensor.element_size(); }
 
@@ -37,7 +38,7 @@ const char* dispatch_key() { return "CPU"; }
 
 std::map<std::string, std::string> build_info() { return {{"architectures", "emulated"}}; }
 
-void begin_call(Context& context, int) { context.multiprocessors = 4; }
+void begin_call(Context& context, int) { context.multiprocessors = multiprocessors; }
 
 void end_call() { buffers.clear(); }
 
@@ -59,6 +60,8 @@ AtenTensorOpaque* prepare(AtenTensorOpaque* handle) {
 extern "C" {
 int64_t emulator_launches() { return emulator::counters.launches; }
 int64_t emulator_reads() { return emulator::counters.reads; }
+int emulator_swap_multiprocessors(int count) { return multiprocessors.exchange(count); }
+void emulator_divert(emulator::Diversion* diversion) { emulator::diversion = diversion; }
 void emulator_reset(int seed) {
   emulator::counters.launches = emulator::counters.reads = 0;
   emulator::seed = seed;

@@ -23,6 +23,10 @@ struct Counters {
 inline Counters counters;
 inline std::atomic<uint64_t> seed;
 
+// While there is one, it is told of each kernel's launch, and the kernel does not run.
+using Diversion = void(const void* kernel, int64_t blocks, int threads);
+inline std::atomic<Diversion*> diversion;
+
 // Throws if the launch or the kernel does what a GPU would refuse or get wrong.
 void run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()>& kernel);
 

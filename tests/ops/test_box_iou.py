@@ -29,6 +29,7 @@ def assert_near(actual, expected, tolerance=5e-6):
         assert_close(found, wanted, rtol=0, atol=tolerance * max(largest, 0.1), check_dtype=False)
 
 
+@pytest.mark.multiprocessors
 @each_name
 @pytest.mark.parametrize(
     ("rows", "columns"),
@@ -73,6 +74,7 @@ def test_other_formats_match_torchvision(backend, fmt):
     assert_near(kernel(backend, "box_iou", *pair, fmt), exact("box_iou", *pair, fmt), 2e-5)
 
 
+@pytest.mark.multiprocessors
 @pytest.mark.parametrize(("batch1", "batch2"), [((2,), ()), ((), (3,)), ((2, 1), (1, 3)), ((0,), (1,)), ((2, 3), (3,))])
 def test_leading_dimensions_broadcast(backend, batch1, batch2):
     pair = clustered_boxes(*batch1, 9), clustered_boxes(*batch2, 5)

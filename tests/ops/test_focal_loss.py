@@ -42,6 +42,7 @@ def labelled(*shape):
     return 4 * torch.randn(shape), torch.randint(shape[-1] + 1, shape[:-1])
 
 
+@pytest.mark.multiprocessors
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("shape", [(0, 5), (3, 0), (1, 1), (1025, 1), (343, 3), (2, 32, 80), (45, 91), (3, 1203), (7,)])
 def test_labels_match_the_float64_reference(backend, shape, reduction):
@@ -97,6 +98,7 @@ def test_the_tiny_losses_of_easy_logits_keep_their_digits(backend, gamma):
         assert_close(loss.flatten(), torch.tensor(expected), rtol=1e-5, atol=0)
 
 
+@pytest.mark.multiprocessors
 @pytest.mark.parametrize("shape", [(), (2, 5), (1, 5), (2, 5, 1), (2, 1, 1), (1, 1, 5), (2, 5, 5)])
 def test_a_weight_is_for_rows_or_broadcasts(backend, shape):
     (inputs, labels), weight = labelled(2, 5, 5), torch.rand(shape)

@@ -15,6 +15,7 @@ SSD = {"score_threshold": 0.01, "iou_threshold": 0.45, "max_detections": 200, "t
 PLAIN = {"score_threshold": 0.0, "iou_threshold": 0.5, "max_detections": 10}
 
 
+@pytest.mark.multiprocessors
 @pytest.mark.parametrize("method", ["hard", "linear", "gaussian", "naive"])
 @pytest.mark.parametrize("box_shape", [(2, 300), (2, 300, 3)], ids=["shared", "per-class"])
 @pytest.mark.parametrize("agnostic", [False, True])
@@ -50,6 +51,7 @@ def test_no_candidate_is_too_far_down_to_be_found(backend, method):
     assert counts.tolist() == [8]
 
 
+@pytest.mark.multiprocessors
 @pytest.mark.parametrize("method", ["hard", "linear"])
 @pytest.mark.parametrize("top_k", [0, 1, 511, 512, 513, 1300])
 def test_top_k_cuts_each_class_before_suppression(backend, top_k, method):
@@ -100,6 +102,7 @@ def test_rpn_proposals_from_logits_with_levels_as_classes(backend):
     assert counts.tolist() == [1200]
 
 
+@pytest.mark.multiprocessors
 @pytest.mark.parametrize(
     ("shape", "top_k", "limit", "dtype"),
     [
@@ -125,6 +128,7 @@ def test_rounding_decides_as_in_the_reference_at_any_scale(backend, threshold, d
     check(backend, "multiclass_nms", boxes, scores, score_threshold=0, iou_threshold=threshold, max_detections=500)
 
 
+@pytest.mark.multiprocessors
 def test_a_chain_of_suppressions_alternates(backend):
     left = torch.arange(500) * 6.0
     boxes = torch.stack([left, left * 0, left + 10, left * 0 + 10], dim=1)[None]

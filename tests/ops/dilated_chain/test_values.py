@@ -28,6 +28,7 @@ layouts = pytest.mark.parametrize("layout", LAYOUTS)
 modes = pytest.mark.parametrize("training", [False, True], ids=["running", "batch"])
 
 
+@pytest.mark.multiprocessors
 @layouts
 @modes
 def test_the_default_chain_matches_the_reference(backend, layout, training):
@@ -47,6 +48,7 @@ def test_every_dtype_matches_the_reference(backend, layout, dtype):
     assert {x.dtype for x in actual.values()} == {dtype, torch.int64}
 
 
+@pytest.mark.multiprocessors
 @layouts
 @pytest.mark.parametrize(
     ("channels", "growth", "bottleneck", "shape"),
@@ -101,6 +103,7 @@ def test_batch_variance_survives_a_large_mean(backend, layout, first):
     torch.testing.assert_close(chain.layers[0].norm1.running_var, variance.float(), rtol=1e-4, atol=0)
 
 
+@pytest.mark.multiprocessors
 @layouts
 def test_batch_statistics_of_a_map_that_takes_long_spans(backend, layout):
     input = random_map(1, 190, 79, 81, layout=layout, device=backend.device) + 100

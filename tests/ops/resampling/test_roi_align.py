@@ -108,6 +108,7 @@ def test_a_line_about_as_wide_as_shared_memory(backend, width):
     check(backend, torch.randn(1, 5, 2, 520), rois, (1, 16), 1.0, 0, True)
 
 
+@pytest.mark.multiprocessors
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("count", [5, 6, 10, 11, 15, 16, 31, 32, 63, 64, 90])
 def test_rois_that_crowd_one_object(backend, layout, count):
@@ -122,6 +123,7 @@ def test_a_crowd_that_is_spread_thinly_over_many_rows(backend):
     check(backend, torch.randn(2, 4, 4, 9), rois, 1, 1.0, 1, True, view=channels_last)
 
 
+@pytest.mark.multiprocessors
 def test_more_shares_of_crowded_tiles_than_blocks(backend):
     rois = torch.tensor([0, 0, 0, 31, 11]) + torch.nn.functional.pad(torch.rand(64, 4), (1, 0))
     check(backend, torch.randn(1, 128, 12, 32), rois, 1, 1.0, 0, True, view=channels_last)
@@ -149,6 +151,7 @@ def test_a_large_nchw_output_has_the_bits_of_channels_last_on_the_cpu(dtype, cha
     assert_same(ops.roi_align(input, rois, size, 1.0, 2), ops.roi_align(channels_last(input), rois, size, 1.0, 2))
 
 
+@pytest.mark.multiprocessors
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("ratio", [0, 2])
 def test_multiscale_matches_the_reference(backend, layout, ratio):
