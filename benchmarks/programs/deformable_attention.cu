@@ -55,7 +55,7 @@ std::vector<float> locations_of(const attention::Params& p, Caller caller) {
   return locations;
 }
 
-// The inputs, and the answers by the definition.
+// The inputs, which either dtype holds exactly, and the answers by the definition.
 struct Problem {
   attention::Params p;
   std::vector<float> value, locations, weights, grad;
@@ -63,10 +63,10 @@ struct Problem {
 
   Problem(const Bench& bench, Caller caller)
       : p(sizes_of(bench, caller)),
-        value(random_values(p.image_stride(), 0)),
+        value(random_values_of<BFloat16>(p.image_stride(), 0)),
         locations(locations_of(p, caller)),
         weights(random_values(locations.size() / 2, 3, 0, 2.f / p.row_samples())),
-        grad(random_values(p.queries * p.pixel_stride(), 4)),
+        grad(random_values_of<BFloat16>(p.queries * p.pixel_stride(), 4)),
         output(grad.size()),
         grad_value(value.size()),
         grad_locations(locations.size()),
@@ -98,25 +98,28 @@ struct Problem {
 };
 
 // `rows` is the result in forward, and its gradient in backward.
+template <class T>
 struct Tensors {
   const Problem& problem;
   const bool backward;
-  const Array<float> value{problem.value}, locations{problem.locations}, weights{problem.weights};
-  const Array<float> rows = backward ? Array<float>(problem.grad) : Array<float>(problem.grad.size());
-  const Array<float> grad_value{backward * value.size()}, grad_locations{backward * locations.size()},
-      grad_weights{backward * weights.size()};
+  const Array<T> value = stored_as<T>(problem.value);
+  const Array<float> locations{problem.locations}, weights{problem.weights};
+  const Array<T> rows = backward ? stored_as<T>(problem.grad) : Array<T>(problem.grad.size());
+  const Array<T> grad_value{backward * value.size()};
+  const Array<float> grad_locations{backward * locations.size()}, grad_weights{backward * weights.size()};
 
   void check() const {
-    if (!backward) return expect_close("output", rows.read(), problem.output);
-    expect_close("grad_value", grad_value.read(), problem.grad_value);
+    if (!backward) return expect_close("output", rows.read(), problem.output, 1e-4 + kRounding<T>);
+    expect_close("grad_value", grad_value.read(), problem.grad_value, 1e-4 + kRounding<T>);
     expect_close("grad_locations", grad_locations.read(), problem.grad_locations);
     expect_close("grad_weights", grad_weights.read(), problem.grad_weights);
   }
 };
 
-void launch_ours(Bench& bench, const Tensors& t) {
+template <class T>
+void launch_ours(Bench& bench, const Tensors<T>& t) {
   attention::Params p = t.problem.p;
-  p.value = t.value.data(), p.locations = t.locations.data(), p.weights = t.weights.data();
+  p.dtype = kDtype<T>, p.value = t.value.data(), p.locations = t.locations.data(), p.weights = t.weights.data();
   if (!t.backward) return run(attention::Forward{p, t.rows.data()}, bench);
   run(attention::Backward{p, t.rows.data(), t.grad_value.data(), t.grad_locations.data(), t.grad_weights.data()},
       bench);
@@ -130,7 +133,7 @@ __global__ void clear_kernel(float4* values, int count) {
 }
 
 // With the kernels and the block sizes that mmcv picks for 32 channels.
-void launch_mmcv(Bench& bench, const Tensors& t, const int64_t* shapes, const int64_t* firsts) {
+void launch_mmcv(Bench& bench, const Tensors<float>& t, const int64_t* shapes, const int64_t* firsts) {
   const attention::Params& p = t.problem.p;
   const int count = t.rows.size(), packs = t.value.size() / 4;
   if (!t.backward) {
@@ -148,7 +151,7 @@ void launch_mmcv(Bench& bench, const Tensors& t, const int64_t* shapes, const in
 
 void race(Bench& bench, Caller caller, Direction direction) {
   const Problem problem(bench, caller);
-  const Tensors tensors{problem, direction == kBackward};
+  const Tensors<float> tensors{problem, direction == kBackward};
   bench.ours([&] { launch_ours(bench, tensors); }, [&] { tensors.check(); });
 #ifdef FASTDET_WITH_MMCV
   std::vector<int64_t> table(3 * kLevels);
@@ -162,11 +165,22 @@ void race(Bench& bench, Caller caller, Direction direction) {
 #endif
 }
 
+// mmcv's kernels have no bfloat16 form.
+void in_bfloat16(Bench& bench, Caller caller, Direction direction) {
+  const Problem problem(bench, caller);
+  const Tensors<BFloat16> tensors{problem, direction == kBackward};
+  bench.ours([&] { launch_ours(bench, tensors); }, [&] { tensors.check(); });
+}
+
 }  // namespace
 
 FASTDET_CASE("attention-forward-decoder", kQuarterGpu, race(bench, kDecoder, kForward));
 FASTDET_CASE("attention-forward-encoder", kQuarterGpu, race(bench, kEncoder, kForward));
 FASTDET_CASE("attention-backward-decoder", kQuarterGpu, race(bench, kDecoder, kBackward));
 FASTDET_CASE("attention-backward-encoder", kQuarterGpu, race(bench, kEncoder, kBackward));
+FASTDET_CASE("attention-forward-decoder-bf16", kQuarterGpu, in_bfloat16(bench, kDecoder, kForward));
+FASTDET_CASE("attention-forward-encoder-bf16", kQuarterGpu, in_bfloat16(bench, kEncoder, kForward));
+FASTDET_CASE("attention-backward-decoder-bf16", kQuarterGpu, in_bfloat16(bench, kDecoder, kBackward));
+FASTDET_CASE("attention-backward-encoder-bf16", kQuarterGpu, in_bfloat16(bench, kEncoder, kBackward));
 
 }  // namespace fastdet::bench

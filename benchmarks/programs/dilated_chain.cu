@@ -120,6 +120,52 @@ void statistics(Bench& bench, Shape small, Shape full, bool channels_last) {
   bench.against_copy(wide.device_x.bytes());
 }
 
+// A layer's dilated 3×3 to 12 channels, and their share of the next layer's bottleneck, on one image.
+void grow(Bench& bench, int side) {
+  constexpr int kGrowth = 12, kDilation = 2, kNormed = kOutputs + kGrowth;
+  constexpr int kWeights = 2 * kNormed, kNextWeights = kWeights + kTaps * kGrowth * kOutputs;
+  const int pixels = side * side;
+  const std::vector<float> x = random_values(pixels * kOutputs, 1), start = random_values(x.size(), 2);
+  const std::vector<float> parameters = random_values(kNextWeights + kOutputs * kGrowth, 3);
+  const std::vector<float> table = random_values(kRows * kNormed, 4);
+  const auto active = [&](double value, int c) {
+    return std::max((value - table[kMean * kNormed + c]) * table[kScale * kNormed + c] + table[kShift * kNormed + c],
+                    0.0);
+  };
+  std::vector<double> grown(pixels * kGrowth), next(start.begin(), start.end());
+  for (int i = 0; i < pixels * kGrowth; ++i) {
+    const int pixel = i / kGrowth, g = i % kGrowth;
+    for (int tap = 0; tap < kTaps; ++tap) {
+      const int row = pixel / side + (tap / 3 - 1) * kDilation, column = pixel % side + (tap % 3 - 1) * kDilation;
+      if (row < 0 || row >= side || column < 0 || column >= side) continue;
+      for (int c = 0; c < kOutputs; ++c)
+        grown[i] += active(x[(row * side + column) * kOutputs + c], c) *
+                    parameters[kWeights + (tap * kGrowth + g) * kOutputs + c];
+    }
+    for (int o = 0; o < kOutputs; ++o)
+      next[pixel * kOutputs + o] += active(grown[i], kOutputs + g) * parameters[kNextWeights + o * kGrowth + g];
+  }
+
+  const Array<float> device_x(x), device_parameters(parameters), device_table(table), device_grown(grown.size()),
+      device_next(start);
+  const auto stage = [&](float* input, int first, int channels, int outputs, int weights) {
+    return Stage{{Dtype::Float, kNormed, device_parameters.data(), device_table.data()},
+                 {input, Dtype::Float, 1, pixels, channels, channels, 1},
+                 outputs,
+                 1,
+                 {{{first, channels, 1e-5, false}, weights, channels}}};
+  };
+  const Grow params{stage(device_x.data(), 0, kOutputs, kTaps * kGrowth, kWeights),
+                    {Dtype::Float, pixels, side, side, kDilation, kGrowth, nullptr, device_grown.data(), kGrowth},
+                    {stage(device_grown.data(), kOutputs, kGrowth, kOutputs, kNextWeights), device_next.data(), true}};
+  bench.ours([&] { run(params, bench); },
+             [&] {
+               expect_close("the new channels", device_grown.read(), grown);
+               expect_close("the next bottleneck", device_next.read(), next);
+             });
+  bench.against_peak(2.0 * pixels * (kTaps + 1) * kGrowth * kOutputs);
+}
+
 constexpr Shape kBatch{8, 38 * 38, 768}, kImage{1, 38 * 38, 768}, kQuarterImage{1, 19 * 19, 768};
 constexpr Shape kForward{1, 20 * 38, 384}, kBackward{1, 20 * 19, 384}, kStatistics{4, 38 * 38, 384};
 
@@ -129,6 +175,7 @@ FASTDET_CASE("chain-forward", kOneSm, forward(bench, kForward, kBatch, true));
 FASTDET_CASE("chain-forward-nchw", kOneSm, forward(bench, kForward, kBatch, false));
 FASTDET_CASE("chain-forward-batch-1", kQuarterGpu, forward(bench, kQuarterImage, kImage, true));
 FASTDET_CASE("chain-forward-batch-1-nchw", kQuarterGpu, forward(bench, kQuarterImage, kImage, false));
+FASTDET_CASE("chain-grow-batch-1", kWholeGpu, grow(bench, bench.small ? 19 : 38));
 FASTDET_CASE("chain-backward", kOneSm, backward(bench, kBackward, kBatch, true));
 FASTDET_CASE("chain-backward-nchw", kOneSm, backward(bench, kBackward, kBatch, false));
 FASTDET_CASE("chain-statistics", kQuarterGpu, statistics(bench, kStatistics, kBatch, true));

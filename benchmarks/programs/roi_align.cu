@@ -58,7 +58,7 @@ Scene samples(const Bench& bench) {
 }
 
 Scene masks(const Bench& bench) {
-  Scene scene = samples(bench);
+  Scene scene = bench.small ? Scene{224, 288, 3, 64}.around(4, 4, 32, 180) : samples(bench);
   scene.bins = 14;
   return scene;
 }

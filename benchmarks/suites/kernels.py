@@ -5,6 +5,7 @@ They run on this machine's GPU, or in a simulated one.
 
 import argparse
 import contextlib
+import fnmatch
 import os
 import subprocess
 from functools import cache, partial
@@ -13,13 +14,23 @@ from pathlib import Path
 from harness import options
 from harness.case import Case, Measured, Setting, Suite
 from harness.results import OURS, Entry
+from harness.targets import Bound
 from programs import BenchmarkError, build, output, simulator, ssd_image
 from tools import cuda_plan, gpus, toolchain
+
+# By the first pattern that a case's name matches. They hold on a GPU and in the simulator.
+TARGETS = {
+    "roi-backward-crowded": Bound("speedup", 1.5, at_least=True),
+    "roi-*": Bound("speedup", 2, at_least=True),
+    "nms-1000*": Bound("speedup", 2, at_least=True),
+    "upsample-backward*": Bound("share_of_copy", 0.7, at_least=True),
+}
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--small", action="store_true", help="use the simulator's sizes")
     parser.add_argument("--simulator", type=Path, metavar="DIR", help="a built GPGPU-Sim to run on; implies --small")
+    parser.add_argument("--volta", action="store_true", help="simulate a Volta with 80 SMs in place of a GTX 1080")
     parser.add_argument("--no-peers", action="store_true", help="time neither mmcv nor the copy")
     parser.add_argument("--logs", type=Path, metavar="DIR", help="keep all that each case and the simulator print")
     parser.add_argument("--programs", type=Path, metavar="DIR", help="built programs, named as their sources")
@@ -54,6 +65,8 @@ def as_measured(row: output.Row, size: str) -> Measured:
 
 def cases(args: argparse.Namespace) -> list[Case]:
     found, simulated = {case.name: case for case in build.find_cases()}, args.simulator is not None
+    if args.volta and not simulated:
+        raise BenchmarkError("--volta needs --simulator DIR")
     chosen = [found[name] for name in options.pick_names(args.cases or ["*"], found, "kernels")]
     flags = ["--small"] * (args.small or simulated) + ["--no-peers"] * args.no_peers
 
@@ -62,7 +75,7 @@ def cases(args: argparse.Namespace) -> list[Case]:
         if args.programs:
             return {case.source: args.programs / case.source.stem for case in chosen}, None
         nvcc, architecture = pick_target(simulated)
-        model = simulator.Simulator.find(args.simulator, nvcc) if simulated else None
+        model = simulator.Simulator.find(args.simulator, nvcc, args.volta) if simulated else None
         if not args.no_peers and not build.find_mmcv():
             options.note("Leaving out mmcv. For its kernels: pip install --no-deps mmcv-lite")
         try:
@@ -83,8 +96,13 @@ def cases(args: argparse.Namespace) -> list[Case]:
 
     if not args.list:
         prepare()  # whatever stops it would stop every case
-    where = "Simulated GTX 1080" if simulated else None
-    return [Case(case.name, f"`{case.name}`", partial(run, case), fp32_only=True, simulator=where) for case in chosen]
+    where = f"Simulated {'Volta' if args.volta else 'GTX 1080'}" if simulated else None
+
+    def described(case: build.Case) -> Case:
+        targets = [bound for pattern, bound in TARGETS.items() if fnmatch.fnmatch(case.name, pattern)][:1]
+        return Case(case.name, f"`{case.name}`", partial(run, case), targets, targets, fp32_only=True, simulator=where)
+
+    return [described(case) for case in chosen]
 
 
 SUITE = Suite(cases, add_options)

@@ -100,6 +100,17 @@ def test_the_simulator_runs_in_a_folder_of_its_own_with_a_scaled_configuration(g
     assert (library, flag) == (str(gpgpu_sim[0] / "lib/gcc/libcudart.so"), "--simulated")
 
 
+def test_every_case_gets_the_whole_volta_with_its_own_latencies(gpgpu_sim):
+    with pytest.raises(BenchmarkError, match="SM7_QV100"):
+        simulator.Simulator.find(*gpgpu_sim, volta=True)
+    (gpgpu_sim[0] / simulator.VOLTA).parent.mkdir()
+    (gpgpu_sim[0] / simulator.VOLTA).write_text("-ptx_opcode_latency_int 4\n-gpgpu_kernel_launch_latency 5000")
+    lines = simulator.Simulator.find(*gpgpu_sim, volta=True).configuration("kOneSm").splitlines()
+    options = dict(line.split() for line in lines)
+    names = "-gpgpu_n_clusters", "-ptx_opcode_latency_int", "-gpgpu_kernel_launch_latency"
+    assert [options[name] for name in names] == ["80", "4", "0"]
+
+
 @pytest.mark.parametrize(
     ("missing", "message"),
     [
