@@ -16,6 +16,7 @@ def check(backend, tensors, size=None, align_corners=False, **options):
     return maps.check(backend, ours, oracle, tensors, **options)
 
 
+@pytest.mark.multiprocessors
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("align_corners", [False, True])
 @pytest.mark.parametrize("size", [(19, 19), (20, 38), (10, 33), (7, 4), (1, 1)])
@@ -27,12 +28,26 @@ def test_it_equals_interpolate_and_cat(backend, size, align_corners, layout):
     maps.check(backend, lambda x: ops.upsample_concat(x, size, align_corners), eager, tensors, view=layout)
 
 
+@pytest.mark.multiprocessors
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_every_dtype_keeps_its_layout(backend, dtype, layout):
     tensors = [torch.randn(2, 40, 19, 19).to(dtype), torch.randn(2, 72, 10, 10).to(dtype)]
     output, _, grad = check(backend, tensors, view=layout)
     assert output.stride() == layout(output).stride() and grad.stride() == layout(grad).stride()
+
+
+@pytest.mark.multiprocessors
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize(
+    ("sides", "size"),
+    [((1, 1), (38, 38)), ((2, 3), (9, 700)), ((3, 150), (5, 301)), ((2, 21), (17, 336)), ((3, 600), (2, 7))],
+    ids=["one pixel", "columns in turns", "tiles across", "narrow tiles", "shrunk"],
+)
+def test_any_scale_on_maps_wider_than_a_block(backend, sides, size, align_corners, layout):
+    """In float64, since fp32 places a sample of a wide map too roughly to compare."""
+    check(backend, [torch.randn(1, 20, *sides, dtype=torch.float64)], size, align_corners, view=layout)
 
 
 sides = st.sampled_from([1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 33])
@@ -54,6 +69,7 @@ def test_any_size_dtype_and_strides(backend, seed, shapes, size, align_corners, 
     check(backend, tensors, size, align_corners, view=view, grad_view=grad_view)
 
 
+@pytest.mark.multiprocessors
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("sides", "size"), [((19, 19), (38, 38)), ((21, 17), (67, 50)), ((53, 19), (23, 40))])
 def test_a_large_batch_gives_each_image_the_bits_that_it_gets_alone(backend, layout, sides, size):
