@@ -96,9 +96,32 @@ __device__ __forceinline__ R floor_of_best(const R* ranks, int count, int wanted
   }
 }
 
-template <class R, int Threads = kSelectThreads>
+// The ranks that `count_better` reads at a time.
+template <int Lanes, class R>
+inline constexpr int kCountStep = 4 * Lanes * (16 / sizeof(R));
+
+// How many of `ranks[count]` beat the rank that `Lanes` neighbouring lanes all have. The ranks are in shared memory,
+// and are followed by zeros up to a multiple of kCountStep. Only whole warps need to call this.
+template <int Lanes, class R>
+__device__ __forceinline__ int count_better(const R* ranks, int count, R rank) {
+  constexpr int kPack = 16 / sizeof(R);
+  int better = 0;
+  for (int first = 0; first < count; first += kCountStep<Lanes, R>) {
+#pragma unroll
+    for (int at = 0; at < kCountStep<Lanes, R>; at += Lanes * kPack) {
+      const Pack<R> pack = load_pack<kPack>(ranks + first + at + threadIdx.x % Lanes * kPack);
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) better += pack[i] > rank;
+    }
+  }
+#pragma unroll
+  for (int distance = 1; distance < Lanes; distance *= 2) better += __shfl_xor_sync(kFullWarp, better, distance);
+  return better;
+}
+
+template <class R>
 struct SortShared {
-  alignas(16) R unsorted[Threads], merged[Threads];
+  alignas(16) R unsorted[kSelectThreads], merged[kSelectThreads];
   int count;
 };
 
@@ -118,11 +141,11 @@ __device__ __forceinline__ int merged_place(const R* ranks, R rank) {
   return place;
 }
 
-// Each of `Threads` threads gets its own place of `shared.unsorted` in descending order. That holds `count` ranks, and
+// Each thread gets its own place of `shared.unsorted` in descending order. That holds `count` ranks, and
 // then zeros. Sixteen runs are sorted by counting how many beat each rank, and are then merged four at a time.
-template <class R, int Threads>
-__device__ __forceinline__ R sort_ranks(int count, SortShared<R, Threads>& shared) {
-  constexpr int kRun = Threads / 16;
+template <class R>
+__device__ __forceinline__ R sort_ranks(int count, SortShared<R>& shared) {
+  constexpr int kRun = kSelectThreads / 16;
   R rank = shared.unsorted[threadIdx.x];
   int place = threadIdx.x;
   if (rank) {

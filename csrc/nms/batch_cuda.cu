@@ -189,27 +189,50 @@ __global__ void __launch_bounds__(kSelectThreads, kResidentLists<T, S>)
 
 template <class S>
 struct OutputShared {
-  SortShared<Rank<S>> sort;
+  static constexpr int kMaxCounted = (32 << 10) / sizeof(Rank<S>);
+
+  union {
+    SortShared<Rank<S>> sort;
+    alignas(16) Rank<S> counted[kMaxCounted];
+  };
   SelectShared select;
 };
 
-// A block for each 512 places of an image's output.
+// A warp for each pick counts those that beat it, which gives its place.
+template <class T, class S>
+__device__ __forceinline__ void output_by_counting(const Image<T, S>& image, const Rank<S>* ranks, int count,
+                                                   OutputShared<S>& shared) {
+  if (static_cast<int>(blockIdx.y) * kSelectWarps >= count) return;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < round_up(count, kCountStep<kWarpSize, Rank<S>>); i += kSelectThreads)
+    shared.counted[i] = i < count ? ranks[i] : 0;
+  __syncthreads();
+  for (int i = blockIdx.y * kSelectWarps + warp_index(); i < count; i += gridDim.y * kSelectWarps) {
+    const int place = count_better<kWarpSize>(shared.counted, count, shared.counted[i]);
+    if (lane_index() == 0 && place < image.params.max_detections) image.write(place, shared.counted[i]);
+  }
+}
+
+// Blocks along y share an image. Counting has one barrier, but its work grows as the square of the picks. So it serves
+// where the GPU has blocks to spare, as at batch 1. Otherwise a block selects and sorts each 512 places of the output.
 template <class T, class S>
 __global__ void __launch_bounds__(kSelectThreads) output_kernel(BatchParams params, Picks<S> picks) {
+  constexpr int kMaxComparisons = 8192;  // for a warp
   auto& shared = shared_memory<OutputShared<S>>();
   const Image<T, S> image{params, blockIdx.x};
   const Rank<S>* ranks = picks.of_image(blockIdx.x);
   const int count = picks.counts[image.number], total = min(count, params.max_detections);
   const int first = blockIdx.y * kSelectThreads, slot = first + threadIdx.x;
-  Rank<S> rank = 0;
-  if (first < total) {
-    const int size = min(kSelectThreads, total - first);
-    const Rank<S> ceiling = floor_of_best(ranks, count, first, shared.select);
-    const Rank<S> floor = floor_of_best(ranks, count, first + size, shared.select, kSelectThreads - size);
-    rank = sort_between(ranks, count, floor, ceiling, shared.sort).rank;
-  }
-  if (slot < params.max_detections) image.write(slot, rank);
   if (slot == 0) params.counts[image.number] = total;
+  if (slot >= total && slot < params.max_detections) image.write(slot, 0);
+  if (count <= shared.kMaxCounted && ceil_div(count, gridDim.y * kSelectWarps) * count <= kMaxComparisons)
+    return output_by_counting(image, ranks, count, shared);
+  if (first >= total) return;
+  const int size = min(kSelectThreads, total - first);
+  const Rank<S> ceiling = floor_of_best(ranks, count, first, shared.select);
+  const Rank<S> floor = floor_of_best(ranks, count, first + size, shared.select, kSelectThreads - size);
+  const Rank<S> rank = sort_between(ranks, count, floor, ceiling, shared.sort).rank;
+  if (slot < total) image.write(slot, rank);
 }
 
 // In this order: each image's picks, each class's candidates and finished blocks, and each image's joined candidates.
@@ -269,7 +292,10 @@ void suppress_batch(const BatchParams& params, const Rule<T, S>& rule, Context& 
   } else {
     suppress_in_blocks(batch, picks, context);
   }
-  const dim3 grid(blocks_for(params.images, 1), blocks_for(std::max(params.max_detections, 1), kSelectThreads));
+  const unsigned spare =
+      std::min(context.multiprocessors / params.images, ceil_div(int64_t{classes} * limit, kSelectWarps));
+  const dim3 grid(blocks_for(params.images, 1),
+                  std::max({blocks_for(params.max_detections, kSelectThreads), spare, 1u}));
   launch(context, output_kernel<T, S>, grid, kSelectThreads, sizeof(OutputShared<S>), params, picks);
 }
 

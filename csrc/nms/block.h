@@ -43,10 +43,12 @@ template <int Warps>
 struct alignas(16) BlockBits {
   unsigned words[Warps];
 
-  __device__ __forceinline__ bool meets(const BlockBits& other) const {
+  // Every word from `used` on must be 0.
+  __device__ __forceinline__ bool meets(const BlockBits& other, int used = Warps) const {
     unsigned common = 0;
 #pragma unroll
     for (int first = 0; first < Warps; first += 4) {
+      if (first >= used) break;
       const Pack<unsigned> pack = load_pack<4>(other.words + first);
 #pragma unroll
       for (int i = 0; i < 4; ++i) common |= words[first + i] & pack[i];
@@ -70,7 +72,7 @@ __device__ __forceinline__ Verdict settle_block(bool alive, unsigned rivals, con
                                                 BlockBits<Warps> (&shared)[2]) {
   unsigned kept = 0;
   for (int round = 0;; ++round) {
-    const bool is_free = alive && (round == 0 || !earlier.meets(shared[(round - 1) & 1]));
+    const bool is_free = alive && (round == 0 || !earlier.meets(shared[(round - 1) & 1], warp_index()));
     const unsigned next = settle_warp(is_free, rivals, kept);
     if (lane_index() == 0) shared[round & 1].words[warp_index()] = next;
     const bool changed = round == 0 || next != kept;

@@ -2,8 +2,6 @@
 // The lists are sorted and taken in strips. For each strip, the whole GPU tests its boxes against those kept so far and
 // against each other, and then a block for each list settles them. Only a strip's pairs are ever stored, and a box that
 // was suppressed is never tested against a later strip.
-// In a simulated GTX 1080, 1,000 boxes spend a third of their time in each kernel, bound by latency. 5,000 spend 60% on
-// the pairs, bound by instructions, and 25% on settling.
 //
 // An `Input` has `rows(list)` and `admits(box, score)`. An `Output` has `start(list)` and `keep(list, number, rank)`,
 // which one thread calls, and `finish(list, count, shared_int)`, which a whole block calls.
@@ -14,10 +12,14 @@
 
 namespace fastdet::suppression::strips {
 
-inline constexpr int kRun = 1024;  // boxes that one block sorts
+inline constexpr int kRun = 1024;  // boxes that are sorted by counting
+inline constexpr int kSortThreads = 256;
+inline constexpr int kSortLanes = 16;  // that count for one box
+inline constexpr int kSortBoxes = kSortThreads / kSortLanes;
 inline constexpr int kMergeWays = 16;
 inline constexpr int kMergeThreads = 128;
 inline constexpr int kTile = 64;  // boxes on each side of one block's pairs; 1,000 boxes then make 136 blocks
+inline constexpr int kTileWords = kTile / kWarpSize;
 inline constexpr int kMaxKeptTiles = 128;
 inline constexpr int kChunk = 1024;  // boxes that are settled together
 inline constexpr int kChunkWords = kChunk / kWarpSize;
@@ -34,7 +36,7 @@ struct Shape {
 template <class T, class S>
 struct SortedLists {
   int size, chunks;   // of a list, and of a strip
-  Rank<S>* ranks;     // [lists, size]: with no score bits for a box that is known not to be kept
+  Rank<S>* ranks;     // [lists, size]: 0 for a box that is known not to be kept
   Box<T>* boxes;      // [lists, size]
   int64_t* labels;    // [lists, size], or null
   unsigned* written;  // [lists, chunks, size]: bit w of [c, i] says that box i has a word 32c + w in Strip::overlaps
@@ -46,11 +48,12 @@ struct SortedLists {
     return written[at(list * chunks + chunk, place)];
   }
 
-  __device__ __forceinline__ void store(int list, int place, Rank<S> rank, const Rows<T, S>& rows) const {
+  __device__ __forceinline__ void store(int list, int place, Rank<S> rank, const Box<T>& box, int64_t label) const {
     if (place >= size) return;
-    ranks[at(list, place)] = rank;
-    boxes[at(list, place)] = score_bits_of<S>(rank) ? rows.box(index_of(rank)) : Box<T>{};
-    if (labels) labels[at(list, place)] = rows.label(index_of(rank));
+    const bool takes_part = score_bits_of<S>(rank) && is_finite(box);
+    ranks[at(list, place)] = takes_part ? rank : 0;
+    boxes[at(list, place)] = takes_part ? box : Box<T>{};
+    if (labels) labels[at(list, place)] = label;
     for (int chunk = 0; chunk < chunks; ++chunk) written_words(list, chunk, place) = 0;
   }
 };
@@ -66,28 +69,42 @@ struct Strip {
   }
 };
 
-// Writes sorted runs, or the lists themselves if `runs` is null. A box that is out from the start gets a rank with no
-// score bits. That is still unique, and sorts last.
+// Writes sorted runs, or the lists themselves if `runs` is null. A box's place in its run is the number of ranks that
+// beat it, so a run spreads over many blocks that never wait for each other.
+// A box that is out from the start gets a rank with no score bits. That is still unique, and sorts last. Where the
+// whole list takes part, a box that is not finite may keep its place, which saves every block from reading every box.
 template <class T, class S, class Input, class Output>
-__global__ void __launch_bounds__(kRun)
+__global__ void __launch_bounds__(kSortThreads)
     sort_runs_kernel(Input input, Output output, int count, Rank<S>* runs, SortedLists<T, S> sorted) {
-  auto& shared = shared_memory<SortShared<Rank<S>, kRun>>();
-  const int list = blockIdx.y, first = blockIdx.x * kRun, i = first + threadIdx.x;
+  auto& ranks = shared_memory<Pack<Rank<S>, kRun>>();
+  const int list = blockIdx.y, first = blockIdx.x * kSortBoxes / kRun * kRun, size = min(kRun, count - first);
+  const int row = min(static_cast<int>(blockIdx.x * kSortBoxes + threadIdx.x / kSortLanes), count - 1);
   const Rows<T, S> rows = input.rows(list);
-  if (i == 0) sorted.kept_counts[list] = 0, output.start(list);
-  Rank<S> rank = 0;
-  if (i < count) {
-    const S score = rows.score(i);
-    rank = pack_rank<S>(input.admits(rows.box(i), score) ? ordered_bits(score) : 0, i);
+  if (blockIdx.x == 0 && threadIdx.x == 0) sorted.kept_counts[list] = 0, output.start(list);
+  const Box<T> box = rows.box(row);
+  const int64_t label = rows.label(row);
+  S scores[kRun / kSortThreads];
+  Box<T> boxes[kRun / kSortThreads] = {};
+#pragma unroll
+  for (int k = 0; k < kRun / kSortThreads; ++k) {
+    const int other = min(first + k * kSortThreads + static_cast<int>(threadIdx.x), count - 1);
+    scores[k] = rows.score(other);
+    if (sorted.size < count) boxes[k] = rows.box(other);
   }
-  shared.unsorted[threadIdx.x] = rank;
+#pragma unroll
+  for (int k = 0; k < kRun / kSortThreads; ++k) {
+    const int i = k * kSortThreads + threadIdx.x;
+    ranks[i] = i < size ? pack_rank<S>(input.admits(boxes[k], scores[k]) ? ordered_bits(scores[k]) : 0, first + i) : 0;
+  }
   __syncthreads();
-  rank = sort_ranks(min(kRun, count - first), shared);
-  if (i >= count) return;
+  const Rank<S> rank = ranks[row - first];
+  const int place = count_better<kSortLanes>(ranks.values, size, rank);
+  if (threadIdx.x % kSortLanes != 0 || static_cast<int>(blockIdx.x * kSortBoxes + threadIdx.x / kSortLanes) >= count)
+    return;
   if (runs) {
-    runs[int64_t{list} * count + i] = rank;
+    runs[int64_t{list} * count + first + place] = rank;
   } else {
-    sorted.store(list, i, rank, rows);
+    sorted.store(list, place, rank, box, label);
   }
 }
 
@@ -116,7 +133,8 @@ __global__ void __launch_bounds__(kMergeThreads)
   if (merged) {
     merged[int64_t{list} * count + place] = rank;
   } else {
-    sorted.store(list, place, rank, input.rows(list));
+    const Rows<T, S> rows = input.rows(list);
+    sorted.store(list, place, rank, rows.box(index_of(rank)), rows.label(index_of(rank)));
   }
 }
 
@@ -127,58 +145,55 @@ struct TileShared {
   int64_t labels[kTile];
 };
 
-// A thread for each box of the strip, and a tile of rivals in shared memory. The first blocks in x take their rivals
-// from the strip, and the others from the kept list.
+// A thread tests one box of the strip against 32 of a tile of better boxes in shared memory. The first blocks in x take
+// those from the strip, and the others from the kept list.
 template <class T, class S>
-__global__ void __launch_bounds__(kTile, 1)
+__global__ void __launch_bounds__(kTile* kTileWords, 1)
     test_pairs_kernel(SortedLists<T, S> sorted, Strip strip, Reach<T> reach, T threshold) {
   auto& shared = shared_memory<TileShared<T>>();
-  const int list = blockIdx.z, strip_tiles = gridDim.y, tile = blockIdx.x, row = blockIdx.y * kTile + threadIdx.x;
+  const int list = blockIdx.z, strip_tiles = gridDim.y, tile = blockIdx.x, own = threadIdx.x % kTile;
+  const int row = blockIdx.y * kTile + own, part = threadIdx.x / kTile;
   if (tile < strip_tiles && blockIdx.x > blockIdx.y) return;
   const int place = strip.first + min(row, strip.size - 1);
   const Box<T> box = sorted.boxes[sorted.at(list, place)];
   const int64_t label = sorted.labels ? sorted.labels[sorted.at(list, place)] : 0;
 
-  const auto stage = [&](int rival) {
-    const Box<T> staged = sorted.boxes[sorted.at(list, rival)];
-    if (sorted.labels) shared.labels[threadIdx.x] = sorted.labels[sorted.at(list, rival)];
-    shared.boxes[threadIdx.x] = staged;
-    shared.cores[threadIdx.x] = reach.core(staged);
+  const auto stage = [&](int other) {
+    if (part == 0) {
+      const Box<T> staged = sorted.boxes[sorted.at(list, other)];
+      if (sorted.labels) shared.labels[own] = sorted.labels[sorted.at(list, other)];
+      shared.boxes[own] = staged;
+      shared.cores[own] = reach.core(staged);
+    }
     __syncthreads();
   };
-  // Those bits of `among` whose rival, of the 32 from `first` on, would suppress this box.
-  const auto suppressors = [&](int first, unsigned among) {
+  // Those bits of `among` whose box, of this thread's 32, would suppress its own.
+  const auto suppressors = [&](unsigned among) {
+    const int first = part * kWarpSize;
     unsigned bits = among & cores_meeting<kWarpSize>(reach.core(box), shared.cores + first);
     for (unsigned left = bits; left; left &= left - 1) {
       const int i = first + lowest_bit(left);
-      const bool is_rival = !sorted.labels || shared.labels[i] == label;
-      if (!(is_rival && iou(Box<T>(shared.boxes[i]), box) > threshold)) bits ^= left & -left;
+      const bool same_class = !sorted.labels || shared.labels[i] == label;
+      if (!(same_class && iou(Box<T>(shared.boxes[i]), box) > threshold)) bits ^= left & -left;
     }
     return bits;
   };
 
   if (tile < strip_tiles) {
-    stage(strip.first + min(tile * kTile + static_cast<int>(threadIdx.x), strip.size - 1));
-    if (row >= strip.size) return;
-    const int first_word = tile * (kTile / kWarpSize), own_word = row / kWarpSize;
-    unsigned written = 0;
-#pragma unroll 1
-    for (int word = first_word; word <= min(own_word, first_word + kTile / kWarpSize - 1); ++word) {
-      const unsigned among = word == own_word ? earlier_lanes() : kFullWarp;
-      if (const unsigned bits = suppressors((word - first_word) * kWarpSize, among)) {
-        strip.words_of(list, row)[word * strip.size] = bits;
-        written |= 1u << word % kChunkWords;
-      }
+    stage(strip.first + min(tile * kTile + own, strip.size - 1));
+    const int word = tile * kTileWords + part, own_word = row / kWarpSize;
+    if (row >= strip.size || word > own_word) return;
+    if (const unsigned bits = suppressors(word == own_word ? earlier_lanes() : kFullWarp)) {
+      strip.words_of(list, row)[word * strip.size] = bits;
+      atomicOr(&sorted.written_words(list, word / kChunkWords, place), 1u << word % kChunkWords);
     }
-    if (written) atomicOr(&sorted.written_words(list, first_word / kChunkWords, place), written);
     return;
   }
   const int kept = sorted.kept_counts[list];
   bool out = row >= strip.size;
   for (int first = (tile - strip_tiles) * kTile; first < kept; first += (gridDim.x - strip_tiles) * kTile) {
-    stage(sorted.kept[sorted.at(list, min(first + static_cast<int>(threadIdx.x), kept - 1))]);
-#pragma unroll 1
-    for (int i = 0; i < kTile && !out; i += kWarpSize) out = suppressors(i, kFullWarp);
+    stage(sorted.kept[sorted.at(list, min(first + own, kept - 1))]);
+    if (!out) out = suppressors(kFullWarp);
     if (!__syncthreads_or(!out)) break;
   }
   if (out && row < strip.size) sorted.ranks[sorted.at(list, place)] = 0;
@@ -207,7 +222,7 @@ __global__ void __launch_bounds__(kChunk) settle_strip_kernel(SortedLists<T, S> 
     const int row = chunk * kChunk + threadIdx.x, place = strip.first + min(row, strip.size - 1);
     const Rank<S> rank = sorted.ranks[sorted.at(list, place)];
     unsigned written = sorted.written_words(list, 0, place);
-    bool alive = row < strip.size && score_bits_of<S>(rank);
+    bool alive = row < strip.size && rank;
     const unsigned* words = strip.words_of(list, place - strip.first);
     for (int earlier = 0; earlier < chunk; ++earlier, words += kChunkWords * strip.size) {
       const unsigned next = sorted.written_words(list, earlier + 1, place);
@@ -243,8 +258,8 @@ SortedLists<T, S> sort(const Input& input, const Output& output, const Shape& sh
                                  .kept_counts = context.scratch<int>(shape.lists)};
   const auto runs_of = [&](int run) { return run < shape.rows ? context.scratch<Rank<S>>(rows) : nullptr; };
   Rank<S>* runs = runs_of(kRun);
-  launch(context, sort_runs_kernel<T, S, Input, Output>, dim3(blocks_for(shape.rows, kRun), shape.lists), kRun,
-         sizeof(SortShared<Rank<S>, kRun>), input, output, shape.rows, runs, sorted);
+  launch(context, sort_runs_kernel<T, S, Input, Output>, dim3(blocks_for(shape.rows, kSortBoxes), shape.lists),
+         kSortThreads, kRun * sizeof(Rank<S>), input, output, shape.rows, runs, sorted);
   for (int run = kRun; runs; run *= kMergeWays) {
     Rank<S>* merged = runs_of(run * kMergeWays);
     launch(context, merge_runs_kernel<T, S, Input>, dim3(blocks_for(shape.rows, kMergeThreads), shape.lists),
@@ -264,8 +279,8 @@ const int* suppress(const Input& input, const Output& output, const Shape& shape
   for (strip.first = 0; strip.first < shape.best; strip.first += shape.strip) {
     strip.size = std::min(shape.strip, shape.best - strip.first);
     const unsigned tiles = ceil_div(strip.size, kTile), kept_tiles = std::min(strip.first / kTile, kMaxKeptTiles);
-    launch(context, test_pairs_kernel<T, S>, dim3(tiles + kept_tiles, tiles, shape.lists), kTile, sizeof(TileShared<T>),
-           sorted, strip, Reach<T>(rule), rule.iou_threshold);
+    launch(context, test_pairs_kernel<T, S>, dim3(tiles + kept_tiles, tiles, shape.lists), kTile * kTileWords,
+           sizeof(TileShared<T>), sorted, strip, Reach<T>(rule), rule.iou_threshold);
     launch(context, settle_strip_kernel<T, S, Output>, shape.lists, kChunk, sizeof(SettleShared), sorted, strip,
            output);
   }
