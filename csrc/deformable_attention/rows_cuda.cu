@@ -1,25 +1,23 @@
 // The kernels that go through the rows: forward, and the gradients of locations and weights.
 //
 // A team of 8 lanes takes a row. Each lane locates one of 8 samples, and then the whole team reads each one's corners,
-// 16 bytes a lane in fp32. Blocks take one head after another, so that the caches hold one head's pixels at a time.
+// 16 bytes a lane. In half precision four lanes cover 32 channels, so each half of the team reads its own four samples.
+// The sums are taken in the same order for both, so half precision differs only in the rounding of its results.
+// Blocks take one head after another, so that the caches hold one head's pixels at a time.
 #include "deformable_attention/tiles.h"
 
 namespace fastdet::attention {
 namespace {
 
-// The cycles here are those of attention-forward-decoder in a simulated GTX 1080, which takes 61.5k.
-constexpr int kThreads = 64;  // 128: 62.7k
+constexpr int kThreads = 64;
 constexpr int kBlockRows = kThreads / kTeam;
+constexpr int kBatch = 2;  // samples whose loads are issued together
 
-constexpr int kBatch = 2;  // samples whose loads are issued together. 1 and 4 take 1% and 4% longer
+constexpr int kHalfTeam = kTeam / 2;
 
-// With 16 blocks an SM, a decoder's 300 queries of 8 heads fit on a GTX 1080 at once. Newer cards would spill registers
-// for that, and also where no number is given.
-#if __CUDA_ARCH__ < 700
-constexpr int kFloatBlocks = 16;
-#else
-constexpr int kFloatBlocks = 1;
-#endif
+// The lanes that read one sample, with N channels each.
+template <int N>
+constexpr int kReaders = N == 8 ? kHalfTeam : kTeam;
 
 struct Row {
   int64_t head;   // counted through the batch
@@ -37,16 +35,16 @@ __device__ __forceinline__ Row own_row(const Params& p) {
           int64_t{image} * p.image_stride() + head * p.channels, query, query < p.queries};
 }
 
-template <class V>
+template <int N, class V>
 __device__ __forceinline__ V from_member(V value, int member) {
-  return __shfl_sync(kFullWarp, value, member, kTeam);
+  return __shfl_sync(kFullWarp, value, member, kReaders<N>);
 }
 
 // A lane's sample. Every lane of the warp must construct one, and call `load_corners`, together.
 //
 // Turns take a row's samples from both ends. Fine levels wait for DRAM and coarse ones for the cache, so the two
-// overlap. In plain order forward takes 11% longer.
-template <class Real>
+// overlap.
+template <class Real, int N>
 struct Sample {
   int64_t index;
   bool exists;
@@ -55,7 +53,7 @@ struct Sample {
   Cell<Real> cell;
   Real weight = 0;
   int offset, line;    // of corner 0, and from there to corner 2
-  unsigned on_map[4];  // for each corner, a bit for each member of the team
+  unsigned on_map[4];  // for each corner, a bit for each lane that reads this sample
 
   __device__ __forceinline__ Sample(const Params& p, const Row& row, int turn)
       : exists(row.exists && turn < p.row_samples()) {
@@ -72,18 +70,19 @@ struct Sample {
     offset = cell.y < -1 ? 0 : (level.first + cell.x) * p.pixel_stride() + cell.y * line;
 #pragma unroll
     for (int corner = 0; corner < 4; ++corner) {
-      on_map[corner] = __ballot_sync(kFullWarp, cell.has(corner, level)) >> (threadIdx.x % kWarpSize / kTeam * kTeam);
+      on_map[corner] =
+          __ballot_sync(kFullWarp, cell.has(corner, level)) >> (threadIdx.x % kWarpSize / kReaders<N> * kReaders<N>);
     }
   }
 
   // This lane's channels of the corners of kBatch members' samples. A lane that is not `active` has none.
-  template <class T, int N>
+  template <class T>
   __device__ __forceinline__ void load_corners(const T* value, int pixel_stride, int first_member, bool active,
                                                Pack<T, N> (&pixels)[kBatch][4]) const {
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
-      const T* top = value + from_member(offset, first_member + k);
-      const T* bottom = top + from_member(line, first_member + k);
+      const T* top = value + from_member<N>(offset, first_member + k);
+      const T* bottom = top + from_member<N>(line, first_member + k);
 #pragma unroll
       for (int corner = 0; corner < 4; ++corner) {
         const bool wanted = on_map[corner] & (unsigned{active} << first_member << k);
@@ -91,52 +90,65 @@ struct Sample {
       }
     }
   }
+
+  template <class T>
+  __device__ __forceinline__ void add_corners(const Pack<T, N> (&pixels)[kBatch][4], int first_member,
+                                              Real (&sums)[N]) const {
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) {
+      const Real top = from_member<N>(weight * (1 - cell.down), first_member + k);
+      const Real bottom = from_member<N>(weight * cell.down, first_member + k);
+      const Real right = from_member<N>(cell.right, first_member + k);
+      const Real weights[] = {top * (1 - right), top * right, bottom * (1 - right), bottom * right};
+#pragma unroll
+      for (int corner = 0; corner < 4; ++corner) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) sums[i] += weights[corner] * static_cast<Real>(pixels[k][corner][i]);
+      }
+    }
+  }
 };
 
-// With fewer samples than pixels a block seldom reads a pixel twice, so a `Sparse` call leaves out Pascal's read-only
-// cache, through which it takes 15% longer. Newer cards cache both kinds of load.
-template <class T, int N, bool Sparse>
-__global__ void __launch_bounds__(kThreads, std::is_same_v<T, float> ? kFloatBlocks : 1)
-    attend_kernel(const Forward p, const T* __restrict__ read_only) {
+template <class T, int N>
+__global__ void __launch_bounds__(kThreads, 1) attend_kernel(const Forward p, const T* __restrict__ values) {
   using Real = Math<T>;
-  const T* values = Sparse ? static_cast<const T*>(p.value) : read_only;
   const Row row = own_row(p);
   const int self = threadIdx.x % kTeam;
-  for (int slice = 0; slice < p.channels; slice += kTeam * N) {
-    const int channel = slice + self * N;
+  for (int slice = 0; slice < p.channels; slice += kReaders<N> * N) {
+    const int channel = slice + self % kReaders<N> * N;
     const bool active = channel < p.channels;
-    Real sums[N] = {};
+    Real sums[kReaders<N> / kHalfTeam][N] = {};
     for (int first = 0; first < p.row_samples(); first += kTeam) {
-      const Sample<Real> own(p, row, first + self);
-      const Real own_top = own.weight * (1 - own.cell.down), own_bottom = own.weight * own.cell.down;
+      const Sample<Real, N> own(p, row, first + self);
+#pragma unroll
+      for (int half = 0; half < kReaders<N> / kHalfTeam; ++half) {
 #pragma unroll 1
-      for (int member = 0; member < kTeam && first + member < p.row_samples(); member += kBatch) {
-        Pack<T, N> pixels[kBatch][4];
-        own.load_corners(values + row.value + channel, p.pixel_stride(), member, active, pixels);
-#pragma unroll
-        for (int k = 0; k < kBatch; ++k) {
-          const Real top = from_member(own_top, member + k), bottom = from_member(own_bottom, member + k);
-          const Real right = from_member(own.cell.right, member + k);
-          const Real weights[] = {top * (1 - right), top * right, bottom * (1 - right), bottom * right};
-#pragma unroll
-          for (int corner = 0; corner < 4; ++corner) {
-#pragma unroll
-            for (int i = 0; i < N; ++i) sums[i] += weights[corner] * static_cast<Real>(pixels[k][corner][i]);
-          }
+        for (int member = half * kHalfTeam; member < (half + 1) * kHalfTeam && first + member < p.row_samples();
+             member += kBatch) {
+          Pack<T, N> pixels[kBatch][4];
+          own.load_corners(values + row.value + channel, p.pixel_stride(), member, active, pixels);
+          own.add_corners(pixels, member, sums[half]);
         }
       }
     }
     Pack<T, N> result;
 #pragma unroll
-    for (int i = 0; i < N; ++i) result[i] = static_cast<T>(sums[i]);
-    if (row.exists && active) store_pack(static_cast<T*>(p.output) + row.index * p.channels + channel, result);
+    for (int i = 0; i < N; ++i) {
+      if constexpr (kReaders<N> == kTeam) {
+        result[i] = static_cast<T>(sums[0][i] + sums[1][i]);
+      } else {
+        result[i] = static_cast<T>(sums[0][i] + __shfl_xor_sync(kFullWarp, sums[0][i], kHalfTeam));
+      }
+    }
+    if (row.exists && active && self < kReaders<N>)
+      store_pack(static_cast<T*>(p.output) + row.index * p.channels + channel, result);
   }
 }
 
-// Leaves the team's sum of `parts[m % kBatch]` in `parts[0]` of each member m. A lane that holds several samples' parts
-// hands half of them over at each step.
-template <class Real>
-__device__ __forceinline__ void sum_over_team(Real (&parts)[kBatch][4]) {
+// Leaves the readers' sum of `parts[m % kBatch]` in `parts[0]` of each member m. A lane that holds several samples'
+// parts hands half of them over at each step.
+template <int N, class Real>
+__device__ __forceinline__ void sum_over_readers(Real (&parts)[kBatch][4]) {
 #pragma unroll
   for (int half = kBatch / 2; half > 0; half /= 2) {
     const bool upper = threadIdx.x & half;
@@ -147,7 +159,7 @@ __device__ __forceinline__ void sum_over_team(Real (&parts)[kBatch][4]) {
     }
   }
 #pragma unroll
-  for (int distance = kBatch; distance < kTeam; distance *= 2) {
+  for (int distance = kBatch; distance < kReaders<N>; distance *= 2) {
 #pragma unroll
     for (Real& part : parts[0]) part += __shfl_xor_sync(kFullWarp, part, distance);
   }
@@ -160,30 +172,32 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Row row = own_row(p);
   const int self = threadIdx.x % kTeam;
   for (int first = 0; first < p.row_samples(); first += kTeam) {
-    const Sample<Real> own(p, row, first + self);
+    const Sample<Real, N> own(p, row, first + self);
     if (own.exists && tiles.marks) {
       tiles.mark(row.head, own.level_index, own.level, row.query, own.point, own.cell);
     }
     Real dots[4] = {};
-    for (int slice = 0; slice < p.channels; slice += kTeam * N) {
-      const int channel = slice + self * N;
+    for (int slice = 0; slice < p.channels; slice += kReaders<N> * N) {
+      const int channel = slice + self % kReaders<N> * N;
       const bool active = row.exists && channel < p.channels;
       const Pack<T, N> grad = load_if<N>(active, static_cast<const T*>(p.grad) + row.index * p.channels, channel);
 #pragma unroll 1
-      for (int member = 0; member < kTeam && first + member < p.row_samples(); member += kBatch) {
+      for (int member = 0; member < kReaders<N> && first + member < p.row_samples(); member += kBatch) {
         Pack<T, N> pixels[kBatch][4];
         own.load_corners(values + row.value + channel, p.pixel_stride(), member, active, pixels);
-        Real parts[kBatch][4] = {};
+        Real parts[kBatch][4];
 #pragma unroll
         for (int j = 0; j < 4 * kBatch; ++j) {
+          Real fours[ceil_div(N, 4)] = {};
 #pragma unroll
           for (int i = 0; i < N; ++i)
-            parts[j / 4][j % 4] += static_cast<Real>(grad[i]) * static_cast<Real>(pixels[j / 4][j % 4][i]);
+            fours[i / 4] += static_cast<Real>(grad[i]) * static_cast<Real>(pixels[j / 4][j % 4][i]);
+          parts[j / 4][j % 4] = N == 8 ? fours[0] + fours[N / 8] : fours[0];
         }
-        sum_over_team(parts);
+        sum_over_readers<N>(parts);
 #pragma unroll
         for (int corner = 0; corner < 4; ++corner)
-          dots[corner] += self / kBatch * kBatch == member ? parts[0][corner] : 0;
+          dots[corner] += self % kReaders<N> / kBatch * kBatch == member ? parts[0][corner] : 0;
       }
     }
     if (!own.exists) continue;
@@ -198,16 +212,14 @@ unsigned row_blocks(const Params& p) { return blocks_for(p.batch * p.heads * cei
 }  // namespace
 
 void run(const Forward& p, Context& context) {
-  dispatch_packs(p, [&]<class T>(T, auto pack) {
-    const bool sparse = p.queries * p.row_samples() < p.pixels;
-    launch(context, sparse ? attend_kernel<T, pack, true> : attend_kernel<T, pack, false>, row_blocks(p), kThreads, 0,
-           p, static_cast<const T*>(p.value));
+  dispatch_packs<true>(p, [&]<class T>(T, auto pack) {
+    launch(context, attend_kernel<T, pack>, row_blocks(p), kThreads, 0, p, static_cast<const T*>(p.value));
   });
 }
 
 void run(const Backward& p, Context& context) {
   const Tiles tiles = p.grad_value ? make_tiles(p, context) : Tiles{};
-  dispatch_packs(p, [&]<class T>(T, auto pack) {
+  dispatch_packs<true>(p, [&]<class T>(T, auto pack) {
     launch(context, differentiate_kernel<T, pack>, row_blocks(p), kThreads, 0, p, tiles,
            static_cast<const T*>(p.value));
   });

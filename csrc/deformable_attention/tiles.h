@@ -19,10 +19,13 @@ inline constexpr int kTileWidth = 8, kTileHeight = 8;
 // This many lanes share a head's channels, each taking `N` at a time: 4, or 1 if the channels are no multiple of 4.
 inline constexpr int kTeam = 8;
 
-// Calls `body(T{}, N)`.
-template <class Body>
+// Calls `body(T{}, N)`. With `Wide`, N is 8 in half precision if the channels allow, so that a pack has 16 bytes.
+template <bool Wide, class Body>
 void dispatch_packs(const Params& params, const Body& body) {
   dispatch_floating(params.dtype, [&](auto zero) {
+    if constexpr (Wide && sizeof(zero) == 2) {
+      if (params.channels % 8 == 0) return body(zero, std::integral_constant<int, 8>{});
+    }
     params.channels % 4 == 0 ? body(zero, std::integral_constant<int, 4>{})
                              : body(zero, std::integral_constant<int, 1>{});
   });

@@ -272,7 +272,8 @@ void spread(const Backward& p, const Tiles& tiles, Context& context) {
   for (int i = 0; i < p.level_count; ++i) {
     if (tiles.levels[i].part_bits > 0) largest = std::max(largest, p.levels[i].height * p.levels[i].width);
   }
-  dispatch_packs(p, [&]<class T>(T, auto pack) {
+  // Its time goes to the sums in shared memory, which are fp32 for half precision too: four make a 16-byte access.
+  dispatch_packs<false>(p, [&]<class T>(T, auto pack) {
     Math<T>* partials = largest ? context.scratch<Math<T>>(p.batch * tiles.partials * p.pixel_stride()) : nullptr;
     const int64_t tasks = p.batch * tiles.tasks * p.heads * ceil_div(p.channels, kTeam * pack);
     launch(context, spread_kernel<T, pack>, blocks_for(tasks, 1), kWarpSize, sizeof(TileShared<Math<T>, pack>), p,

@@ -94,6 +94,12 @@ def test_unusual_sizes(backend, sizes):
     check(backend, value, shapes, locations.sort(dim=4).values * 0.1 if len(shapes) == 1 else locations, weights)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("channels", "points"), [(8, 1), (32, 4), (40, 3), (12, 3)])
+def test_half_precision_in_packs_of_eight_and_of_four(backend, channels, points, dtype):
+    check(backend, *inputs(channels=channels, points=points, dtype=dtype))
+
+
 @pytest.mark.slow
 def test_a_batch_may_have_more_elements_than_an_int_counts(backend):
     value = torch.empty(3, 1 << 25, 1, 32, dtype=torch.float16, device=backend.device)
