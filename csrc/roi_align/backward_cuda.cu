@@ -5,6 +5,7 @@
 //
 // Mostly bound by DRAM. With the sums left out, simulated `roi-backward` still takes two thirds of its cycles, for the
 // stores. NCHW opens 2.7 times as many DRAM pages as channels-last, since a row of a tile has only 64 bytes.
+#include "common/shared_packs.h"
 #include "roi_align/groups.h"
 #include "roi_align/tile_weights.h"
 
@@ -16,13 +17,14 @@ constexpr int kGroupsInWarp = kWarpSize / kStrip;
 constexpr int kBatch = kThreads / kPatch / kPatchStrips;  // patches weighed together
 
 // Simulated `roi-backward` takes a fifth longer with two blocks. A third row would gain 1%, and spills registers.
+// Only fp32 fits three blocks: the other types' sums take more registers.
 constexpr int kResidentBlocks = 3;
 constexpr int kRowsAhead = 2;  // rows of bins whose loads overlap
 
 constexpr int kLeastBlocksPerMultiprocessor = 8;  // for small maps that have more jobs than tiles
 
 template <class T>
-constexpr int kGroup = 16 / sizeof(Math<T>);
+constexpr int kGroup = 16 / sizeof(T);
 
 template <class T>
 using Sums = Pack<Math<T>, kGroup<T>>;
@@ -36,7 +38,7 @@ using Columns = Column<T>[kStrips];
 
 // A warp's columns of bins, spread over the tile's rows.
 template <class T>
-using Stage = Sums<T>[kTileHeight][kWarpSize];
+using Stage = SharedPacks<Math<T>, kGroup<T>, kWarpSize>[kTileHeight];
 
 template <class T>
 struct Shared {
@@ -46,7 +48,7 @@ struct Shared {
       Strip<Math<T>> strips[kThreads / kPatch];
       Stage<T> stages[kWarps];
     } patches;
-    Sums<T> partial[kStrips][kTileHeight][kThreads / 2];
+    SharedPacks<Math<T>, kGroup<T>, kThreads / 2> partial[kStrips * kTileHeight];
   };
 };
 
@@ -73,7 +75,8 @@ __device__ __forceinline__ Lane lane_of(bool channels_last, int warp_of_channels
 // over the tile's rows. Zero weights are skipped, so that a NaN gradient reaches only its own pixels.
 template <class T>
 __device__ __forceinline__ void spread_down(const Strip<Math<T>>& strip, const FeatureMap& grad, bool packed,
-                                            int channel, const T* source, Sums<T>* staged) {
+                                            int channel, const T* source, Stage<T>& stage) {
+  const int lane = threadIdx.x % kWarpSize;
   const Math<T>* weights = strip.weights[strip.first];
 #pragma unroll 1
   for (int done = 0, count = strip.count; done < count; done += kRowsAhead, weights += kRowsAhead * kStrip) {
@@ -89,7 +92,7 @@ __device__ __forceinline__ void spread_down(const Strip<Math<T>>& strip, const F
 #pragma unroll
     for (int top = 0; top < kTileHeight; top += 2) {  // two rows at a time, for want of registers
       Sums<T> sums[2] = {};
-      if (done > 0) sums[0] = staged[top * kWarpSize], sums[1] = staged[(top + 1) * kWarpSize];
+      if (done > 0) sums[0] = stage[top].load(lane), sums[1] = stage[top + 1].load(lane);
 #pragma unroll
       for (int i = 0; i < kRowsAhead && (i == 0 || done + i < count); ++i) {
         const auto line = load_pack<2>(weights + i * kStrip + top);
@@ -98,7 +101,7 @@ __device__ __forceinline__ void spread_down(const Strip<Math<T>>& strip, const F
           if (line[y] != 0) add_weighted(sums[y], line[y], rows[i]);
         }
       }
-      staged[top * kWarpSize] = sums[0], staged[(top + 1) * kWarpSize] = sums[1];
+      stage[top].store(lane, sums[0]), stage[top + 1].store(lane, sums[1]);
     }
   }
 }
@@ -109,13 +112,13 @@ __device__ __forceinline__ void add_across(const Strip<Math<T>>& strip, const La
                                            Column<T>& column) {
   const int first_bin = strip.first_bins[lane.x];
   const Math<T>* weights = &strip.weights[first_bin][lane.x];
-  const Sums<T>* bin = &stage[0][lane.first + first_bin * lane.step];
+  int bin = lane.first + first_bin * lane.step;
 #pragma unroll 1
   for (int left = strip.span; left > 0; --left, weights += kStrip, bin += lane.step) {
     const Math<T> weight = *weights;
     if (weight == 0) continue;
 #pragma unroll
-    for (int y = 0; y < kTileHeight; ++y) add_weighted(column[y], weight, Sums<T>(bin[y * kWarpSize]));
+    for (int y = 0; y < kTileHeight; ++y) add_weighted(column[y], weight, stage[y].load(bin));
   }
 }
 
@@ -135,7 +138,7 @@ __device__ __forceinline__ void add_patches(const Strip<Math<T>>* strips, const 
     __syncwarp();
     if (bins & own) {
       const T* source = first + (strips[0].offset + strips[1].offset);
-      spread_down<T>(strips[0], grad, packed, lane.channel, source, &stage[0][threadIdx.x % kWarpSize]);
+      spread_down<T>(strips[0], grad, packed, lane.channel, source, stage);
     }
     __syncwarp();
 #pragma unroll
@@ -153,14 +156,13 @@ __device__ __forceinline__ void add_teams(int team_threads, Shared<T>& shared, C
     if (thread >= half && thread < 2 * half) {
 #pragma unroll
       for (int i = 0; i < kStrips * kTileHeight; ++i)
-        shared.partial[i / kTileHeight][i % kTileHeight][thread - half] = columns[i / kTileHeight][i % kTileHeight];
+        shared.partial[i].store(thread - half, columns[i / kTileHeight][i % kTileHeight]);
     }
     __syncthreads();
     if (thread < half) {
 #pragma unroll
       for (int i = 0; i < kStrips * kTileHeight; ++i)
-        add_weighted(columns[i / kTileHeight][i % kTileHeight], Math<T>{1},
-                     shared.partial[i / kTileHeight][i % kTileHeight][thread]);
+        add_weighted(columns[i / kTileHeight][i % kTileHeight], Math<T>{1}, shared.partial[i].load(thread));
     }
   }
 }
@@ -217,10 +219,11 @@ __device__ __forceinline__ void do_job(const Params& params, const Binning<Math<
       first = 0;
       __syncthreads();
     }
-    if (threadIdx.x == 0) job.weighed = first + kBatch;
+    const int step = kBatch & -job.shares;  // the same number of patches for each team
+    if (threadIdx.x == 0) job.weighed = first + step;
     weigh_batch(binning, params.pooled, job, first, strips);
     __syncthreads();
-    const int team = warp * job.shares / kWarps, batch = min(kBatch, job.count - first);
+    const int team = warp * job.shares / kWarps, batch = min(step, job.count - first);
     const Lane lane = lane_in<T>(params, job);
     if (__any_sync(kFullWarp, lane.channel < params.pooled.channels))
       add_patches<T>(strips + team * kPatchStrips, strips + batch * kPatchStrips, job, params.pooled, packing.loads,
@@ -248,7 +251,7 @@ __device__ __forceinline__ void zero_tiles(const Params& params, const Binning<M
 
 // Block `i` zeroes its part of the empty tiles and then does job `i`, so that DRAM has stores to do while jobs compute.
 template <class T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : kResidentBlocks)
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? kResidentBlocks : 2)
     spread_kernel(const Params params, const Binning<Math<T>> binning, Packing packing) {
   Shared<T>& shared = shared_memory<Shared<T>>();
   const JobCounts counts = *binning.job_counts;

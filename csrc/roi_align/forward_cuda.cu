@@ -20,6 +20,9 @@ constexpr int kStagedSums = 512;
 template <bool Packed>
 constexpr int kSliceGroups = Packed ? 8 : 4;
 
+// Slices are halved until there are so many blocks, or a slice is down to a quarter. Two packed groups fill a sector.
+constexpr int kBlocksPerMultiprocessor = 4;
+
 template <class T, bool Packed>
 constexpr int kGroup = Packed ? 16 / sizeof(T) : 16 / sizeof(Math<T>);
 
@@ -242,11 +245,11 @@ __device__ __forceinline__ bool suits_lines(const Params& params, const Slice<T,
 // Blocks along x take the windows of all RoIs, and those along y and z the slices.
 template <class T, bool Packed>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 4 : 6)
-    pool_kernel(const Params params, const Window first_window, const Reads reads) {
+    pool_kernel(const Params params, const Window first_window, const Reads reads, int slice_groups) {
   Shared<T>& shared = shared_memory<Shared<T>>();
   const FeatureMap& pooled = params.pooled;
-  const int first_group = (blockIdx.z * gridDim.y + blockIdx.y) * kSliceGroups<Packed>;
-  const int groups = min(kSliceGroups<Packed>, ceil_div(pooled.channels, kGroup<T, Packed>) - first_group);
+  const int first_group = (blockIdx.z * gridDim.y + blockIdx.y) * slice_groups;
+  const int groups = min(slice_groups, ceil_div(pooled.channels, kGroup<T, Packed>) - first_group);
   if (groups <= 0) return;
   const Window window = first_window.advanced(pooled, blockIdx.x);
   if (threadIdx.x < kWarpSize) shared.table.fill(params, window);
@@ -282,13 +285,17 @@ Reads reads_of(const Params& params, int slice_channels) {
 
 template <class T, bool Packed>
 void launch_pool(const Params& params, Context& context) {
-  constexpr int kChannels = kSliceGroups<Packed> * kGroup<T, Packed>;
   const FeatureMap& pooled = params.pooled;
-  const int slices = ceil_div(pooled.channels, kChannels), layers = ceil_div(slices, kMaxGridYZ);
+  const auto slices_of = [&](int groups) { return ceil_div(pooled.channels, groups * kGroup<T, Packed>); };
+  int groups = kSliceGroups<Packed>;
+  while (4 * groups > kSliceGroups<Packed> &&
+         Window::count(pooled) * slices_of(groups) < kBlocksPerMultiprocessor * context.multiprocessors)
+    groups /= 2;
+  const int slices = slices_of(groups), layers = ceil_div(slices, kMaxGridYZ);
   const dim3 grid(blocks_for(Window::count(pooled), 1), ceil_div(slices, layers), layers);
   const size_t shared_bytes = params.channels_last ? sizeof(TapTable<Math<T>>) : sizeof(Shared<T>);
   launch(context, pool_kernel<T, Packed>, grid, kThreads, shared_bytes, params, Window::first(pooled),
-         reads_of<T>(params, kChannels));
+         reads_of<T>(params, groups * kGroup<T, Packed>), groups);
 }
 
 }  // namespace

@@ -18,14 +18,10 @@ inline constexpr int kStrip = 8;  // pixels across
 inline constexpr int kStrips = 2, kTileWidth = kStrips * kStrip, kTileHeight = 4;
 inline constexpr int kPatch = 8;        // bins along a patch's side
 inline constexpr int kImageMasks = 64;  // larger batches share masks, so that their memory does not grow as N × K
-inline constexpr int kLongJob = 6;      // patches. Simulated `roi-backward` takes 2% longer with 4
-inline constexpr int kCrowd = 16;       // patches. Simulated `roi-backward` takes a tenth longer with 8
+inline constexpr int kLongJob = 6;      // patches. Such jobs start first
+inline constexpr int kCrowd = 16;       // patches. A tile with so many is always split
+inline constexpr int kLeastCrowd = 2;
 inline constexpr int kMaxShares = 8;
-
-// A power of two that leaves each warp fewer than `kCrowd` patches, if there is one.
-FASTDET_HOST_DEVICE int shares_for(int patches) {
-  return patches < kCrowd ? 1 : patches < 2 * kCrowd ? 2 : patches < 4 * kCrowd ? 4 : kMaxShares;
-}
 
 // The rows or the columns of a patch.
 template <class Real>
@@ -62,6 +58,7 @@ struct Binning {
   int level_count, mask_count;
   int patches_down, patches_across, patch_count;
   int words;  // in each mask
+  int crowd;  // the patches from which a tile is split, up to `kCrowd`
   unsigned tile_count;
   unsigned* masks;
   Side<Real>* sides;   // each patch's rows, then its columns
@@ -71,6 +68,11 @@ struct Binning {
   // its back. Their order varies from run to run, and changes no sum.
   unsigned* jobs;
   JobCounts* job_counts;
+
+  // A power of two that leaves each warp fewer than `crowd` patches, if there is one.
+  __device__ __forceinline__ int shares_for(int patches) const {
+    return patches < crowd ? 1 : patches < 2 * crowd ? 2 : patches < 4 * crowd ? 4 : kMaxShares;
+  }
 
   __device__ __forceinline__ unsigned& short_job(unsigned index) const {
     return jobs[tile_count * kMaxShares - 1 - index];
@@ -149,7 +151,8 @@ __device__ __forceinline__ int sum_up_to_lane(int value) {
 // Lists a lane's long or short jobs after those of the lanes before it, so that neighbouring tiles stay together.
 template <class Real>
 __device__ __forceinline__ void list_jobs(const Binning<Real>& binning, unsigned tile, int patches) {
-  const int shares = patches >= kLongJob ? shares_for(patches) : 0, is_short = patches > 0 && shares == 0;
+  const int shares = patches >= min(kLongJob, binning.crowd) ? binning.shares_for(patches) : 0,
+            is_short = patches > 0 && shares == 0;
   const int own = shares | is_short << 16, end = sum_up_to_lane(own), lane = threadIdx.x % kWarpSize;
   const int total = __shfl_sync(kFullWarp, end, kWarpSize - 1) >> 16 * (lane % 2) & 0xffff;
   const unsigned first =
@@ -209,6 +212,9 @@ Binning<Real> bin_patches(const Params& params, Context& context) {
   const int64_t patches = params.pooled.batch * binning.patches_down * binning.patches_across;
   FASTDET_CHECK(patches <= 1 << 30, "roi_align_backward: grad has too many bins for one CUDA launch");
   binning.patch_count = static_cast<int>(patches);
+  // A warp takes its patches one after another. The less work an SM has in all, the sooner one long job sets the time.
+  binning.crowd =
+      std::clamp<int64_t>(patches * params.pooled.channels / (64 * context.multiprocessors), kLeastCrowd, kCrowd);
   binning.words = ceil_div(binning.patch_count, kWarpSize);
   binning.masks = context.scratch<unsigned>(int64_t{binning.mask_count} * binning.words);
   binning.sides = context.scratch<Side<Real>>(2 * patches);

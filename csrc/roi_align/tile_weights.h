@@ -25,7 +25,7 @@ __device__ __forceinline__ void begin_job(const Binning<Real>& binning, unsigned
   Census census = binning.censuses[tile];
   if (lane < kCrowd) job.patches[lane] = binning.first_patches[int64_t{tile} * kCrowd + lane];
   if (lane != 0) return;
-  job.weighed = 0, job.share = entry % kMaxShares, job.shares = shares_for(census.patches);
+  job.weighed = 0, job.share = entry % kMaxShares, job.shares = binning.shares_for(census.patches);
   job.next = next < counts.long_ones + counts.short_ones ? next : kNoJob;
   job.count = census.patches < kCrowd ? census.patches : 0;
   census.patches -= job.count;

@@ -40,6 +40,14 @@ def test_roi_align_moves_features_in_packs_with_no_atomics(dtype, pack):
     packed, nchw = (kernel("roi_align", f"pool_kernel<{dtype}, {flag}>") for flag in ("true", "false"))
     backward = kernel("roi_align", f"spread_kernel<{dtype}>")
     assert 16 in widths(packed, "LDG") and widths(packed, "STG") == {16}
-    group = 8 if pack == 8 else 16  # bytes. These have as many values as 16 bytes of sums
-    assert group in widths(nchw, "LDG") & widths(backward, "LDG") & widths(backward, "STG")
+    assert 16 in widths(backward, "LDG") & widths(backward, "STG")
+    assert (8 if pack == 8 else 16) in widths(nchw, "LDG")  # four pixels, since few maps' widths are multiples of 8
     assert not re.search(r"\b(ATOM[GS]?|REDG?)\.", backward)
+
+
+@pytest.mark.parametrize("dtype", ["c10::Half", "c10::BFloat16"])
+def test_half_precision_attention_reads_16_bytes_at_a_time(dtype):
+    forward, backward = (
+        kernel("deformable_attention", f"{name}_kernel<{dtype}, 8>") for name in ("attend", "differentiate")
+    )
+    assert 16 in widths(forward, "LDG") & widths(forward, "STG") & widths(backward, "LDG")
