@@ -64,5 +64,16 @@ def load_norm(entry, real, NORMED: tl.constexpr):  # type: ignore[no-untyped-def
 
 
 @triton.jit
+def operand(x, OPERAND: tl.constexpr, PRECISION: tl.constexpr):  # type: ignore[no-untyped-def]
+    """`x` rounded to the nearest value that a product takes. Tensor cores would truncate fp32 to TF32, which shrinks
+    every product and so biases their sum."""
+    x = x.to(OPERAND)
+    if tl.float32 == OPERAND and PRECISION == "tf32":
+        rounded = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+        x = tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)  # a NaN's carry would reach its sign
+    return x
+
+
+@triton.jit
 def relu(x):  # type: ignore[no-untyped-def]
     return tl.where(x < 0, 0.0, x)  # tl.maximum would drop a NaN

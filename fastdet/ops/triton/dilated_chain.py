@@ -11,22 +11,19 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdet.ops.triton.chain_tiles import (
-    MULTIPROCESSORS,
     constants,
     layer_offsets,
     load_norm,
     map_offset,
+    operand,
     pixels_of,
     relu,
     runs_of,
 )
-
-# Not tuned on a GPU. These compile without spills for sm_80 and sm_90. The small tile lets one image fill a card.
-_LARGE = {"TILE_PIXELS": 128, "TILE_OUTPUTS": 64, "TILE_CHANNELS": 32, "num_warps": 8, "num_stages": 3}
-_SMALL = {"TILE_PIXELS": 32, "TILE_OUTPUTS": 64, "TILE_CHANNELS": 32, "num_warps": 4, "num_stages": 3}
+from fastdet.ops.triton.tuning import Tuned
 
 
-@triton.jit(do_not_specialize=["runs"])
+@triton.jit(do_not_specialize=["runs", "size_class"])
 def shares_kernel(  # type: ignore[no-untyped-def]
     input,
     table,
@@ -34,6 +31,7 @@ def shares_kernel(  # type: ignore[no-untyped-def]
     hidden,
     runs,
     plane,
+    size_class,
     CHANNELS: tl.constexpr,
     GROWTH: tl.constexpr,
     BOTTLENECK: tl.constexpr,
@@ -61,10 +59,21 @@ def shares_kernel(  # type: ignore[no-untyped-def]
         mean, scale, shift = load_norm(table + norm + channel, real, NORMED)
         active = relu((x - mean[None, :]) * scale[None, :] + shift[None, :])
         w = tl.load(parameters + weight + output * width + channel[:, None], real[:, None] & (output < BOTTLENECK), 0.0)
-        total = tl.dot(active.to(OPERAND), w.to(OPERAND), total, input_precision=PRECISION)
+        active, w = operand(active, OPERAND, PRECISION), operand(w, OPERAND, PRECISION)
+        total = tl.dot(active, w, total, input_precision=PRECISION)
 
     row = (layer * runs + run) * plane + pixel
     tl.store(hidden + row * BOTTLENECK + output, total, (pixel < plane) & (output < BOTTLENECK))
+
+
+# The sums run over channels, so that step is fixed. The small tiles let one image fill a GPU.
+shares = Tuned(
+    shares_kernel,
+    [
+        {"TILE_PIXELS": pixels, "TILE_OUTPUTS": outputs, "TILE_CHANNELS": 64, "num_warps": warps, "num_stages": stages}
+        for pixels, outputs, warps, stages in [(32, 64, 4, 3), (64, 16, 4, 4), (64, 64, 4, 3), (128, 64, 8, 2)]
+    ],
+)
 
 
 def input_shares(
@@ -73,11 +82,10 @@ def input_shares(
     """`[layers, pixels, bottleneck]` in fp32, from products in `dtype`. `input` is dense, NCHW or channels_last."""
     runs, plane = runs_of(input)
     hidden = table.new_empty(layers, runs * plane, bottleneck)
-    for tile in (_LARGE, _SMALL):
-        grid = (runs * triton.cdiv(plane, tile["TILE_PIXELS"]) * layers, triton.cdiv(bottleneck, tile["TILE_OUTPUTS"]))
-        if grid[0] * grid[1] >= MULTIPROCESSORS:
-            break
+
+    def grid(tile: dict[str, int]) -> tuple[int, ...]:
+        return runs * triton.cdiv(plane, tile["TILE_PIXELS"]) * layers, triton.cdiv(bottleneck, tile["TILE_OUTPUTS"])
+
     fixed = constants(input, table, growth, bottleneck, layers, dtype)
-    with torch.cuda.device_of(input):
-        shares_kernel[grid](input, table.contiguous(), parameters.contiguous(), hidden, runs, plane, **fixed, **tile)
+    shares(grid, input, table.contiguous(), parameters.contiguous(), hidden, runs, plane, pixels=runs * plane, **fixed)
     return hidden

@@ -16,19 +16,19 @@ from fastdet.ops.triton.chain_tiles import (
     layer_offsets,
     load_norm,
     map_offset,
+    operand,
     pixels_of,
     relu,
     runs_of,
 )
+from fastdet.ops.triton.tuning import Tuned
 
-# Not tuned on a GPU. These compile without spills for sm_80 and sm_90, except in the three passes of full fp32,
-# which "auto" never asks for.
-_SUMS = {"TILE_PIXELS": 32, "TILE_OUTPUTS": 64, "TILE_CHANNELS": 128, "num_warps": 8, "num_stages": 2}
-_INPUT = {"TILE_PIXELS": 64, "TILE_OUTPUTS": 16, "TILE_CHANNELS": 64, "num_warps": 8, "num_stages": 2}
+# Every size of this tile, and the number of warps, decides the order of some sum.
+_SUMS = {"TILE_PIXELS": 32, "TILE_OUTPUTS": 64, "TILE_CHANNELS": 128, "num_warps": 8}
 _FINISH_CHANNELS = 256
 
 
-@triton.jit(do_not_specialize=["runs"])
+@triton.jit(do_not_specialize=["runs", "size_class"])
 def sums_kernel(  # type: ignore[no-untyped-def]
     input,
     table,
@@ -37,6 +37,7 @@ def sums_kernel(  # type: ignore[no-untyped-def]
     partials,
     runs,
     plane,
+    size_class,
     CHANNELS: tl.constexpr,
     GROWTH: tl.constexpr,
     BOTTLENECK: tl.constexpr,
@@ -58,7 +59,7 @@ def sums_kernel(  # type: ignore[no-untyped-def]
     real_weight = real[:, None] & (output < BOTTLENECK)
     norm, weight, width = layer_offsets(layer, CHANNELS, GROWTH, BOTTLENECK, NORMED)
     mean, scale, shift = load_norm(table + norm + channel, real, NORMED)
-    w = tl.load(parameters + weight + output * width + channel[:, None], real_weight, 0.0).to(OPERAND)
+    w = operand(tl.load(parameters + weight + output * width + channel[:, None], real_weight, 0.0), OPERAND, PRECISION)
 
     grad_w = tl.zeros((TILE_CHANNELS, TILE_OUTPUTS), tl.float32)
     plain, centred = tl.zeros((TILE_CHANNELS,), tl.float32), tl.zeros((TILE_CHANNELS,), tl.float32)
@@ -68,12 +69,12 @@ def sums_kernel(  # type: ignore[no-untyped-def]
         x = tl.load(input + offset, real[:, None] & (pixel < plane)[None, :], 0.0).to(tl.float32) - mean[:, None]
         row = (layer * runs + run) * plane + pixel[:, None]
         inside = (pixel < plane)[:, None] & (output < BOTTLENECK)
-        grad = tl.load(grad_hidden + row * BOTTLENECK + output, inside, 0.0).to(OPERAND)
+        grad = operand(tl.load(grad_hidden + row * BOTTLENECK + output, inside, 0.0), OPERAND, PRECISION)
         normed = x * scale[:, None] + shift[:, None]
         passed = tl.where(normed <= 0, 0.0, tl.dot(w, tl.trans(grad), input_precision=PRECISION))
         plain += tl.sum(passed, 1)
         centred += tl.sum(passed * x, 1)
-        grad_w = tl.dot(relu(normed).to(OPERAND), grad, grad_w, input_precision=PRECISION)
+        grad_w = tl.dot(operand(relu(normed), OPERAND, PRECISION), grad, grad_w, input_precision=PRECISION)
 
     partials += (share * LAYERS + layer).to(tl.int64) * (BOTTLENECK + 2 * tl.num_programs(1)) * CHANNELS
     tl.store(partials + output * CHANNELS + channel[:, None], grad_w, real_weight)
@@ -112,7 +113,7 @@ def finish_kernel(  # type: ignore[no-untyped-def]
     tl.store(grad_parameters + first + channel, total, real)
 
 
-@triton.jit(do_not_specialize=["runs"])
+@triton.jit(do_not_specialize=["runs", "size_class"])
 def input_kernel(  # type: ignore[no-untyped-def]
     input,
     table,
@@ -123,6 +124,7 @@ def input_kernel(  # type: ignore[no-untyped-def]
     runs,
     plane,
     per_pixel,
+    size_class,
     BATCH_LAYERS: tl.constexpr,
     CHANNELS: tl.constexpr,
     GROWTH: tl.constexpr,
@@ -156,7 +158,8 @@ def input_kernel(  # type: ignore[no-untyped-def]
             grad = tl.load(rows + output[None, :], (pixel < plane) & (output < BOTTLENECK)[None, :], 0.0)
             real_weight = (output < BOTTLENECK)[:, None] & real[None, :]
             w = tl.load(parameters + weight + output[:, None] * width + channel[None, :], real_weight, 0.0)
-            grad_active = tl.dot(grad.to(OPERAND), w.to(OPERAND), grad_active, input_precision=PRECISION)
+            grad, w = operand(grad, OPERAND, PRECISION), operand(w, OPERAND, PRECISION)
+            grad_active = tl.dot(grad, w, grad_active, input_precision=PRECISION)
         mean, scale, shift = load_norm(table + norm + channel, real, NORMED)
         distance = x - mean[None, :]
         passed = tl.where(distance * scale[None, :] + shift[None, :] <= 0, 0.0, grad_active)
@@ -167,6 +170,19 @@ def input_kernel(  # type: ignore[no-untyped-def]
             passed -= distance * slope[None, :] + level[None, :]
         total += passed * scale[None, :]
     tl.store(grad_input + offset, total, inside)
+
+
+sums = Tuned(sums_kernel, [{**_SUMS, "num_stages": stages} for stages in (2, 3)])
+
+# The sums run over outputs, so that step is fixed.
+input_gradient = Tuned(
+    input_kernel,
+    [
+        {"TILE_PIXELS": pixels, "TILE_OUTPUTS": 16, "TILE_CHANNELS": channels, "num_warps": warps, "num_stages": 2}
+        for pixels, channels, warps in [(64, 64, 8), (64, 32, 4), (32, 64, 4)]
+    ],
+    updates=["grad_input"],
+)
 
 
 def input_shares_backward(
@@ -192,13 +208,16 @@ def input_shares_backward(
     # Two programs for each multiprocessor, if that leaves each a few tiles to repay its partial sums.
     shares = max(1, min(2 * MULTIPROCESSORS // (owners * groups), pixels // (4 * _SUMS["TILE_PIXELS"])))
     partials = table.new_empty(shares, layers, bottleneck + 2 * groups, channels)
-    tiles = runs * triton.cdiv(plane, _INPUT["TILE_PIXELS"]) * triton.cdiv(channels, _INPUT["TILE_CHANNELS"])
     bits = sum(1 << layer for layer, batch in enumerate(batch_layers) if batch)
+
+    def grid(tile: dict[str, int]) -> tuple[int, ...]:
+        return (runs * triton.cdiv(plane, tile["TILE_PIXELS"]) * triton.cdiv(channels, tile["TILE_CHANNELS"]),)
+
+    sums(lambda _: (owners, groups, shares), *operands, partials, runs, plane, pixels=pixels, **fixed)
     with torch.cuda.device_of(input):
-        sums_kernel[owners, groups, shares](*operands, partials, runs, plane, **fixed, **_SUMS)
         finish_kernel[triton.cdiv(channels, _FINISH_CHANNELS), bottleneck + 2, layers](
             partials, table, grad_parameters, shares, **widths, GROUPS=groups, TILE_CHANNELS=_FINISH_CHANNELS
         )
-        input_kernel[(tiles,)](
-            *operands, grad_parameters, grad_input, runs, plane, 1 / pixels, BATCH_LAYERS=bits, **fixed, **_INPUT
-        )
+    input_gradient(
+        grid, *operands, grad_parameters, grad_input, runs, plane, 1 / pixels, pixels=pixels, BATCH_LAYERS=bits, **fixed
+    )

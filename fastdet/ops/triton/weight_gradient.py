@@ -3,24 +3,25 @@
 cuDNN's may add with atomics, and torch's matmul has TF32 only by a global setting that is off by default.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdet.ops.triton.chain_tiles import MULTIPROCESSORS, map_offset, pixels_of, runs_of
+from fastdet.ops.triton.chain_tiles import MULTIPROCESSORS, map_offset, operand, pixels_of, runs_of
+from fastdet.ops.triton.tuning import Tuned
 
-# Not tuned on a GPU. This tile compiles without spills for sm_80 and sm_90.
-_TILE = {"TILE": 128, "TILE_PIXELS": 32, "num_warps": 8, "num_stages": 3}
+_STEP = 32  # pixels. The sums run over them, so this and the split-K shares are the same for every tile
+_LARGEST = 128  # side of a tile
 
 
-@triton.jit(do_not_specialize=["runs"])
+@triton.jit(do_not_specialize=["runs", "size_class"])
 def weight_gradient_kernel(  # type: ignore[no-untyped-def]
     grad,
     input,
     partials,
     runs,
     plane,
+    size_class,
     OUTPUTS: tl.constexpr,
     CHANNELS: tl.constexpr,
     CHANNELS_LAST: tl.constexpr,
@@ -38,9 +39,18 @@ def weight_gradient_kernel(  # type: ignore[no-untyped-def]
         right = map_offset(run, pixel[:, None], channel, plane, CHANNELS, CHANNELS_LAST)
         g = tl.load(grad + left, (output < OUTPUTS) & (pixel < plane)[None, :], 0.0)
         x = tl.load(input + right, (pixel < plane)[:, None] & (channel < CHANNELS), 0.0)
-        total = tl.dot(g, x, total, input_precision="tf32")
+        total = tl.dot(operand(g, tl.float32, "tf32"), operand(x, tl.float32, "tf32"), total, input_precision="tf32")
     offset = (share.to(tl.int64) * OUTPUTS + output) * CHANNELS + channel
     tl.store(partials + offset, total, (output < OUTPUTS) & (channel < CHANNELS))
+
+
+partial_sums = Tuned(
+    weight_gradient_kernel,
+    [
+        {"TILE": side, "TILE_PIXELS": _STEP, "num_warps": warps, "num_stages": stages}
+        for side, warps, stages in [(_LARGEST, 8, 3), (_LARGEST, 8, 2), (64, 4, 3)]
+    ],
+)
 
 
 def weight_gradient(grad: Tensor, input: Tensor) -> Tensor:
@@ -48,11 +58,13 @@ def weight_gradient(grad: Tensor, input: Tensor) -> Tensor:
     outputs, channels = grad.shape[1], input.shape[1]
     like = input if grad.is_contiguous() else grad  # a map of one channel passes for either layout
     runs, plane = runs_of(like)
-    tiles = triton.cdiv(outputs, _TILE["TILE"]), triton.cdiv(channels, _TILE["TILE"])
-    shares = max(1, min(2 * MULTIPROCESSORS // (tiles[0] * tiles[1]), runs * plane // (8 * _TILE["TILE_PIXELS"])))
+    tiles = triton.cdiv(outputs, _LARGEST) * triton.cdiv(channels, _LARGEST)
+    shares = max(1, min(2 * MULTIPROCESSORS // tiles, runs * plane // (8 * _STEP)))
     partials = grad.new_empty(shares, outputs, channels)
-    with torch.cuda.device_of(input):
-        weight_gradient_kernel[(*tiles, shares)](
-            grad, input, partials, runs, plane, outputs, channels, not like.is_contiguous(), **_TILE
-        )
+
+    def grid(tile: dict[str, int]) -> tuple[int, ...]:
+        return triton.cdiv(outputs, tile["TILE"]), triton.cdiv(channels, tile["TILE"]), shares
+
+    fixed = {"OUTPUTS": outputs, "CHANNELS": channels, "CHANNELS_LAST": not like.is_contiguous()}
+    partial_sums(grid, grad, input, partials, runs, plane, pixels=runs * plane, **fixed)
     return partials.sum(0)

@@ -21,6 +21,8 @@ from tests.ops.dilated_chain.chains import (
 
 triton = pytest.importorskip("triton")
 
+MOST_TILES = 4  # of any kernel
+
 
 def compare(device, dtypes):
     """Sizes past each tile, of up to 128 pixels, 128 channels and 64 outputs, and more than one share of the pixels."""
@@ -53,9 +55,9 @@ def compare(device, dtypes):
     assert spoilt["layers.0.conv1.weight"].isnan().any()  # a gradient scaler must notice
 
 
-def compare_in_tf32(device, tolerance):
-    """The projection's weight gradient has a kernel of its own then, and the forward pass its large tile."""
-    from fastdet.ops.triton import dilated_chain, weight_gradient
+def compare_in_tf32(device):
+    """The projection's weight gradient has a kernel of its own then."""
+    from fastdet.ops.triton import weight_gradient
 
     torch.backends.cudnn.allow_tf32 = True
     for layout, channels in (("nchw", 5), ("channels_last", 130)):
@@ -63,21 +65,57 @@ def compare_in_tf32(device, tolerance):
         input = random_map(2, channels, 13, 20, layout=layout, device=device)
         native = results(chain, input)
         chain.implementation = "triton"
-        with (
-            mock.patch.object(dilated_chain, "MULTIPROCESSORS", 1),
-            mock.patch.object(weight_gradient, "weight_gradient", wraps=weight_gradient.weight_gradient) as gradient,
-        ):
+        with mock.patch.object(weight_gradient, "weight_gradient", wraps=weight_gradient.weight_gradient) as gradient:
             actual = results(chain, input)
         assert gradient.called
         for name in ("output", "project.weight", "project.bias"):
-            assert_near(actual[name], native[name].cpu().double(), tolerance, name)
+            assert_near(actual[name], native[name].cpu().double(), 4e-3, name)
+
+
+def check_tf32_rounding(device):
+    """TF32's step at 1 is 2⁻¹⁰. Truncation would take the first two values to 1."""
+    from fastdet.ops.triton.weight_gradient import weight_gradient
+
+    values = torch.tensor([1 + 3 * 2**-12, -1 - 3 * 2**-12, 1 + 2**-12, float("inf"), 0], device=device)
+    values[4:].view(torch.int32).fill_(0x7FFFFFFF)  # the NaN that a GPU makes
+    rounded = torch.tensor([1 + 2**-10, -1 - 2**-10, 1, float("inf"), float("nan")], device=device)
+    map, one = values.view(1, 5, 1, 1), torch.ones(1, 1, 1, 1, device=device)
+    for found in weight_gradient(map, one), weight_gradient(one, map):
+        torch.testing.assert_close(found.flatten(), rounded, rtol=0, atol=0, equal_nan=True)
+
+
+def with_tile(index):
+    """Every tuned kernel runs this one of its tiles, counted round."""
+    from fastdet.ops.triton.tuning import Tuned
+
+    def launch(self, grid, *arguments, pixels, **constants):
+        self.kernel[grid](*arguments, 0, **constants, **self.tiles[index % len(self.tiles)])
+
+    return mock.patch.object(Tuned, "__call__", launch)
+
+
+def compare_tiles(device, dtype, compare):
+    chain = random_chain(136, dilations=(1,), device=device)
+    chain.implementation = "triton"
+    input = random_map(1, 136, 10, 13, layout="channels_last", dtype=dtype, device=device)
+    tuned = results(chain, input)
+    for index in range(MOST_TILES):
+        with with_tile(index):
+            compare(results(chain, input), tuned)
+
+
+def assert_all_near(actual, expected):
+    for name in expected:
+        assert_near(actual[name], expected[name].double(), 1e-3, name)
 
 
 def interpret():
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False
     compare("cpu", [torch.float32, torch.float16])  # the interpreter has no working bfloat16 product
-    compare_in_tf32("cpu", 2e-5)  # and does not round to TF32
+    compare_in_tf32("cpu")
+    check_tf32_rounding("cpu")
+    compare_tiles("cpu", torch.float32, assert_all_near)  # NumPy orders its sums by their shapes
 
 
 def test_interpreted():
@@ -86,20 +124,31 @@ def test_interpreted():
     subprocess.run([sys.executable, "-c", code], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
 
 
-@pytest.mark.skipif(
+needs_tensor_cores = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0), reason="needs sm_80 or newer"
 )
+
+
+@needs_tensor_cores
 def test_on_a_gpu():
     compare("cuda", [torch.float32, torch.float16, torch.bfloat16])
-    compare_in_tf32("cuda", 4e-3)
+    compare_in_tf32("cuda")
+    check_tf32_rounding("cuda")
 
 
-def launches_of_a_training_step(images, dtype, layout):
+@needs_tensor_cores
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_tile_gives_the_same_bits_on_a_gpu(dtype):
+    torch.backends.cudnn.allow_tf32 = True
+    compare_tiles("cuda", dtype, assert_identical)
+
+
+def launches_of_a_training_step(tile, dtype, layout):
     """Each kernel with its arguments by name, at AFE-SSD's largest map."""
     from fastdet.ops.triton import allows_tf32, dilated_chain, dilated_chain_backward, weight_gradient
 
-    with torch.device("meta"), mock.patch.object(triton.JITFunction, "run", autospec=True) as run:
-        input = torch.empty(images, 768, 38, 38, dtype=dtype, memory_format=LAYOUTS[layout])
+    with torch.device("meta"), with_tile(tile), mock.patch.object(triton.JITFunction, "run", autospec=True) as run:
+        input = torch.empty(8, 768, 38, 38, dtype=dtype, memory_format=LAYOUTS[layout])
         table, parameters = torch.empty(5, 2484), torch.empty(132_840)
         hidden = dilated_chain.input_shares(input, table, parameters, 12, 48, 3, dtype)
         gradients = hidden, input, parameters
@@ -123,19 +172,19 @@ def compiled(kernel, arguments, architecture):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "images", "dtype", "layout", "precision"),
+    ("architecture", "tile", "dtype", "layout", "precision"),
     [
-        (80, 8, torch.float32, "channels_last", "tf32"),
-        (90, 8, torch.bfloat16, "channels_last", "tf32"),
-        (80, 1, torch.float16, "nchw", "tf32"),
-        pytest.param(90, 1, torch.float32, "channels_last", "tf32", marks=pytest.mark.slow),
-        pytest.param(90, 8, torch.float32, "nchw", "tf32", marks=pytest.mark.slow),
-        pytest.param(90, 8, torch.float32, "nchw", "ieee", marks=pytest.mark.slow),
+        (80, 0, torch.float32, "channels_last", "tf32"),
+        (90, 1, torch.bfloat16, "channels_last", "tf32"),
+        (80, 2, torch.float16, "nchw", "tf32"),
+        pytest.param(90, 3, torch.float32, "channels_last", "tf32", marks=pytest.mark.slow),
+        pytest.param(90, 0, torch.float32, "nchw", "tf32", marks=pytest.mark.slow),
+        pytest.param(90, 0, torch.float32, "nchw", "ieee", marks=pytest.mark.slow),
     ],
 )
-def test_compiles_to_tensor_core_code_without_spills(architecture, images, dtype, layout, precision, tmp_path):
+def test_compiles_to_tensor_core_code_without_spills(architecture, tile, dtype, layout, precision, tmp_path):
     torch.backends.cudnn.allow_tf32 = precision == "tf32"
-    launches = list(launches_of_a_training_step(images, dtype, layout))
+    launches = list(launches_of_a_training_step(tile, dtype, layout))
     assert len(launches) >= 4
     for source, arguments in launches if precision == "tf32" else launches[:1]:  # the backward spills in full fp32
         kernel = compiled(source, arguments, architecture)
