@@ -1,11 +1,17 @@
-"""Writing a file so that a crash or a full disk leaves the previous one whole."""
+"""Files' names, and writing a file so that a crash or a full disk leaves the previous one whole."""
 
 import json
 import os
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+
+def fold(name: str) -> str:
+    """A file name as Windows and macOS compare it."""
+    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
 
 
 @contextmanager

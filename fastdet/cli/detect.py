@@ -33,10 +33,10 @@ def detect(
     from fastdet.cli.detect_files import Detection
     from fastdet.cli.json_list import JsonList, encoded
     from fastdet.data import free_path, open_dataset
-    from fastdet.data.paths import mark_as_output
     from fastdet.data.summary import remarks_on
     from fastdet.evaluation.results import ResultRows
     from fastdet.loading import category_ids
+    from fastdet.outputs import mark_as_output
 
     precision, problems = options.torch_dtype(dtype), list[str]()
     photos, clips = (input_images(images, out), []) if data else input_files(images, out)  # a data set holds no clips

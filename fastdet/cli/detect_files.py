@@ -17,7 +17,7 @@ from fastdet.cli.progress import ProgressBar
 from fastdet.cli.reading import ReadableImages
 from fastdet.cli.text import echo
 from fastdet.cli.writing import ClipPictures, Pictures
-from fastdet.data.video import Frame, expected_frames, read_frames
+from fastdet.data.video import Frame, is_video, read_frames, require_pyav
 from fastdet.drawing import draw_detections
 from fastdet.errors import FastdetError
 from fastdet.evaluation.results import ResultRows
@@ -65,7 +65,7 @@ class Detection:
                 encode(number, frame._replace(image=self._drawn(frame.image, found)))
 
         try:
-            total = expected_frames(path)
+            total = _expected_frames(path) if is_video(path) else None
         except FastdetError as error:
             self.problems.append(str(error))
             return
@@ -110,3 +110,11 @@ class Detection:
 
     def _drawn(self, image: Tensor, found: Found) -> Tensor:
         return draw_detections(image, found, self.finder.model.class_names, self.threshold)
+
+
+def _expected_frames(video: Path) -> int | None:
+    """What its header leads one to expect, for the progress bar."""
+    require_pyav(video)
+    from fastdet.data.video.reading import stated_frames
+
+    return stated_frames(video)

@@ -57,9 +57,9 @@ def eval_command(
 ) -> None:
     """Scores a detector on a data set, by COCO's rules and the VOC devkit's."""
     from fastdet.data import DataSource, Fog
-    from fastdet.data.paths import mark_as_output
     from fastdet.data.summary import remarks_on
     from fastdet.evaluation import evaluate, evaluation_table, read_results, save_plots
+    from fastdet.outputs import mark_as_output
 
     precision, fog = options.torch_dtype(dtype), fog or fog_beta is not None or depth is not None
     if (checkpoint is None) == (detections is None):
@@ -98,8 +98,7 @@ def eval_command(
 
 def _choose(source: "DataSource", split: str | None, checkpoint: str | None) -> tuple["Dataset", dict[str, Any]]:
     """The images to score, and what the output says about them."""
-    from fastdet.data.identity import digests
-    from fastdet.evaluation.unseen import unseen_images
+    from fastdet.evaluation.unseen import known_digests, unseen_images
     from fastdet.loading import seen_images
 
     seen = seen_images(checkpoint, source.name, source.options.images) if checkpoint else None
@@ -108,7 +107,7 @@ def _choose(source: "DataSource", split: str | None, checkpoint: str | None) -> 
     else:
         name = split or source.evaluation_splits()[0]
         dataset, left_out = source.open(name), 0
-    own = digests(dataset) if seen else []
+    own = known_digests(dataset, seen.trained | seen.validated) if seen else []
     return dataset, {
         "split": name,
         "trained_on": sum(digest in seen.trained for digest in own) if seen else None,

@@ -13,8 +13,8 @@ from fastdet.errors import FastdetError
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from fastdet.cli.video_writer import VideoWriter
     from fastdet.data.video import Frame
-    from fastdet.data.video.writing import VideoWriter
 
 
 class Pictures:
@@ -25,7 +25,7 @@ class Pictures:
     """
 
     def __init__(self, out: Path, problems: list[str], copies_of: Sequence[Path] = ()) -> None:
-        from fastdet.data.paths import OutputNames
+        from fastdet.outputs import OutputNames
 
         self.written, self._names, self.problems = 0, OutputNames(out), problems
         self._marks = not copies_of or any(out.resolve().is_relative_to(source.resolve()) for source in copies_of)
@@ -47,14 +47,14 @@ class Pictures:
         from fastdet.data.video import is_video, require_pyav
 
         require_pyav(clip.with_suffix(".mp4"))
-        from fastdet.data.video.writing import VideoWriter
+        from fastdet.cli.video_writer import VideoWriter
 
         writer = VideoWriter(self._names.next_for(clip, ".mp4"), first, sound_of=clip if is_video(clip) else None)
         self._note(writer.path, clip)
         return writer
 
     def _note(self, path: Path, named_like: Path) -> None:
-        from fastdet.data.paths import mark_as_output
+        from fastdet.outputs import mark_as_output
 
         try:
             if self._marks:

@@ -10,8 +10,8 @@ from fastdet.data.classes import match_classes
 from fastdet.data.dataset import Dataset, Record, Target
 from fastdet.data.fog import Fog, add_fog
 from fastdet.data.formats import FORMATS
-from fastdet.data.images import read_image, write_image
-from fastdet.data.paths import free_path, list_images, output_paths
+from fastdet.data.images import read_image
+from fastdet.data.paths import list_images
 from fastdet.data.source import (
     DataOptions,
     DataSource,
@@ -30,6 +30,7 @@ from fastdet.data.source import (
 )
 from fastdet.data.summary import Summary, check_dataset, summarize
 from fastdet.data.video import Frame, read_frames
+from fastdet.outputs import free_path, output_paths, write_image
 
 __all__ = [
     "FORMATS",

@@ -77,8 +77,8 @@ class Record:
             fetch: Gives the pixels and columns again. Without it, the record keeps `pixels`.
         """
         name, size = Path(f"item {number}"), (pixels.shape[1], pixels.shape[2])
-        digest = hashlib.sha256(pixels.contiguous().numpy().data).hexdigest()
-        return cls(number, name, name, size, **columns, fetch=fetch or partial(_held, pixels), digest=digest)
+        fetch = fetch or partial(_held, pixels)
+        return cls(number, name, name, size, **columns, fetch=fetch, digest=pixel_digest(pixels))
 
     @property
     def size(self) -> tuple[int, int]:
@@ -280,6 +280,10 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
         chosen = set(indices)
         rest = [record for index, record in enumerate(self.records) if index not in chosen]
         return replace(self, records=[self.records[i] for i in sorted(chosen)], undrawn=self.undrawn + rest)
+
+
+def pixel_digest(pixels: Tensor) -> str:
+    return hashlib.sha256(pixels.contiguous().numpy().data).hexdigest()
 
 
 def _record(number: int, fields: Mapping[str, Any], classes: int) -> Record:

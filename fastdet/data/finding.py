@@ -19,7 +19,6 @@ from fastdet.data.dataset import Note
 from fastdet.data.folders import (
     IMAGE_FOLDERS,
     Folders,
-    fold,
     holds_annotations,
     image_stem,
     is_generic,
@@ -28,6 +27,7 @@ from fastdet.data.folders import (
     split_word,
 )
 from fastdet.errors import FastdetError
+from fastdet.files import fold
 
 NOT_FOUND = "images not found; give their folder with --image-folder"
 

@@ -1,18 +1,17 @@
 """The file system as people really fill it: names in any letter case, and folders named after what they hold."""
 
-import json
 import os
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
 
 from fastdet.data.images import IMAGE_SUFFIXES
+from fastdet.files import fold
+from fastdet.outputs import outputs_in
 
 IMAGE_FOLDERS = ("jpegimages", "images", "image", "imgs", "img", "image_2", "data")
-OUTPUTS = ".fastdet-outputs"  # has a line for each file that a command wrote in its folder
 
 _SPLIT = re.compile(r"(trainval|train|val|test)(?:ing|idation|id)?[-_ ]?\d*")
 _ANNOTATIONS = re.compile(
@@ -40,11 +39,6 @@ def is_generic(name: str) -> bool:
     return bool(name.lower() in (*IMAGE_FOLDERS, "100k", "..") or holds_annotations(name) or split_kind(name))
 
 
-def fold(name: str) -> str:
-    """A file name as Windows and macOS compare it."""
-    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
-
-
 def parts(name: str) -> list[str]:
     """The steps of a path that may have been written on another system."""
     return [part for part in re.split(r"[\\/]", name.strip()) if part not in ("", ".")]
@@ -54,11 +48,6 @@ def image_stem(name: str) -> str:
     """The name without its suffix, if that is an image's. Stems may themselves hold dots."""
     stem, _, suffix = name.rpartition(".")
     return stem if stem and f".{suffix.lower()}" in IMAGE_SUFFIXES else name
-
-
-def output_line(file: Path, with_size: bool) -> str:
-    """The size tells an output from another file that has taken its name. A file that still grows has none."""
-    return json.dumps(file.name) + (f" {file.lstat().st_size}" if with_size else "")
 
 
 class Listing:
@@ -72,12 +61,12 @@ class Listing:
         self.folders, self.files, self.outputs, self.only_outputs = list[str](), list[str](), list[str](), False
         if not folder.is_dir() or not os.access(folder, os.R_OK):
             return
-        marks = set((folder / OUTPUTS).read_text("latin-1").splitlines() if (folder / OUTPUTS).is_file() else ())
         for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
             shown = entry.name[0] != "." and entry.name != "__MACOSX"
             if shown and (entry.is_file() or entry.is_dir() or entry.is_symlink()):  # a broken link is reported later
-                marked = marks and any(output_line(Path(entry), sized) in marks for sized in (False, True))
-                (self.folders if entry.is_dir() else self.outputs if marked else self.files).append(entry.name)
+                (self.folders if entry.is_dir() else self.files).append(entry.name)
+        self.outputs = outputs_in(folder, self.files)
+        self.files = sorted(set(self.files) - set(self.outputs))
         if self.outputs and all(image_stem(name) == name for name in self.files):
             self.only_outputs, self.files = True, self.files + [n for n in self.outputs if image_stem(n) != n]
 

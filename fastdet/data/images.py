@@ -1,4 +1,4 @@
-"""Decoding and saving images. Every size and pixel here is upright: the EXIF rotation has been applied."""
+"""Decoding images. Every size and pixel here is upright: the EXIF rotation has been applied."""
 
 import base64
 import io
@@ -69,28 +69,6 @@ def is_deep(path: Path) -> bool:
         if isinstance(page, Image.Image):
             return page.mode[0] in "IF" or _loses_depth(page)
         return page.dtype not in (np.uint8, bool)
-
-
-def write_image(image: Tensor, path: Path) -> None:
-    """Saves an image. It never replaces a file or leaves half of one.
-
-    Args:
-        image: uint8 `[3, H, W]`.
-        path: The new file, whose suffix names the format.
-    """
-    encoded = io.BytesIO()
-    picture = Image.fromarray(image.permute(1, 2, 0).cpu().numpy())
-    picture.save(encoded, Image.registered_extensions()[path.suffix.lower()], quality=95)
-    created = False
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("xb") as file:
-            created = True
-            file.write(encoded.getbuffer())
-    except OSError as error:
-        if created:
-            path.unlink()
-        raise FastdetError(f"cannot write {path}: {error.strerror}") from error
 
 
 def open_bytes(path: Path) -> BinaryIO:

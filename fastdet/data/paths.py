@@ -1,19 +1,16 @@
-"""The images that a command is given, and names for what it makes of them."""
+"""The images that a command is given."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import count
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from fastdet.data.demo import DEMO, demo_folder
-from fastdet.data.folders import OUTPUTS, Folders, fold, output_line
+from fastdet.data.folders import Folders
 from fastdet.data.images import IMAGE_SUFFIXES
 from fastdet.data.video import VIDEO_SUFFIXES
 from fastdet.errors import FastdetError
-from fastdet.files import naming
 
-_KEPT_SUFFIXES = (".jpg", ".jpeg", ".png")
 _NEVER_PICTURES = (".txt", ".xml", ".json", ".yaml", ".yml", ".csv", ".md", ".db", ".ini", ".names", ".cache")
 
 
@@ -47,46 +44,6 @@ def survey(sources: Iterable[str | Path], out: Path | None = None, videos: bool 
     return found._replace(images=list({os.path.abspath(image): image for image in found.images}.values()))
 
 
-def mark_as_output(path: Path, finished: bool) -> None:
-    """Keeps later commands from taking the file for an input. One that is not `finished` may still grow."""
-    with naming(marks := path.with_name(OUTPUTS)), marks.open("a") as file:
-        print(output_line(path, with_size=finished), file=file)
-
-
-class OutputNames:
-    """New paths in a folder: an image's own name, with a number added if that is taken. None is an existing file's."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._taken = folder, _names_in(folder)
-        self._numbered: dict[str, Iterator[str]] = {}
-
-    def next_for(self, image: Path, suffix: str | None = None) -> Path:
-        """Without `suffix`, formats other than JPEG become PNG."""
-        ending = suffix or (image.suffix if image.suffix.lower() in _KEPT_SUFFIXES else ".png")
-        if fold(name := image.stem + ending) in self._taken:
-            numbered = self._numbered.setdefault(name, (f"{image.stem}-{number}{ending}" for number in count(2)))
-            name = next(name for name in numbered if fold(name) not in self._taken)
-        self._taken.add(fold(name))
-        return self._folder / name
-
-
-def output_paths(images: Sequence[Path], folder: Path, suffix: str | None = None) -> list[Path]:
-    """A new path for each image: its own name, with a number added if that is taken. Nothing is written.
-
-    Args:
-        images: The inputs' files.
-        folder: Where the outputs go.
-        suffix: Such as `".png"`. Without it, formats other than JPEG become PNG.
-    """
-    names = OutputNames(folder)
-    return [names.next_for(image, suffix) for image in images]
-
-
-def free_path(path: Path) -> Path:
-    """`path`, or if that exists `name-2.suffix`, and so on."""
-    return output_paths([path], path.parent, path.suffix)[0]
-
-
 def _add_folder(found: Survey, top: Path, out: Path | None, suffixes: frozenset[str]) -> None:
     folders, out, before = Folders(), out and out.resolve(), len(found.images)
     for folder in folders.walk(top):
@@ -100,9 +57,3 @@ def _add_folder(found: Survey, top: Path, out: Path | None, suffixes: frozenset[
     if len(found.images) == before and top.resolve() != out:  # whoever names a folder of outputs means them
         found.images.extend(file for file in found.outputs if file.parent == top)
         found.outputs[:] = [file for file in found.outputs if file.parent != top]
-
-
-def _names_in(folder: Path) -> set[str]:
-    if folder.exists() and not folder.is_dir():
-        raise FastdetError(f"{folder} is a file; the output needs a folder")
-    return {fold(name) for name in os.listdir(folder)} if folder.exists() else set()

@@ -1,13 +1,15 @@
 """Reads images and targets as users' own code holds them."""
 
+import os
 from collections.abc import Mapping
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
+from PIL.PngImagePlugin import PngImageFile
+from PIL.TiffImagePlugin import TiffImageFile
 from torch import Tensor
 from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional as F
@@ -19,7 +21,9 @@ from fastdet.pixels import PixelRange, to_image
 
 def read_any(image: object, pixel_range: PixelRange, where: str) -> Tensor:
     """uint8 `[3, H, W]` from a path, a PIL image or a NumPy array, as `read_image` would give it from a file."""
-    if isinstance(image, str | PathLike):
+    if isinstance(image, PngImageFile | TiffImageFile) and image.tile and image.filename and not image.tell():
+        image = os.fsdecode(image.filename)  # Pillow has not decoded it yet, and would lose deep colour
+    if isinstance(image, str | os.PathLike):
         if (path := Path(image).expanduser()).is_dir():
             raise FastdetError(f"{path} is a folder: fastdet.data.list_images([folder]) gives its images")
         return read_interleaved(path, pixel_range)

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fastdet.data.dataset import Record
-from fastdet.data.folders import fold, image_stem, is_generic, parts, split_kind, split_word
+from fastdet.data.folders import image_stem, is_generic, parts, split_kind, split_word
 from fastdet.data.identity import digest
 from fastdet.errors import FastdetError
+from fastdet.files import fold
 
 
 def match_files(names: Sequence[str], records: Sequence[Record]) -> dict[str, int]:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fastdet.data.paths import free_path
 from fastdet.evaluation.metrics import ClassScores, Evaluation
 from fastdet.fonts import drawable
+from fastdet.outputs import free_path
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

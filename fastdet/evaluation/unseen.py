@@ -1,11 +1,24 @@
 """Choosing the images to score a trained detector on."""
 
 from collections.abc import Set
+from contextlib import suppress
 
-from fastdet.data.dataset import Dataset
-from fastdet.data.identity import digests
+from fastdet.data.dataset import Dataset, pixel_digest
+from fastdet.data.identity import DIGEST_LENGTH, digests
 from fastdet.data.source import DataSource
 from fastdet.errors import FastdetError
+
+BY_PIXELS = "0" * DIGEST_LENGTH
+"""Among a run's digests, this says that some are of pixels, because its images were no files."""
+
+
+def known_digests(dataset: Dataset, known: Set[str]) -> list[str]:
+    """Each image's digest, of the kind by which a run with the `known` ones may have seen it."""
+    found = digests(dataset)
+    for index, digest in enumerate(found) if BY_PIXELS in known else ():
+        with suppress(FastdetError):  # scoring names every bad image
+            found[index] = digest if digest in known else pixel_digest(dataset.image(index))[:DIGEST_LENGTH]
+    return found
 
 
 def unseen_images(source: DataSource, trained: Set[str]) -> tuple[str, Dataset, int]:
@@ -17,7 +30,7 @@ def unseen_images(source: DataSource, trained: Set[str]) -> tuple[str, Dataset, 
     *preferred, last = source.evaluation_splits()
     for name in [*preferred, last]:
         whole = source.open(name) if drawn else source.read(name)
-        unseen = whole.take(i for i, digest in enumerate(digests(whole)) if digest not in trained)
+        unseen = whole.take(i for i, digest in enumerate(known_digests(whole, trained)) if digest not in trained)
         if 2 * len(unseen) >= len(whole) or (name == last and unseen.records):
             return name, unseen if drawn else source.usable(source.draw(unseen)), len(whole) - len(unseen)
     raise FastdetError(

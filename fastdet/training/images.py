@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from fastdet.data import Dataset
 from fastdet.data.classes import align_classes
 from fastdet.data.identity import DIGEST_LENGTH, digests
+from fastdet.evaluation.unseen import BY_PIXELS
 
 
 class Seen(NamedTuple):
@@ -42,7 +43,8 @@ def list_of(train_set: Dataset, val_set: Dataset, inherited: Iterable[str] = ())
         for side, dataset in sides.items()
     }
     skipped = {str(image): problem for dataset in sides.values() for image, problem in dataset.bad_images.items()}
-    return {**listed, "skipped": skipped, "inherited": sorted(inherited)}
+    by_pixels = [BY_PIXELS] * any(record.digest for dataset in sides.values() for record in dataset.records)
+    return {**listed, "skipped": skipped, "inherited": sorted({*inherited, *by_pixels})}
 
 
 def as_listed(

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fastdet.data import open_dataset
 from tests.data.samples import HEIGHT, WIDTH, voc_folder, write
+from tests.training import toy
 
 pytestmark = pytest.mark.usefixtures("toy_model")
 
@@ -66,6 +68,14 @@ def test_a_copy_of_a_training_image_does_not_validate(train, tmp_path):
     data = noisy(tmp_path / "set", train=NAMES[:16], val=NAMES[16:20])
     shutil.copy(data / "JPEGImages/00.jpg", data / "JPEGImages/19.jpg")
     assert [path[-6:-4] for path in listed(train(data), "validation")] == NAMES[16:19]
+
+
+def test_images_that_a_run_got_as_pixels_are_left_out_too(score, tmp_path):
+    dataset = open_dataset(data := noisy(tmp_path / "set", NAMES[:8]))
+    items = [dataset[index] for index in range(8)]
+    toy.train(tmp_path / "run", (items[:5], items[5:7]), class_names=dataset.class_names, overrides={"steps": 2})
+    figures = score(tmp_path / "run", data)
+    assert ([name[-6:-4] for name in figures["files"]], figures["validated_on"]) == (NAMES[5:8], 2)
 
 
 def test_skipped_images_are_recorded(cli, train, tmp_path):

@@ -119,7 +119,16 @@ def test_a_model_sees_files_arrays_and_video_alike(tmp_path, pixel_range, colour
     frames = [frame.image for name in ("a.mkv", "a.tif") for frame in read_frames(tmp_path / name)]
     wanted = read_image(path, pixel_range)
     assert len(wanted.unique()) >= {"full": 3, "used": 250}.get(pixel_range, 125)
-    for image in (path, values, values.astype(np.int32), read_image(path), dataset[0][0], *frames):
+    for image in (
+        path,
+        Image.open(path),
+        Image.open(tmp_path / "a.tif"),
+        values,
+        values.astype(np.int32),
+        read_image(path),
+        dataset[0][0],
+        *frames,
+    ):
         assert (as_tensor(model, image).int() - wanted).abs().max() <= (pixel_range == "full")
 
 

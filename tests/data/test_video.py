@@ -9,9 +9,9 @@ import pytest
 import torch
 from PIL import Image, TiffImagePlugin
 
+from fastdet.cli.video_writer import VideoWriter
 from fastdet.data import Frame, read_frames
 from fastdet.data.video import is_clip
-from fastdet.data.video.writing import VideoWriter
 from fastdet.errors import FastdetError
 from tests.data.clips import GREEN, RED, animation, cut, number_of, scene, video
 
@@ -233,6 +233,16 @@ def test_reading_goes_on_after_damage_in_the_middle(tmp_path):
     frames, message = until_the_error(path)
     assert [round(frame.time * 25) for frame in frames] == numbers(frames) == [*range(7), *range(8, 20)]
     assert "near frame 7" in message
+
+
+def test_a_stretch_that_ffmpeg_steps_over_in_matroska_is_noticed(tmp_path):
+    path = video(tmp_path / "a.mkv", 48, codec="mjpeg", pix_fmt="yuvj420p", cluster_time_limit="400")
+    with av.open(path) as file:
+        start = [packet.pos for packet in file.demux()][13] - 3
+    content = path.read_bytes()
+    path.write_bytes(content[:start] + bytes(8) + content[start + 8 :])
+    frames, message = until_the_error(path)
+    assert numbers(frames) == [*range(13), *range(22, 48)] and "near frame 1" in message
 
 
 def test_a_recording_that_begins_between_key_frames_is_not_damaged(tmp_path):

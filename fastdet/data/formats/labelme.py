@@ -12,11 +12,12 @@ from typing import Any
 import torch.nn.functional as F
 from PIL import Image
 
-from fastdet.data.folders import fold, image_stem
+from fastdet.data.folders import image_stem
 from fastdet.data.formats.base import IGNORED, Object, enclosing_box
 from fastdet.data.formats.per_image import Annotation, PerImageFormat
 from fastdet.data.images import read_image
 from fastdet.data.parsing import each, parse_name, parse_number, parse_size, read_json, reading
+from fastdet.files import fold
 
 _ALIKE = 4  # levels between two thumbnails of one picture, which LabelMe encodes anew
 _NO_AREA = ("point", "points", "line", "linestrip")

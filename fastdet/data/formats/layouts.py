@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fastdet.data.dataset import Dataset, Note
-from fastdet.data.folders import Folders, fold, holds_annotations, is_generic, split_kind, split_word
+from fastdet.data.folders import Folders, holds_annotations, is_generic, split_kind, split_word
 from fastdet.data.parsing import read_ends
+from fastdet.files import fold
 
 WHOLE = "all"
 """The name of the split that holds every image."""

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 from fastdet.data.dataset import Dataset
 from fastdet.data.finding import NOT_FOUND, Finder, listed_id
-from fastdet.data.folders import fold, holds_annotations, split_kind
+from fastdet.data.folders import holds_annotations, split_kind
 from fastdet.data.formats.base import Collector, Frame, Object, Vocabulary
 from fastdet.data.formats.layouts import WHOLE, Home, Layout, homes, homes_by_split
 from fastdet.data.images import IMAGE_SUFFIXES
 from fastdet.data.parsing import read_list
 from fastdet.errors import FastdetError
+from fastdet.files import fold
 
 _YEAR = re.compile(r"voc[-_ ]?\d{4}", re.IGNORECASE)
 _CLASS_LIST_LINE = re.compile(r".*\s(-1|0|1)")

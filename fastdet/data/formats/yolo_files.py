@@ -54,11 +54,8 @@ class YoloReader:
         collector = Collector("YOLO")
         return self._read(self._with_images(folder, files, collector, whole), collector)
 
-    def _images(self, folder: Path) -> list[Path]:
-        return self.finder.files(folder, IMAGE_SUFFIXES, depth=-1)
-
     def _in_folder(self, folder: Path, collector: Collector) -> _Pairs:
-        images = self._images(folder)
+        images = self.finder.files(folder, IMAGE_SUFFIXES, -1)
         pairs = [(image, self._label_of(image)) for image in images]
         if not images or self.finder.image_folder:
             home = self.finder.child(Path("/"), *Path(label_twin(str(folder))).parts[1:]) or folder
@@ -101,7 +98,7 @@ class YoloReader:
         if not (whole and found.home and found.home in (folder, *self.finder.mirrors(folder))):
             return list(by_image.items())
         by_stem = {image.with_suffix(""): label for image, label in by_image.items()}
-        pairs = [(i, by_stem.get(i.with_suffix(""))) for i in self._images(found.home)]
+        pairs = [(i, by_stem.get(i.with_suffix(""))) for i in self.finder.files(found.home, IMAGE_SUFFIXES, -1)]
         for orphan in sorted(set(labels) - {label for _, label in pairs}):
             collector.note("label files left out: no image", orphan)
         return pairs

@@ -44,13 +44,3 @@ def is_video(path: Path) -> bool:
 
 def is_clip(path: Path) -> bool:
     return is_video(path) or has_pages(path)
-
-
-def expected_frames(path: Path) -> int | None:
-    """What a video's header leads one to expect, for a progress bar."""
-    if not is_video(path):
-        return None
-    require_pyav(path)
-    from fastdet.data.video.reading import stated_frames
-
-    return stated_frames(path)

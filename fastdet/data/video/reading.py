@@ -19,7 +19,7 @@ _HDR = (ColorTrc.ARIB_STD_B67, ColorTrc.SMPTE2084)
 _STATE_A_LENGTH = {"mov", "matroska", "avi", "asf", "flv", "mxf"}  # the others may be cut and joined at will
 _UNKNOWN_FRAMES = 1 << 30  # in the header of an AVI that was written to a pipe
 _ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
-_MAY_END_EARLY = 0.25  # seconds
+_MAY_END_EARLY, _BETWEEN_BLOCKS = 0.25, 256  # seconds, and bytes
 
 
 def read_video(path: Path, pixel_range: PixelRange | None) -> Iterator[Frame]:
@@ -84,12 +84,16 @@ class _Decoder:
 
     def _packets(self) -> Iterator[av.Packet | None]:
         """From the first key frame, as a recording may begin between two. None at the end drains the decoder."""
-        started, packets, end, whole = False, 0, 0.0, True
+        started, packets, end, position, whole = False, 0, 0.0, 0, True
         try:
             for packet in self._container.demux():
                 if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
                     duration = (packet.duration or 0) * packet.time_base or 1 / (self._stream.guessed_rate or 1)
+                    skipped = packets and (packet.pos or 0) - position > _BETWEEN_BLOCKS
+                    if skipped and self._format == "matroska" and stamp * packet.time_base > end + _MAY_END_EARLY:
+                        self._note_damage()  # FFmpeg has stepped over both bytes and time, to the next whole cluster
                     end = max(end, float(stamp * packet.time_base + duration))
+                    position = max(position, packet.pos or 0) + packet.size
                 if packet.is_corrupt and self._format in _STATE_A_LENGTH:
                     self._note_damage()
                 if packet.stream is self._stream:

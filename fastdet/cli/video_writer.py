@@ -9,9 +9,9 @@ import av
 import numpy as np
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, VideoReformatter
 
+from fastdet.cli.sound import Sound
 from fastdet.data.video.frame import Frame
 from fastdet.data.video.opening import local, open_video
-from fastdet.data.video.sound import Sound
 from fastdet.errors import FastdetError
 
 _TICKS = 120_000  # a second; a frame is a whole number of them at every usual rate
