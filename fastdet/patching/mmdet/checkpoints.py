@@ -1,37 +1,20 @@
 """Lets `torch.load` open MMEngine's checkpoints, which hold the training log beside the weights, and nothing more."""
 
 import pickle
-from collections.abc import Callable, Iterator
+import sys
+from contextlib import AbstractContextManager
 from functools import partial
-from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from torch import serialization
 
-from fastdet.patching.changes import Change, Swap
+from fastdet.patching.changes import Repair
 
 
-class _Allowance:
-    name = "torch.serialization.safe_globals"
-
-    def __init__(self, allowed: dict[str, Callable[..., Any]]) -> None:
-        # What the user has allowed stays in force. As pairs, ours are also not taken for theirs when they are removed.
-        taken = {
-            entry[1] if isinstance(entry, tuple) else f"{entry.__module__}.{entry.__qualname__}"
-            for entry in serialization.get_safe_globals()
-        }
-        self.context = serialization.safe_globals([(each, name) for name, each in allowed.items() if name not in taken])
-
-    def apply(self) -> None:
-        self.context.__enter__()
-
-    def undo(self) -> None:
-        self.context.__exit__(None, None, None)
-
-
-def changes(logging: ModuleType) -> Iterator[Change]:
-    history = logging.HistoryBuffer
+def _allowance() -> AbstractContextManager[object]:
+    history = sys.modules["mmengine.logging"].HistoryBuffer
 
     def statistic(owner: object, name: str) -> Any:
         """Stands for `getattr`, by which a log names its four methods. The real one would reach any code."""
@@ -43,13 +26,26 @@ def changes(logging: ModuleType) -> Iterator[Change]:
     classes = (history, np.ndarray, np.dtype, *numbers)
     # NumPy 1 and NumPy 2 wrote the same two functions under different names.
     builders: Any = (np.zeros(0).__reduce__()[0], np.float64().__reduce__()[0])
-    yield _Allowance(
+    allowed = (
         {f"{each.__module__}.{each.__qualname__}": each for each in classes}
         | {f"numpy.{core}.multiarray.{each.__name__}": each for core in ("core", "_core") for each in builders}
         | {"builtins.getattr": statistic}
     )
+    # What the user has allowed stays in force. As pairs, ours are also not taken for theirs when they are removed.
+    taken = {
+        entry[1] if isinstance(entry, tuple) else f"{entry.__module__}.{entry.__qualname__}"
+        for entry in serialization.get_safe_globals()
+    }
+    return serialization.safe_globals([(each, name) for name, each in allowed.items() if name not in taken])
 
 
-def restrict_downloads(checkpoint: ModuleType) -> Iterator[Change]:
+def _restricted_downloads() -> AbstractContextManager[object]:
     """torch's hub unpickles anything. With `weights_only=None` it decides as `torch.load` does for a file."""
-    yield Swap(checkpoint, "load_url", partial(checkpoint.load_url, weights_only=None))
+    module = sys.modules["mmengine.runner.checkpoint"]
+    return mock.patch.object(module, "load_url", partial(module.load_url, weights_only=None))
+
+
+REPAIRS = [
+    Repair("mmengine.logging:HistoryBuffer", _allowance),
+    Repair("mmengine.runner.checkpoint:load_url", _restricted_downloads),
+]
