@@ -23,7 +23,7 @@ def to_image(values: np.ndarray, pixel_range: PixelRange | None) -> Tensor:
     """
     is_deep = values.dtype != np.uint8
     levels = _to_bytes(values, pixel_range or "used") if is_deep else np.asarray(values)
-    levels = levels.repeat(3, 2) if levels.shape[2] == 1 else np.require(levels, requirements="CW")
+    levels = levels.repeat(3, 2) if levels.shape[2] == 1 else np.require(levels, requirements=["C", "W"])
     image = torch.from_numpy(levels).permute(2, 0, 1)
     if is_deep and pixel_range is None:
         setattr(image, _DEEP_VALUES, values)

@@ -14,7 +14,7 @@ from fastdet.errors import FastdetError
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from fastdet.inference.protocol import Network
+    from fastdet.inference.protocol import Configured
 
 
 def input_images(sources: Sequence[Path], out: Path) -> list[Path]:
@@ -58,7 +58,7 @@ def _surveyed(sources: Sequence[Path], out: Path, videos: bool) -> list[Path]:
 class ReadableImages:
     """Yields each readable image, as any `model` sees it, and adds its file to `paths`. The others join `problems`."""
 
-    def __init__(self, candidates: Sequence[Path], problems: list[str], model: "Network | None" = None) -> None:
+    def __init__(self, candidates: Sequence[Path], problems: list[str], model: "Configured | None" = None) -> None:
         self.paths: list[Path] = []
         self._candidates, self._problems, self._model = candidates, problems, model
 

@@ -67,8 +67,8 @@ class Listing:
                 (self.folders if entry.is_dir() else self.files).append(entry.name)
         self.outputs = outputs_in(folder, self.files)
         self.files = sorted(set(self.files) - set(self.outputs))
-        if self.outputs and all(image_stem(name) == name for name in self.files):
-            self.only_outputs, self.files = True, self.files + [n for n in self.outputs if image_stem(n) != n]
+        self.only_outputs = bool(self.outputs) and all(image_stem(name) == name for name in self.files)
+        self.files += [name for name in self.outputs if self.only_outputs and image_stem(name) != name]
 
     @cached_property
     def folded(self) -> dict[str, str]:

@@ -128,8 +128,7 @@ def turned(values: np.ndarray, sideways: bool, rows_reversed: bool, columns_reve
 
 
 def _upright(values: np.ndarray, page: Any) -> np.ndarray:
-    # Pillow's exif_transpose also rewrites the tags, and fails on those that cameras get wrong.
-    orientation = _orientation(page)
+    orientation = _orientation(page)  # Pillow's exif_transpose fails on other tags, which cameras get wrong
     return turned(values, *(orientation in kind for kind in (_SIDEWAYS, _ROWS_REVERSED, _COLUMNS_REVERSED)))
 
 

@@ -20,10 +20,8 @@ def candidate_pairs(truth: Truth, found: Found, least_iou: float) -> Iterator[tu
     order = np.lexsort([centres, truth.image])
     keys, (left, right) = _keys(truth.image, centres)[order], found.boxes[:, ::2].T
     reach = 2 + (abs(right - left) + 1) * max(0, 0.5 / least_iou - 1)  # the spare pixels serve VOC's inclusive boxes
-    starts, stops = (
-        np.stack([np.searchsorted(keys, _keys(found.image, x), side) for x in (edge, np.inf)], 1)
-        for edge, side in ((left - reach, "left"), (right + reach, "right"))
-    )
+    starts = np.stack([keys.searchsorted(_keys(found.image, x), "left") for x in (left - reach, np.inf)], 1)
+    stops = np.stack([keys.searchsorted(_keys(found.image, x), "right") for x in (right + reach, np.inf)], 1)
     counts = (stops - starts).clip(0)  # [detection, objects or crowds]
     totals = counts.sum(1)
     cuts = np.flatnonzero(np.diff(totals.cumsum() // _PAIRS)) + 1

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from fastdet.errors import FastdetError
 from fastdet.inference.checks import check_image, describe
-from fastdet.inference.protocol import Network
+from fastdet.inference.protocol import Configured
 from fastdet.pixels import with_range
 
 AnyImage: TypeAlias = Tensor | np.ndarray | Image.Image | str | PathLike[str]
 Images: TypeAlias = AnyImage | Iterable[AnyImage]
 
 
-def as_tensors(model: Network, images: Images) -> Iterator[Tensor]:
+def as_tensors(model: Configured, images: Images) -> Iterator[Tensor]:
     """Each image as uint8 `[3, H, W]`. A file is read when its turn comes."""
     if isinstance(images, Image.Image | str | PathLike) or (
         isinstance(images, Tensor | np.ndarray) and images.ndim < 4
@@ -29,7 +29,7 @@ def as_tensors(model: Network, images: Images) -> Iterator[Tensor]:
         yield as_tensor(model, image, f"image {index}")
 
 
-def as_tensor(model: Network, image: AnyImage, where: str = "image") -> Tensor:
+def as_tensor(model: Configured, image: AnyImage, where: str = "image") -> Tensor:
     """One image as the model sees it: deep pixels become bytes by the range that it was trained with."""
     if isinstance(image, Tensor):
         check_image(image, where)

@@ -11,7 +11,14 @@ from fastdet.nn.boxes import Candidates, Detections
 Detect = Callable[[Tensor, Tensor], Detections]
 
 
-class Network(Protocol):
+class Configured(Protocol):
+    """A detector, optimised or not."""
+
+    @property
+    def config(self) -> Any: ...
+
+
+class Network(Configured, Protocol):
     """An `nn.Module` with these members, as `fastdet.models.Detector` describes them."""
 
     name: str
@@ -19,8 +26,6 @@ class Network(Protocol):
     capturable: bool
     backbone: Any
 
-    @property
-    def config(self) -> Any: ...
     @property
     def class_names(self) -> list[str]: ...
     @property

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +95,7 @@ def train(
         reporter = reporter if reporter and distributed.rank() == 0 else Reporter()
         record = distributed.on_first(lambda: _open(folder, resume, held))
         if record:
-            record = distributed.on_first(lambda: migrated(folder, origin or {}, train_set, val_set))
+            record = distributed.on_first(partial(migrated, folder, origin or {}, train_set, val_set))
             train_set, val_set = _own_sets(folder, record, train_set, val_set, reporter)
         if resume and not folder.last.exists():
             reporter.note(f"{folder.path} holds no checkpoint yet, so the run starts at its first step.")

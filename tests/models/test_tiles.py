@@ -160,11 +160,15 @@ def test_the_tiles_place_a_large_objects_sides_and_not_the_coarse_view():
 def test_no_merge_gives_an_inverted_box_or_one_outside_the_image(height, width, overlap, class_agnostic, seed):
     windows = [window for side in level_sides(height, width, 100) for window in grid(height, width, side, overlap)]
     generator, frames = torch.Generator().manual_seed(seed), torch.tensor(windows).float().view(-1, 1, 2, 2)
-    shares = (torch.rand(len(windows), 12, 2, 2, generator=generator) * 1.6 - 0.3).clamp(0, 1).sort(2).values
-    shares[:, :8, :, 1] = torch.tensor([0.0, 1.0])  # boxes as high as their windows often agree
+    shares = (torch.rand(len(windows), 3, 2, 2, generator=generator) * 1.6 - 0.3).clamp(0, 1).sort(2).values
+    scores, labels = torch.rand(2, len(windows), 3, generator=generator)
+    # The first boxes form a hard case: confident pieces, each cut at one side, under a faint box around everything.
+    starts = torch.randint(2, (len(windows),), generator=generator) / 2
+    shares[:, 0, :, 0], shares[:, 0, :, 1] = torch.stack([starts, starts + 0.5], 1), torch.tensor([0.0, 1.0])
+    scores[:, 0], labels[:, 0] = 0.8 + scores[:, 0] / 5, 0
+    shares[-1, 0, :, 0], scores[-1, 0] = torch.tensor([0.0, 1.0]), 0.3
     boxes = frames[:, :, :1].lerp(frames[:, :, 1:], shares).flatten(2)
-    scores, labels = torch.rand(2, len(windows), 12, generator=generator)
-    found = Detections(boxes, scores, labels.round().long(), torch.randint(13, (len(windows),), generator=generator))
+    found = Detections(boxes, scores, labels.round().long(), torch.randint(4, (len(windows),), generator=generator))
     joined, *_ = merging.merge(found, windows, class_agnostic)
     assert (joined[:, :2] <= joined[:, 2:]).all()
     assert (joined >= 0).all() and (joined[:, 2:] <= torch.tensor([width, height])).all()

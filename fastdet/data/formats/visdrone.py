@@ -18,10 +18,8 @@ def _object(line: str) -> Object:
     values = [parse_number(value) for value in line.rstrip(",").split(",")]
     if len(values) != 8 or values[5] not in range(len(_CLASSES) + 2):
         raise ValueError("expected 8 numbers with commas between, the sixth a class from 0 to 11")
-    if values[5] == 0:
-        return Object(parse_xywh(values[:4]), EXCLUDED)
-    counted = values[4] != 0 and values[5] <= len(_CLASSES)  # 11 is "others"
-    return Object(parse_xywh(values[:4]), _CLASSES[int(values[5]) - 1] if counted else IGNORED)
+    labels: list[int | str] = [EXCLUDED, *_CLASSES, IGNORED]  # 0 is an ignored region, and 11 "others"
+    return Object(parse_xywh(values[:4]), labels[int(values[5])] if values[4] or not values[5] else IGNORED)
 
 
 def _parse(file: Path) -> Annotation:

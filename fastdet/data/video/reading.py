@@ -56,7 +56,7 @@ def _stated_seconds(path: Path, container: InputContainer, stream: av.VideoStrea
             properties = file.read(1 << 20).partition(_ASF_FILE_PROPERTIES)[2].ljust(76, b"\0")
         duration, preroll, flags = struct.unpack_from("<48xQ8xQI", properties)
         return 0 if flags & 1 else duration / 1e7 - preroll / 1e3  # the flag marks a broadcast
-    rates = sum(each.codec_context.bit_rate or 0 for each in container.streams if each.codec_context)
+    rates = sum(getattr(each.codec_context, "bit_rate", 0) or 0 for each in container.streams)
     return 0 if container.bit_rate == rates else (container.duration or 0) / av.time_base
 
 
