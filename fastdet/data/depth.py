@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdet.data.folders import Folders, fold
-from fastdet.data.images import read_values
+from fastdet.data.images import open_pages, values_of
 from fastdet.data.parsing import reading
 from fastdet.errors import FastdetError
 
@@ -69,7 +69,8 @@ def _read_values(file: Path) -> np.ndarray:
     if file.suffix.lower() == ".npy":
         with reading(file):
             return np.lib.format.open_memmap(file, "r").squeeze()
-    return np.ma.filled(read_values(file), 0).squeeze()
+    with open_pages(file) as pages:
+        return np.ma.filled(values_of(next(pages), file), 0).squeeze()
 
 
 def _fill_holes(depth: Tensor) -> Tensor:

@@ -43,12 +43,6 @@ def read_interleaved(path: Path, pixel_range: PixelRange | None) -> Tensor:
         return to_image(values_of(next(pages), path), pixel_range)
 
 
-def read_values(path: Path) -> np.ndarray:
-    """The image's values at their own depth, as `values_of` gives them."""
-    with open_pages(path) as pages:
-        return values_of(next(pages), path)
-
-
 def read_size(path: Path, *, verify: bool = False) -> tuple[int, int]:
     """Upright `(height, width)` from the header. `verify` decodes the pixels too, which finds a truncated file."""
     with open_pages(path) as pages:

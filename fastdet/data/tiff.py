@@ -1,5 +1,7 @@
 """TIFF's pages, with their bands and no-data values. tifffile decodes them, and this gives the samples a meaning."""
 
+import logging
+import math
 import struct
 import warnings
 from collections.abc import Iterator
@@ -12,6 +14,8 @@ from tifffile import COMPRESSION, PHOTOMETRIC, TiffFile, TiffPage
 _REDUCED_OR_MASK = 0b101
 _PILLOW_MODES = {PHOTOMETRIC.SEPARATED: "CMYK", PHOTOMETRIC.YCBCR: "YCbCr", PHOTOMETRIC.CIELAB: "LAB"}
 _JPEGS = (COMPRESSION.JPEG, COMPRESSION.OJPEG)  # whose decoder turns YCbCr into RGB itself
+
+logging.getLogger("tifffile").addHandler(logging.NullHandler())  # it complains of GDAL's usual no-data values
 
 
 def pages(file: TiffFile) -> Iterator[TiffPage]:
@@ -28,8 +32,9 @@ def samples(page: TiffPage, path: Path) -> np.ndarray:
     """Grey `[H, W, 1]` or RGB `[H, W, 3]`, as it is stored: not yet upright."""
     if page.imagelength * page.imagewidth > (limit := 2 * (Image.MAX_IMAGE_PIXELS or np.inf)):
         raise ValueError(f"its size exceeds limit of {limit} pixels")
-    if max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))) > page.parent.filehandle.size:
-        raise ValueError("the file is truncated")
+    ends = [offset + length for offset, length in zip(page.dataoffsets, page.databytecounts, strict=True)]
+    if len(ends) < math.prod(page.chunked) or max(ends) > page.parent.filehandle.size:
+        raise ValueError("the file is truncated")  # tifffile would fill in zeros
     values = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # [separate bands, H, W, interleaved bands]
     values, kind = np.moveaxis(values, 0, -1).reshape(*values.shape[1:3], -1), page.photometric
     if values.dtype.kind == "c":

@@ -151,8 +151,8 @@ class Detector(nn.Module):
 
         Args:
             images: One image or several. Each is a uint8 RGB tensor `[3, H, W]` on any device, a file's path, a PIL
-                image, or a NumPy array `[H, W]` or `[H, W, C]` of uint8, uint16 or floats in 0 to 1, with colours in
-                the order RGB. Rotation, grey, alpha and 16 bits are treated as by `fastdet.data.read_image`.
+                image, or a NumPy array `[H, W]` or `[H, W, C]` with colours in the order RGB. Rotation, grey and alpha
+                are treated as by `fastdet.data.read_image`, and deep values are scaled by the option `pixel_range`.
             batch_size: How many images or tiles run at a time. By default up to 8, and fewer of large inputs or on
                 few CPU threads.
 

@@ -3,7 +3,6 @@
 import multiprocessing
 import signal
 from collections.abc import Generator
-from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -72,7 +71,6 @@ class Batches(torch.utils.data.Dataset[list[Batch] | Exception]):
         transform: Transform | None = None,
         few_shapes: bool = False,
     ) -> None:
-        dataset = replace(dataset, pixel_range=config.pixel_range)
         self.dataset = dataset.with_effect(Fog(probability=settings.fog)) if settings.fog else dataset
         self.settings = settings
         self.config, self.few_shapes = config, few_shapes

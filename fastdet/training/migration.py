@@ -44,8 +44,10 @@ def migrated(folder: RunFolder, origin: Mapping[str, Any], train_set: Dataset, v
             f"{folder.record} has format {version}, newer than the {RUN_FORMAT} known here: upgrade fastdet"
         )
     read_as_first = version == 1 or record["origin"].get("version") == 1
-    if version == RUN_FORMAT or record["data"] == fingerprint(train_set, val_set):
+    if version == RUN_FORMAT:
         return record
+    if record["data"] == fingerprint(train_set, val_set):
+        return _updated(folder, record, folder.read_images() or list_of(train_set, val_set), (train_set, val_set))
     if not (listed := folder.read_images()):
         if not read_as_first or not (sets := _first_sets(record, origin) or _first_sets(record, record["origin"])):
             return record
@@ -55,9 +57,13 @@ def migrated(folder: RunFolder, origin: Mapping[str, Any], train_set: Dataset, v
     drawings = sum(image.name in folders.listing(image.parent).outputs for image in images)  # once taken for images
     read_differently = read_as_first or drawings or train_set.format in _READ_DIFFERENTLY_IN_FORMAT_2
     if read_differently and all(own) and sum(map(len, own)) >= len(images) - drawings:
-        record |= {"format": RUN_FORMAT, "data": fingerprint(*own)}
-        write_json(folder.images, listed)
-        write_json(folder.record, record)
+        return _updated(folder, record, listed, own)
+    return record
+
+
+def _updated(folder: RunFolder, record: dict[str, Any], listed: dict[str, Any], sets: _Sets) -> dict[str, Any]:
+    write_json(folder.images, listed)
+    write_json(folder.record, record := record | {"format": RUN_FORMAT, "data": fingerprint(*sets)})
     return record
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from fastdet.data import Dataset, Record
-from fastdet.data.images import is_deep, read_values
+from fastdet.data.images import is_deep, open_pages, values_of
 from fastdet.errors import FastdetError
 from fastdet.pixels import PixelRange, measurements
 
@@ -43,8 +43,8 @@ def _is_deep(record: Record) -> bool:
 
 def _sample(record: Record) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Some of the image's values, and some of each object's."""
-    with suppress(FastdetError):
-        if (values := read_values(record.image)).dtype != np.uint8:
+    with suppress(FastdetError), open_pages(record.image) as pages:
+        if (values := values_of(next(pages), record.image)).dtype != np.uint8:
             boxes = record.boxes[:: len(record.boxes) // _MEASURED_BOXES + 1].clip(0).round().astype(int)
             objects = [_thinned(values[y1:y2, x1:x2], _BOX_VALUES) for x1, y1, x2, y2 in boxes]
             return [_thinned(values, _IMAGE_VALUES)], objects

@@ -106,6 +106,7 @@ def train(
                 raise FastdetError(f"the run's model has other options than this one: see {folder.record}")
         else:
             plan = make_plan(model, recipe, train_set, overrides, weights, own_device)
+        train_set, val_set = (replace(each, pixel_range=plan.config.pixel_range) for each in (train_set, val_set))
         facts["machine"] = machine = _machine(plan, own_device)
         if record and record.get("machine") != machine:
             reporter.note(f"The run began on {record.get('machine')}, so here its weights will round differently.")
@@ -194,7 +195,7 @@ def _check_data(train_set: Dataset, val_set: Dataset, reporter: Reporter) -> Non
 def _samples(train_set: Dataset, plan: Plan, held: ExitStack) -> Dataset:
     if not plan.config.tile:
         return train_set
-    images = decoded(replace(train_set, pixel_range=plan.config.pixel_range), plan.settings.scratch_gb)
+    images = decoded(train_set, plan.settings.scratch_gb)
     return crops_of(held.enter_context(images), plan.config.tile)
 
 

@@ -1,7 +1,6 @@
 """Running a detector over a data set, and scoring it during a run."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -23,7 +22,7 @@ def no_detections(images: int) -> list[Found]:
 
 def validate(model: Detector, dataset: Dataset, after_image: Callable[[], None]) -> dict[str, float]:
     """Every process detects in its own share of the images, none twice, and all return the same scores."""
-    processes, dataset = distributed.processes(), replace(dataset, pixel_range=model.config.pixel_range)
+    processes = distributed.processes()
     images = map(dataset.image, range(distributed.rank(), len(dataset), processes))
     share = []
     for _, found in predict_each(model.optimize(tune=False).predict, images):

@@ -11,9 +11,11 @@ import safetensors.torch
 from PIL import Image
 
 import fastdet
-from fastdet.data import DataOptions, open_dataset
+from fastdet.data import DataOptions, Dataset, images, open_dataset
 from fastdet.inference import batching
 from fastdet.models.checkpoint import read_header, saved_step
+from fastdet.pixels import to_image
+from fastdet.training.folder import RUN_FORMAT
 from tests.cli.test_true_scores import NAMES, listed, noisy
 from tests.data.samples import HEIGHT, OBJECTS, WIDTH, coco_json, voc_xml, write
 from tests.training import toy
@@ -124,6 +126,7 @@ def test_an_old_run_loads_is_scored_on_its_held_out_images_and_resumes(cli, scor
         result = cli("train", toy.NAME, "--data", data, "--out", run, "--resume")
         assert (result.code, saved_step(run / "last.safetensors")) == (0, 6), result.err
         assert [Path(name).name for name in listed(run, "validation")] == held_out
+        assert json.loads((run / "run.json").read_text())["format"] == RUN_FORMAT
 
 
 @pytest.mark.parametrize("release", [FIRST, SECOND])
@@ -140,6 +143,15 @@ def test_when_its_data_has_changed_all_of_a_first_runs_training_split_counts_as_
     as_released(run := train(data, "--split", "trainval"), FIRST)
     write(data / "ImageSets/Main/trainval.txt", "\n".join(NAMES[2:20] + NAMES[:2]))
     assert score(run, data, "--split", "all")["trained_on"] == 20
+
+
+def test_a_run_trains_and_validates_on_one_range(tmp_path, monkeypatch):
+    seen, values = set(), np.linspace(0, 1000, HEIGHT * WIDTH).astype(np.uint16).reshape(HEIGHT, WIDTH)
+    Image.fromarray(values).save(tmp_path / "a.png")
+    dataset = Dataset.from_records([{"image": tmp_path / "a.png", "boxes": [OBJECTS[0][1]], "labels": [0]}], ["cat"])
+    monkeypatch.setattr(images, "to_image", lambda values, chosen: seen.add(chosen) or to_image(values, chosen))
+    model = toy.train(tmp_path / "run", (dataset, dataset), overrides={"steps": 2})
+    assert seen == {model.config.pixel_range} and model.config.pixel_range == pytest.approx((0, 1000), abs=10)
 
 
 def test_a_model_sees_16_bit_images_as_it_was_trained_on_them(cli, train, tmp_path, monkeypatch):

@@ -75,11 +75,9 @@ def _unconfigured(root: Path, finder: Finder, known: YoloReader | None) -> Layou
     for name, (folder, _, files) in folders.items():
         if not lists or (name != WHOLE and split_kind(name) not in map(split_kind, lists)):
             splits[name] = partial(lambda folder, files: reader(folder).read_labels(folder, files), folder, files)
-    if not splits and label_twin(str(root)) != str(root) and YoloReader(finder, root).is_labelled(root):
+    if not splits and label_twin(str(root)) != str(root) and YoloReader(finder, root).is_labelled(root):  # of images
         places = {folder.name: folder for folder in finder.subfolders(root) if split_kind(folder.name)} or {WHOLE: root}
-        splits = {
-            name: partial(reader(root).read_places, [place]) for name, place in places.items()
-        }  # the images' side
+        splits = {name: partial(reader(root).read_places, [place]) for name, place in places.items()}
     return Layout(splits, notes) if splits else None
 
 
