@@ -36,7 +36,6 @@ def detect(
     from fastdet.data.summary import remarks_on
     from fastdet.evaluation.results import ResultRows
     from fastdet.loading import category_ids
-    from fastdet.outputs import mark_as_output
 
     precision, problems = options.torch_dtype(dtype), list[str]()
     photos, clips = (input_images(images, out), []) if data else input_files(images, out)  # a data set holds no clips
@@ -48,7 +47,6 @@ def detect(
     pictures = Pictures(out, problems)
     out.mkdir(parents=True, exist_ok=True)
     with JsonList(results) as file:
-        mark_as_output(results, finished=False)
         work = Detection(finder, file, pictures, problems, threshold, draw)
         try:
             if photos:

@@ -87,7 +87,7 @@ def test_eval_agrees_with_the_runs_validation_and_prints_a_table(cli, run, tmp_p
     assert scores(cli, run, *LEARNT, "--iou", 0.999)["voc12_map"] < figures["voc12_map"]
     table = cli("eval", run, *LEARNT, "--plots", tmp_path)
     assert "triangle" in table.out and f"{figures['ap50']:.3f}" in table.out
-    assert {path.name for path in tmp_path.iterdir()} == {"precision_recall.png", "class_ap.png"}
+    assert {path.name for path in tmp_path.glob("[!.]*")} == {"precision_recall.png", "class_ap.png"}
 
 
 def test_fog_is_seeded_and_dehazing_follows_it(cli, run):
@@ -107,7 +107,7 @@ def test_eval_of_a_results_file_gives_pycocotools_answer(cli, shared_data):
 def test_what_detect_writes_scores_as_the_checkpoint_does(cli, run, learnt, tmp_path, extra):
     images = [record.image for record in learnt.records]
     assert cli("detect", run, *images, "--out", tmp_path, *extra).code == 0
-    assert {path.name for path in tmp_path.iterdir()} == {"detections.json", *(image.name for image in images)}
+    assert {path.name for path in tmp_path.glob("[!.]*")} == {"detections.json", *(image.name for image in images)}
     from_file = scores(cli, "--detections", tmp_path / "detections.json", *LEARNT)
     assert from_file["ap"] == pytest.approx(scores(cli, run, *LEARNT, *extra)["ap"], abs=1e-3)
 
@@ -133,7 +133,7 @@ def test_detect_overwrites_neither_its_inputs_nor_its_results(cli, run, tmp_path
         before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
         assert cli("detect", run, *inputs, "--out", tmp_path).code == 0
         assert all(path.read_bytes() == content for path, content in before.items())
-        assert len(list(tmp_path.rglob("*.*"))) == len(before) + added
+        assert len(list(tmp_path.rglob("[!.]*.*"))) == len(before) + added
     assert len({row["image_id"] for row in json.loads((tmp_path / "detections.json").read_text())}) == 2
 
 
@@ -142,7 +142,7 @@ def test_an_unreadable_image_fails_detect_but_not_the_other_images(cli, run, lea
     good = learnt.records[0].image
     result = cli("detect", run, tmp_path / "bad.jpg", good, "--out", tmp_path / "out")
     assert result.code == 1 and "bad.jpg" in result.err
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {good.name, "detections.json"}
+    assert {path.name for path in (tmp_path / "out").glob("[!.]*")} == {good.name, "detections.json"}
     assert {row["file_name"] for row in json.loads((tmp_path / "out/detections.json").read_text())} == {str(good)}
 
 

@@ -264,6 +264,15 @@ def test_cvats_meta_is_searched_once_however_many_tracks_there_are(tmp_path, mon
     assert (len(open_dataset(write(tmp_path / "a.xml", cvat(tracks)))), len(sizes)) == (500, 1)
 
 
+def test_detections_among_bdd100ks_files_are_no_annotations(tmp_path):
+    write(
+        tmp_path / "a.json",
+        {"name": "a.jpg", "labels": [{"category": "car", "box2d": {"x1": 1, "y1": 1, "x2": 9, "y2": 9}}]},
+    )
+    write(tmp_path / "detections-2.json", [{"image_id": "a", "category_id": 0, "bbox": BOX, "score": 1}])
+    assert ids_of(open_dataset(tmp_path)) == ["a"]
+
+
 def test_two_cvat_images_of_one_name_are_an_error(tmp_path):
     with pytest.raises(FastdetError, match=r"a\.xml: lists two images named 'a\.jpg'"):
         open_dataset(write(tmp_path / "a.xml", cvat('<image name="a.jpg"/>' * 2)))

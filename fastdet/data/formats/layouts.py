@@ -17,6 +17,7 @@ WHOLE = "all"
 NAME_FILES = ("classes.txt", "_darknet.labels", "names.txt", "labels.txt")
 
 _PROSE = re.compile(r"(readme|license|requirements)\b.*\.txt")
+_RESULTS = re.compile(rb'\[(\]|\s*\{\s*"image_id")')  # as `fastdet detect` begins its file
 _SAMPLE = 50  # files that decide what a folder holds
 
 
@@ -38,6 +39,7 @@ class Home(NamedTuple):
 
 def annotation_files(folders: Folders, folder: Path, suffix: str, depth: int = 0) -> list[Path]:
     files = folders.files(folder, {suffix}, depth)
+    files = [file for file in files if not (file.name.startswith("detections") and _RESULTS.match(read_ends(file)))]
     return [file for file in files if fold(file.name) not in NAME_FILES and not _PROSE.fullmatch(fold(file.name))]
 
 
