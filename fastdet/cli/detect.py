@@ -33,7 +33,6 @@ def detect(
     from fastdet.cli.detect_files import Detection
     from fastdet.cli.json_list import JsonList, encoded
     from fastdet.data import free_path, open_dataset
-    from fastdet.data.paths import mark_as_output
     from fastdet.data.summary import remarks_on
     from fastdet.evaluation.results import ResultRows
     from fastdet.loading import category_ids
@@ -48,7 +47,6 @@ def detect(
     pictures = Pictures(out, problems)
     out.mkdir(parents=True, exist_ok=True)
     with JsonList(results) as file:
-        mark_as_output(results, finished=False)
         work = Detection(finder, file, pictures, problems, threshold, draw)
         try:
             if photos:

@@ -1,4 +1,4 @@
-"""Decoding and saving images. Every size and pixel here is upright: the EXIF rotation has been applied."""
+"""Decoding images. Every size and pixel here is upright: the EXIF rotation has been applied."""
 
 import base64
 import io
@@ -43,12 +43,6 @@ def read_interleaved(path: Path, pixel_range: PixelRange | None) -> Tensor:
         return to_image(values_of(next(pages), path), pixel_range)
 
 
-def read_values(path: Path) -> np.ndarray:
-    """The image's values at their own depth, as `values_of` gives them."""
-    with open_pages(path) as pages:
-        return values_of(next(pages), path)
-
-
 def read_size(path: Path, *, verify: bool = False) -> tuple[int, int]:
     """Upright `(height, width)` from the header. `verify` decodes the pixels too, which finds a truncated file."""
     with open_pages(path) as pages:
@@ -69,28 +63,6 @@ def is_deep(path: Path) -> bool:
         if isinstance(page, Image.Image):
             return page.mode[0] in "IF" or _loses_depth(page)
         return page.dtype not in (np.uint8, bool)
-
-
-def write_image(image: Tensor, path: Path) -> None:
-    """Saves an image. It never replaces a file or leaves half of one.
-
-    Args:
-        image: uint8 `[3, H, W]`.
-        path: The new file, whose suffix names the format.
-    """
-    encoded = io.BytesIO()
-    picture = Image.fromarray(image.permute(1, 2, 0).cpu().numpy())
-    picture.save(encoded, Image.registered_extensions()[path.suffix.lower()], quality=95)
-    created = False
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("xb") as file:
-            created = True
-            file.write(encoded.getbuffer())
-    except OSError as error:
-        if created:
-            path.unlink()
-        raise FastdetError(f"cannot write {path}: {error.strerror}") from error
 
 
 def open_bytes(path: Path) -> BinaryIO:
@@ -150,8 +122,7 @@ def turned(values: np.ndarray, sideways: bool, rows_reversed: bool, columns_reve
 
 
 def _upright(values: np.ndarray, page: Any) -> np.ndarray:
-    # Pillow's exif_transpose also rewrites the tags, and fails on those that cameras get wrong.
-    orientation = _orientation(page)
+    orientation = _orientation(page)  # Pillow's exif_transpose fails on other tags, which cameras get wrong
     return turned(values, *(orientation in kind for kind in (_SIDEWAYS, _ROWS_REVERSED, _COLUMNS_REVERSED)))
 
 
