@@ -37,6 +37,20 @@ def clustered_boxes(count: int, height: int = 800, width: int = 1344, objects: i
     return boxes.clamp(torch.zeros(4), torch.tensor([width, height, width, height])), owners
 
 
+def spread_rotated_boxes(count: int, side: int) -> Tensor:
+    """`[count, 5]` boxes all over an image, at any angle, 16 to 160 pixels long and at least a quarter as wide."""
+    length = 16 * 10 ** torch.rand(count, 1)
+    sizes = torch.cat([length, length / 4 ** torch.rand(count, 1)], dim=1)
+    return torch.cat([torch.rand(count, 2) * side, sizes, (torch.rand(count, 1) - 0.5) * torch.pi], dim=1)
+
+
+def clustered_rotated_boxes(count: int, side: int, objects: int = 50) -> Tensor:
+    """`[count, 5]` boxes that crowd around `objects` such boxes, as a detector's do."""
+    boxes, noise = spread_rotated_boxes(objects, side)[torch.randint(objects, (count,))], 0.25 * torch.randn(count, 5)
+    centres, sizes = boxes[:, :2] + noise[:, :2] * boxes[:, 3:4], boxes[:, 2:4] * noise[:, 2:4].exp()
+    return torch.cat([centres, sizes, boxes[:, 4:] + noise[:, 4:]], dim=1)
+
+
 def distinct_scores(count: int) -> Tensor:
     """Scores from 0.05 to 1 in random order. The peers break ties in no fixed way, so there are none."""
     return torch.linspace(0.05, 1, count)[torch.randperm(count)]

@@ -269,21 +269,30 @@ SortedLists<T, S> sort(const Input& input, const Output& output, const Shape& sh
   return sorted;
 }
 
+// Settles each strip, after `test_pairs(strip)` has launched what finds its overlaps.
+template <class T, class S, class Output, class TestPairs>
+void for_each_strip(const SortedLists<T, S>& sorted, const Output& output, const Shape& shape, Context& context,
+                    const TestPairs& test_pairs) {
+  const int64_t longest = std::min(shape.best, shape.strip);
+  Strip strip{.overlaps = context.scratch<unsigned>(shape.lists * ceil_div(longest, kWarpSize) * longest)};
+  for (strip.first = 0; strip.first < shape.best; strip.first += shape.strip) {
+    strip.size = std::min(shape.strip, shape.best - strip.first);
+    test_pairs(strip);
+    launch(context, settle_strip_kernel<T, S, Output>, shape.lists, kChunk, sizeof(SettleShared), sorted, strip,
+           output);
+  }
+}
+
 // Returns where on the device the number that each list kept will be.
 template <class T, class S, class Input, class Output>
 const int* suppress(const Input& input, const Output& output, const Shape& shape, const Rule<T, S>& rule,
                     Context& context) {
   const SortedLists<T, S> sorted = sort<T, S>(input, output, shape, context);
-  const int64_t longest = std::min(shape.best, shape.strip);
-  Strip strip{.overlaps = context.scratch<unsigned>(shape.lists * ceil_div(longest, kWarpSize) * longest)};
-  for (strip.first = 0; strip.first < shape.best; strip.first += shape.strip) {
-    strip.size = std::min(shape.strip, shape.best - strip.first);
+  for_each_strip(sorted, output, shape, context, [&](const Strip& strip) {
     const unsigned tiles = ceil_div(strip.size, kTile), kept_tiles = std::min(strip.first / kTile, kMaxKeptTiles);
     launch(context, test_pairs_kernel<T, S>, dim3(tiles + kept_tiles, tiles, shape.lists), kTile * kTileWords,
            sizeof(TileShared<T>), sorted, strip, Reach<T>(rule), rule.iou_threshold);
-    launch(context, settle_strip_kernel<T, S, Output>, shape.lists, kChunk, sizeof(SettleShared), sorted, strip,
-           output);
-  }
+  });
   return sorted.kept_counts;
 }
 

@@ -38,6 +38,11 @@ class Inputs:
         corner = self.uniform(*shape, 2) * 100
         return torch.cat([corner, corner + 4 + self.uniform(*shape, 2) * 60], -1)
 
+    def rotated_boxes(self, *shape: int) -> Tensor:
+        return torch.cat(
+            [self.uniform(*shape, 2) * 100, 4 + self.uniform(*shape, 2) * 60, self.uniform(*shape, 1) * 7], -1
+        )
+
     def rois(self, count: int) -> Tensor:
         return torch.cat([self.integers(2, count, 1), self.boxes(count)], 1)
 
@@ -58,6 +63,16 @@ def _multiclass_nms(ops: ModuleType, x: Inputs, method: str) -> tuple[Tensor, ..
     return ops.multiclass_nms(boxes, scores, score_threshold=0.4, iou_threshold=0.45, max_detections=60, method=method)
 
 
+def _multiclass_nms_rotated(ops: ModuleType, x: Inputs) -> tuple[Tensor, ...]:
+    options = {"score_threshold": 0.4, "iou_threshold": 0.6, "max_detections": 60, "kind": "probiou", "rule": "fast"}
+    return ops.multiclass_nms_rotated(x.rotated_boxes(2, 100), x.uniform(2, 100, 3), **options)
+
+
+def _roi_align_rotated(ops: ModuleType, x: Inputs) -> Tensor:
+    rois = torch.cat([x.integers(2, 12, 1), x.rotated_boxes(12)], 1)
+    return ops.roi_align_rotated(x.features(2, 24, 12, 14), rois, 7, 0.125, 2)
+
+
 def _match_priors(ops: ModuleType, x: Inputs, force: str) -> Tensor:
     counts = torch.tensor([9, 0, 4], device=x.device)
     return ops.match_priors(x.boxes(1500), x.boxes(3, 9), counts, positive_iou=0.6, negative_iou=0.4, force=force)
@@ -74,6 +89,10 @@ def _overlaps(ops: ModuleType, x: Inputs, name: str) -> Tensor:
 
 def _overlap_loss(ops: ModuleType, x: Inputs, name: str) -> Tensor:
     return getattr(ops, name)(x.leaf(x.boxes(300)), x.leaf(x.boxes(300)))
+
+
+def _probiou(ops: ModuleType, x: Inputs) -> Tensor:
+    return ops.box_iou_rotated(x.leaf(x.rotated_boxes(2, 140)), x.leaf(x.rotated_boxes(2, 37)), kind="probiou")
 
 
 def _focal_loss_of_labels(ops: ModuleType, x: Inputs) -> Tensor:
@@ -139,11 +158,16 @@ BOX_CASES: dict[str, Case] = {
     "soft_nms": lambda ops, x: ops.soft_nms(x.boxes(300), x.uniform(300), 0.3, min_score=0.05),
     "multiclass_nms, hard": partial(_multiclass_nms, method="hard"),
     "multiclass_nms, linear": partial(_multiclass_nms, method="linear"),
+    "nms_rotated": lambda ops, x: ops.nms_rotated(x.rotated_boxes(300), x.uniform(300), 0.4),
+    "multiclass_nms_rotated": _multiclass_nms_rotated,
     "match_priors, bipartite": partial(_match_priors, force="bipartite"),
     "match_priors, best": partial(_match_priors, force="best"),
     "hard_negative_mask": lambda ops, x: ops.hard_negative_mask(x.uniform(2, 3000), x.integers(21, 2, 3000) // 20 - 1),
     **{name: partial(_overlaps, name=name) for name in ("box_iou", *_PENALISED)},
     **{f"{name}_loss": partial(_overlap_loss, name=f"{name}_loss") for name in _PENALISED},
+    "box_iou_rotated, polygon": lambda ops, x: ops.box_iou_rotated(x.rotated_boxes(2, 37), x.rotated_boxes(2, 140)),
+    "box_iou_rotated, probiou": _probiou,
+    "probiou_loss": lambda ops, x: ops.probiou_loss(x.leaf(x.rotated_boxes(300)), x.leaf(x.rotated_boxes(300))),
     "sigmoid_focal_loss, labels": _focal_loss_of_labels,
     "sigmoid_focal_loss, soft targets": _focal_loss_of_soft_targets,
     "multibox_losses": _multibox_losses,
@@ -155,6 +179,7 @@ FEATURE_CASES: dict[str, Case] = {
     "prepare_images": _prepare_images,
     "roi_align": lambda ops, x: ops.roi_align(x.features(2, 24, 40, 42), x.rois(30), 7, 0.25, 2),
     "multiscale_roi_align": _multiscale_roi_align,
+    "roi_align_rotated": _roi_align_rotated,
     "deformable_attention": _deformable_attention,
     "upsample_concat": lambda ops, x: ops.upsample_concat([x.features(2, 16, 19, 19), x.features(2, 24, 10, 10)]),
     "dilated_conv_chain, running statistics": partial(_chain, training=False),

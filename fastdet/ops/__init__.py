@@ -1,11 +1,13 @@
 """Detection ops, each a CUDA kernel and a C++ kernel behind one torch op.
 
-Boxes are `(x1, y1, x2, y2)`, and a width is `x2 - x1`. "Float" is fp32, fp16, bf16 or fp64. `BACKGROUND` (-1) and
-`IGNORED` (-2) are what `match_priors` gives a prior with no box. The pages in docs/ops have definitions and limits.
+Boxes are `(x1, y1, x2, y2)`, and a width is `x2 - x1`. Rotated boxes are `(cx, cy, w, h, angle)`.
+"Float" is fp32, fp16, bf16 or fp64. `BACKGROUND` (-1) and `IGNORED` (-2) are what `match_priors` gives a prior with
+no box. The pages in docs/ops have definitions and limits.
 """
 
 from fastdet.ops import _onnx
 from fastdet.ops.box_iou import box_iou, complete_box_iou, distance_box_iou, generalized_box_iou
+from fastdet.ops.box_iou_rotated import box_iou_rotated, probiou_loss
 from fastdet.ops.conv3x3 import conv3x3, pack_conv3x3
 from fastdet.ops.decode import decode_boxes
 from fastdet.ops.deformable_attention import deformable_attention
@@ -16,11 +18,13 @@ from fastdet.ops.iou_loss import complete_box_iou_loss, distance_box_iou_loss, g
 from fastdet.ops.matching import hard_negative_mask, match_priors
 from fastdet.ops.multibox import multibox_losses
 from fastdet.ops.nms import batched_nms, multiclass_nms, nms, soft_nms
+from fastdet.ops.nms_rotated import multiclass_nms_rotated, nms_rotated
 from fastdet.ops.prepare_images import prepare_images
 from fastdet.ops.reference.dilated_chain import ChainLayer, ChainNorm
 from fastdet.ops.reference.epilogue import FrozenNorm
 from fastdet.ops.reference.matching import BACKGROUND, IGNORED
 from fastdet.ops.roi_align import RoIAlign, multiscale_roi_align, roi_align
+from fastdet.ops.roi_align_rotated import roi_align_rotated
 from fastdet.ops.upsample_concat import upsample_concat
 
 __all__ = [
@@ -33,6 +37,7 @@ __all__ = [
     "RoIAlign",
     "batched_nms",
     "box_iou",
+    "box_iou_rotated",
     "complete_box_iou",
     "complete_box_iou_loss",
     "conv3x3",
@@ -48,11 +53,15 @@ __all__ = [
     "match_priors",
     "multibox_losses",
     "multiclass_nms",
+    "multiclass_nms_rotated",
     "multiscale_roi_align",
     "nms",
+    "nms_rotated",
     "pack_conv3x3",
     "prepare_images",
+    "probiou_loss",
     "roi_align",
+    "roi_align_rotated",
     "sigmoid_focal_loss",
     "soft_nms",
     "upsample_concat",

@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdet.ops._arguments import require_one_device
+from fastdet.ops._arguments import broadcast_lists, require_one_device
 from fastdet.ops._library import define, has_kernels
 from fastdet.ops._script import script_form
-from fastdet.ops.reference import overlap  # TorchScript reads a constant only through its module
+from fastdet.ops.box_iou_rotated import pairwise_rotated
+from fastdet.ops.reference import overlap, rotated  # TorchScript reads a constant only through its module
 from fastdet.ops.reference.box_iou import corners, pairwise
+from fastdet.ops.reference.box_iou_rotated import from_torchvision, is_rotated
 from fastdet.ops.reference.boxes import in_box_precision
 
 _INPUTS = "Tensor boxes1, Tensor boxes2, int kind, float eps"
@@ -25,10 +27,15 @@ def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
         boxes1: `[..., N, 4]` in the format `fmt`, float or integer.
         boxes2: `[..., M, 4]`. The leading dimensions broadcast.
         fmt: `"xyxy"` for two corners, `"xywh"` for the first corner and the size, or `"cxcywh"` for centre and size.
+            torchvision's rotated formats, `"cxcywhr"`, `"xywhr"` and `"xyxyxyxy"`, have 5, 5 and 8 columns. They give
+            the polygon IoU of `box_iou_rotated`, whose gradient is an error.
 
     Returns:
         `[..., N, M]`, in fp32, or fp64 if either list is, also under autocast. NaN for a box that is not finite.
     """
+    if is_rotated(fmt):
+        boxes1, boxes2 = from_torchvision(boxes1, boxes2, fmt)
+        return pairwise_rotated(boxes1, boxes2, rotated.POLYGON, 0.0, 0.0)
     boxes1, boxes2 = corners(boxes1, boxes2, fmt)
     return _pairwise(boxes1, boxes2, overlap.IOU, 0.0)
 
@@ -79,23 +86,11 @@ def _pairwise(boxes1: Tensor, boxes2: Tensor, kind: int, eps: float) -> Tensor:
         if not has_kernels(boxes1) or torch.onnx.is_in_onnx_export():
             return pairwise(boxes1, boxes2, kind, eps)
     boxes1, boxes2 = in_box_precision(boxes1, boxes2)
-    if boxes1.dim() >= 2 and boxes2.dim() >= 2 and boxes1.shape[:-2] != boxes2.shape[:-2]:
-        boxes1, boxes2 = _spread(boxes1, boxes2), _spread(boxes2, boxes1)
+    boxes1, boxes2 = broadcast_lists(boxes1, boxes2)
     return _overlaps(boxes1, boxes2, kind, eps)
 
 
 script_form(_pairwise)(_pairwise)  # which is compiled as it stands, if this torch can
-
-
-def _spread(boxes: Tensor, other: Tensor) -> Tensor:
-    """Broadcast to the leading dimensions of `other` where it can be. The op refuses lists that still differ."""
-    shape = list(boxes.shape)
-    for i in range(3, other.dim() + 1):
-        if i > len(shape):
-            shape.insert(0, other.size(-i))
-        elif shape[-i] == 1:
-            shape[-i] = other.size(-i)
-    return boxes.expand(shape)
 
 
 @torch.library.register_fake("fastdet::box_iou")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastdet.ops import reference
-from fastdet.ops._arguments import choice, constant, require_one_device
+from fastdet.ops._arguments import choice, comparable_labels, constant, require_one_device
 from fastdet.ops._library import define, has_kernels, library
 from fastdet.ops._script import script_form
 from fastdet.ops.reference.boxes import box_precision
@@ -73,7 +73,7 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
         return boxes.new_empty(0, dtype=torch.int64)
     if not torch.jit.is_scripting() and not has_kernels(boxes):
         return reference.batched_nms(boxes, scores, idxs, iou_threshold)
-    return _batched_nms(constant(boxes), constant(scores, torch.float64), _labels(idxs), iou_threshold)
+    return _batched_nms(constant(boxes), constant(scores, torch.float64), comparable_labels(idxs), iou_threshold)
 
 
 def soft_nms(
@@ -131,7 +131,11 @@ def _soft_form(
         return reference.soft_nms(
             boxes, scores, iou_threshold, sigma, min_score, name, offset, idxs=idxs, max_output=max_output
         )
-    corners, ranked, labels = constant(boxes), constant(scores, torch.float64), None if idxs is None else _labels(idxs)
+    corners, ranked, labels = (
+        constant(boxes),
+        constant(scores, torch.float64),
+        None if idxs is None else comparable_labels(idxs),
+    )
     decayed, keep = _soft_nms(corners, ranked, iou_threshold, sigma, min_score, number, offset, labels, max_output)
     dtype = torch.promote_types(corners.dtype, result_type(scores))
     return torch.cat([corners.index_select(0, keep).to(dtype), decayed[:, None].to(dtype)], dim=1), keep
@@ -192,11 +196,6 @@ def multiclass_nms(
 
 def _tensor(values: "Tensor | np.ndarray") -> Tensor:
     return values if isinstance(values, Tensor) else torch.from_numpy(values.copy())
-
-
-def _labels(idxs: Tensor) -> Tensor:
-    """The ops compare float classes, as in YOLO's rows, by their bits. Adding 0 turns -0 into 0."""
-    return idxs.detach().double() + 0.0 if idxs.is_floating_point() else idxs.long()
 
 
 def _fake_keep(boxes: Tensor, scores: Tensor, idxs: Tensor | None) -> Tensor:

@@ -146,7 +146,8 @@ def test_any_input_gives_the_reference_result(backend, seed, name, sizes, boxes,
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"fmt": "cxcywhr"}, "fmt must be .* not rotated"),
+        ({"fmt": "polar"}, "fmt must be"),
+        ({"fmt": "cxcywhr"}, "boxes1 must have shape"),
         ({"boxes1": torch.zeros(4)}, "boxes1 must have shape"),
         ({"boxes2": torch.zeros(3, 5, 4)}, "boxes2 must have shape"),
         ({"boxes2": torch.zeros(5, 1)}, "boxes2 must have shape"),

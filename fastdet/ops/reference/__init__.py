@@ -4,6 +4,8 @@ from fastdet.ops.reference.box_iou import box_iou as box_iou
 from fastdet.ops.reference.box_iou import complete_box_iou as complete_box_iou
 from fastdet.ops.reference.box_iou import distance_box_iou as distance_box_iou
 from fastdet.ops.reference.box_iou import generalized_box_iou as generalized_box_iou
+from fastdet.ops.reference.box_iou_rotated import box_iou_rotated as box_iou_rotated
+from fastdet.ops.reference.box_iou_rotated import probiou_loss as probiou_loss
 from fastdet.ops.reference.conv3x3 import conv3x3 as conv3x3
 from fastdet.ops.reference.decode import decode_boxes as decode_boxes
 from fastdet.ops.reference.deformable_attention import deformable_attention as deformable_attention
@@ -20,7 +22,10 @@ from fastdet.ops.reference.nms import batched_nms as batched_nms
 from fastdet.ops.reference.nms import multiclass_nms as multiclass_nms
 from fastdet.ops.reference.nms import nms as nms
 from fastdet.ops.reference.nms import soft_nms as soft_nms
+from fastdet.ops.reference.nms_rotated import multiclass_nms_rotated as multiclass_nms_rotated
+from fastdet.ops.reference.nms_rotated import nms_rotated as nms_rotated
 from fastdet.ops.reference.prepare_images import prepare_images as prepare_images
 from fastdet.ops.reference.roi_align import multiscale_roi_align as multiscale_roi_align
 from fastdet.ops.reference.roi_align import roi_align as roi_align
+from fastdet.ops.reference.roi_align_rotated import roi_align_rotated as roi_align_rotated
 from fastdet.ops.reference.upsample_concat import upsample_concat as upsample_concat

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fastdet.ops.reference.box_iou_rotated import box_iou_rotated, from_torchvision, is_rotated
 from fastdet.ops.reference.boxes import in_box_precision
 from fastdet.ops.reference.overlap import COMPLETE, DISTANCE, GENERALIZED, IOU, overlap
 
@@ -11,6 +12,8 @@ _LIMITS = {torch.float32: 2.0**60, torch.float64: 2.0**508}  # below them, no sq
 
 def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
     """See `fastdet.ops.box_iou`."""
+    if is_rotated(fmt):
+        return box_iou_rotated(*from_torchvision(boxes1, boxes2, fmt))
     return pairwise(*corners(boxes1, boxes2, fmt), IOU, 0)
 
 
@@ -48,7 +51,8 @@ def corners(boxes1: Tensor, boxes2: Tensor, fmt: str) -> tuple[Tensor, Tensor]:
     if fmt == "xyxy":
         return boxes1, boxes2
     if fmt not in ("xywh", "cxcywh"):
-        raise ValueError(f"Unsupported format: fmt must be 'xyxy', 'xywh' or 'cxcywh', and not rotated, got '{fmt}'")
+        names = "'xyxy', 'xywh', 'cxcywh', 'cxcywhr', 'xywhr' or 'xyxyxyxy'"
+        raise ValueError(f"Unsupported format: fmt must be {names}, got '{fmt}'")
     boxes1, boxes2 = in_box_precision(boxes1, boxes2)
     return _corners(boxes1, "boxes1", fmt), _corners(boxes2, "boxes2", fmt)
 
