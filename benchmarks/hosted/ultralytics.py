@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 import torchvision  # noqa: F401  # with it imported, Ultralytics takes its faster NMS
 from torch import Tensor
 from ultralytics.nn.tasks import DetectionModel
 from ultralytics.utils.nms import non_max_suppression
 
 from harness.case import Setting
-from harness.inputs import generated_image, generated_ssd_outputs
+from harness.checks import check_same_indices
+from harness.inputs import clustered_rotated_boxes, distinct_scores, generated_image, generated_ssd_outputs
 from harness.weights import rescale_layers
 from hosted import Load, batch_size, inference, same_detections, shift_to_pass
 
@@ -28,6 +30,19 @@ def _suppression(setting: Setting) -> Load:
     low, high = boxes.split(2, 2)
     prediction = torch.cat([(low + high) / 2, high - low, scores], 2).mT.contiguous().to(setting.device)
     return Load(lambda: non_max_suppression(prediction, **VALIDATION), partial(_same_rows, setting), len(boxes))
+
+
+def _rotated_suppression(setting: Setting) -> Load:
+    """5,000 candidates in DOTA's 15 classes. An object's boxes mostly share one."""
+    boxes, classes = clustered_rotated_boxes(5000, 1024), 15
+    scores = F.one_hot((boxes[:, 0] // 100).long() % classes, classes) * distinct_scores(len(boxes))[:, None]
+    prediction = torch.cat([boxes[:, :4], scores, boxes[:, 4:]], 1).T[None].contiguous().to(setting.device)
+
+    def check(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> str:
+        check_same_indices(ours[0][:, 4], theirs[0][:, 4], slack=0.01)  # the scores tell the boxes apart
+        return f"{len(boxes):,} candidates"
+
+    return Load(lambda: non_max_suppression(prediction, nc=classes, rotated=True, **VALIDATION), check, 1)
 
 
 @torch.no_grad()
@@ -50,7 +65,8 @@ def _whole(options: dict[str, float], candidates: int, setting: Setting) -> Load
 
 LOADS = {
     "NMS alone, confidence 0.001": _suppression,
+    "Rotated NMS alone": _rotated_suppression,
     "YOLO11n and NMS, confidence 0.001": partial(_whole, VALIDATION, 3000),
     "YOLO11n and NMS, confidence 0.25": partial(_whole, PREDICTION, 60),
 }
-CPU_TARGETS = {"NMS alone, confidence 0.001": 50}  # set for a real SSD's outputs
+CPU_TARGETS = {"NMS alone, confidence 0.001": 50, "Rotated NMS alone": 200}  # the first for a real SSD's outputs

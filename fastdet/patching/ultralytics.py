@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastdet import ops
+from fastdet.patching import ultralytics_rotated
 from fastdet.patching.attention import attend, require_levels, require_samples
 from fastdet.patching.coverage import (
     FLOATS,
@@ -49,7 +50,7 @@ def _covers_suppression(prediction: Any, classes: Any, nc: Any, labels: Any = No
     require_tensor("prediction", prediction, (None,) * 3, FLOATS)
     for name in ("agnostic", "multi_label", "rotated", "end2end", "return_idxs"):
         require_integer(name, options[name], 0, 1)
-    require(not options["rotated"], "the boxes are rotated")
+    require(not options["rotated"], "the boxes are rotated, so that only its call of fast_nms is routed")
     require(not options["end2end"] and prediction.shape[-1] != 6, "the model is end-to-end, and needs no suppression")
     require(not prediction.requires_grad, "the detections need a gradient")
     require(prediction.numel() > 0 and prediction.shape[1] > 4, "there are no images, anchors or classes")
@@ -152,4 +153,5 @@ CHANGES = [
         [":xywh2xyxy", ":TorchNMS.nms", "ultralytics.utils.ops:empty_like", "torchvision.ops:nms"],
     ),
     _ATTENTION,
+    *ultralytics_rotated.ROUTES,
 ]

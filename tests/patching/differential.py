@@ -40,6 +40,11 @@ class Draw(random.Random):
         corners = torch.randint(1, 24, (*shape, 2))
         return torch.cat([corners, corners + torch.randint(4, 24, (*shape, 2))], -1).float()
 
+    def rotated_boxes(self, count):
+        """No two have the same angle, where the libraries' clipping may go wrong."""
+        angles = (torch.randperm(90)[:count, None] + 1) / 64 * self.choice([1, -1])
+        return torch.cat([torch.randint(8, 24, (count, 2)), torch.randint(4, 24, (count, 2)), angles], -1)
+
     def scores(self, *shape):
         count = torch.Size(shape).numel()
         return (torch.randperm(255)[:count] + 1).view(shape) / 256

@@ -69,6 +69,24 @@ def test_an_uncovered_call_is_an_error_that_names_the_op():
         ops.RoIAlign(1)(maps, rois)
 
 
+def test_rotated_boxes_need_no_compiled_mmcv():
+    boxes, scores = torch.tensor([[2, 2, 4, 2, math.pi / 2], [2, 2, 4, 1, math.pi / 2]]), torch.tensor([0.9, 0.8])
+    maps = torch.randn(1, 1, 4, 4, requires_grad=True)
+    with fastdet.patch("mmdet"):
+        from mmcv import ops
+
+        assert ops.box_iou_rotated(boxes, boxes, "iof").flatten().tolist() == pytest.approx([1, 0.5, 1, 1])
+        assert ops.nms_rotated(boxes, scores, 0.4)[1].tolist() == [0]
+        assert ops.nms_rotated(boxes, scores, 0.4, torch.tensor([0, 1]))[1].tolist() == [0, 1]
+        for clockwise, turns in ((True, 1), (False, -1)):
+            pooled = ops.RoIAlignRotated((2, 4), 1, clockwise=clockwise)(
+                maps, torch.cat([torch.zeros(1), boxes[0]])[None]
+            )
+            torch.testing.assert_close(pooled, maps[..., 1:3].rot90(turns, (2, 3)))
+        pooled.sum().backward()
+    torch.testing.assert_close(maps.grad, torch.tensor([0.0, 1, 1, 0]).expand_as(maps))
+
+
 def test_a_masked_convolution_is_zero_outside_its_mask():
     maps, mask = torch.randn(1, 2, 3, 3), torch.eye(3)[None]
     with fastdet.patch("mmdet"):

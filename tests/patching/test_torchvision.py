@@ -122,16 +122,16 @@ def test_what_fastdet_lacks_goes_to_torchvision():
         torch.quantize_per_tensor(boxes, 1, 0, torch.quint8),
         torch.quantize_per_tensor(scores, 0.01, 0, torch.quint8),
     )
-    rotated = torch.cat([boxes, torch.rand(9, 1) * 90], 1)
-
-    def work():
-        turns = hasattr(torch.ops.torchvision, "box_iou_rotated")  # older releases do not
-        return ops.nms(*quantized, 0.1), ops.box_iou(rotated, rotated, fmt="cxcywhr") if turns else None
-
-    expected = work()
+    expected = ops.nms(*quantized, 0.1)
     with fastdet.patch("torchvision"), OpNames() as seen:
-        assert_close(work(), expected)
+        assert_close(ops.nms(*quantized, 0.1), expected)
     assert seen.names and not any(name.startswith("fastdet") for name in seen.names)
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.torchvision, "box_iou_rotated"), reason="this release has no rotated IoU")
+def test_rotated_overlaps():
+    boxes = torch.cat([object_boxes(9, 100, 100), torch.rand(9, 1) * 90], 1)
+    assert_close(*both_ways("torchvision", lambda: ops.box_iou(boxes, boxes, fmt="cxcywhr"), ["box_iou_rotated"]))
 
 
 @needs_torchscript

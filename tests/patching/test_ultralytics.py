@@ -70,13 +70,9 @@ def test_suppression_of_real_outputs(shared_data):
     assert [len(image) for image in found] == [300] * 4
 
 
-def test_rotated_and_end_to_end_outputs_go_to_the_original():
-    raw, rows = torch.rand(1, 8, 50) * 9, torch.rand(1, 20, 6)
-
-    def work():
-        return non_max_suppression(raw.clone(), nc=3, rotated=True), non_max_suppression(rows)
-
-    assert_close(*both_ways("ultralytics", work, []))
+def test_end_to_end_outputs_go_to_the_original():
+    rows = torch.rand(1, 20, 6)
+    assert_close(*both_ways("ultralytics", lambda: non_max_suppression(rows), []))
 
 
 @pytest.mark.parametrize(
@@ -108,7 +104,8 @@ def test_an_edited_checkout_keeps_its_edit_and_one_line_says_so(tmp_path, monkey
     with pytest.warns(UserWarning, match="non_max_suppression runs as its owner wrote it") as said:
         patch = fastdet.patch("ultralytics")
     assert len(said) == 1 and len(edited.non_max_suppression(raw)[0]) == 1
-    assert patch.replaced == ["ultralytics.nn.modules.utils.multi_scale_deformable_attn_pytorch"]
+    assert list(patch.refused) == ["ultralytics.utils.nms.non_max_suppression"]
+    assert "ultralytics.nn.modules.utils.multi_scale_deformable_attn_pytorch" in patch.replaced
 
 
 def test_a_replaced_torchvision_nms_is_used(monkeypatch):

@@ -1,6 +1,8 @@
 """torchvision's pairwise overlaps, IoU losses and focal loss."""
 
 import functools
+import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fastdet import ops
+from fastdet.ops.reference.box_iou_rotated import is_rotated
 from fastdet.patching.coverage import (
     FLOATS,
     FULL,
@@ -21,6 +24,7 @@ from fastdet.patching.coverage import (
     require_tensor,
     same_under_autocast,
 )
+from fastdet.patching.rotated import as_clipped
 from fastdet.patching.routes import Route
 
 # The original losses add `eps` to each denominator, where ours use it as a floor. With an `eps` of at most 1e-7 and
@@ -29,12 +33,37 @@ _MAX_EPS, _MIN_SIDE = 1e-7, 1 / 32
 
 
 def _covers_overlap(boxes1: Any, boxes2: Any, fmt: Any = "xyxy", eps: Any = 0) -> None:
-    require(fmt in ("xyxy", "xywh", "cxcywh"), "the boxes are rotated, or fmt is unknown")
+    if is_rotated(fmt):
+        return _covers_rotated(boxes1, boxes2, 8 if fmt == "xyxyxyxy" else 5)
+    require(fmt in ("xyxy", "xywh", "cxcywh"), "fmt is unknown")
     require_tensor("boxes1", boxes1, (..., None, 4), FULL)
     require_tensor("boxes2", boxes2, (*boxes1.shape[:-2], None, 4), (boxes1.dtype,))
     require_row_major("boxes1", boxes1)
     require_row_major("boxes2", boxes2)
     require_number("eps", eps, 0, _MAX_EPS)
+
+
+def _covers_rotated(boxes1: Any, boxes2: Any, columns: int) -> None:
+    require(_takes_rotated_boxes(), "this release has no rotated formats")
+    require_tensor("boxes1", boxes1, (None, columns), FULL)
+    require_tensor("boxes2", boxes2, (None, columns), (boxes1.dtype,))
+    require(
+        not (torch.is_grad_enabled() and (boxes1.requires_grad or boxes2.requires_grad)),
+        "rotated boxes need a gradient",
+    )
+
+
+@torch.compiler.assume_constant_result
+def _takes_rotated_boxes() -> bool:
+    return "box_iou_rotated" in _BOX_IOU.original_code().co_names
+
+
+def _box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
+    if not is_rotated(fmt):
+        return ops.box_iou(boxes1, boxes2, fmt)
+    convert = sys.modules["torchvision.ops.boxes"].box_convert
+    lists = [as_clipped(convert(boxes, fmt, "cxcywhr"), -math.pi / 180) for boxes in (boxes1, boxes2)]
+    return ops.box_iou_rotated(*lists).float()
 
 
 def _require_reduction(reduction: Any, **tensors: Tensor) -> None:
@@ -72,9 +101,9 @@ def _covers_focal_loss(inputs: Any, targets: Any, alpha: Any, gamma: Any, reduct
     require_number("gamma", gamma, 0)
 
 
-def _overlap(name: str, *helpers: str) -> Route:
+def _overlap(name: str, *helpers: str, run: Callable[..., Tensor] | None = None) -> Route:
     called = [f"torchvision.ops.boxes:{each}" for each in ("_box_inter_union", "box_area", "_upcast", *helpers)]
-    return Route(f"torchvision.ops:{name}", _covers_overlap, getattr(ops, name), called)
+    return Route(f"torchvision.ops:{name}", _covers_overlap, run or getattr(ops, name), called)
 
 
 def _loss(name: str, *helpers: str) -> Route:
@@ -82,8 +111,9 @@ def _loss(name: str, *helpers: str) -> Route:
     return Route(f"torchvision.ops:{name}", _covers_box_loss, run, [f"torchvision.ops.{each}" for each in helpers])
 
 
+_BOX_IOU = _overlap("box_iou", run=_box_iou)
 ROUTES = [
-    _overlap("box_iou"),
+    _BOX_IOU,
     _overlap("generalized_box_iou"),
     _overlap("distance_box_iou", "_box_diou_iou", "box_iou"),
     _overlap("complete_box_iou", "_box_diou_iou", "box_iou"),

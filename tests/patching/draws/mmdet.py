@@ -186,6 +186,36 @@ def roi_align(draw, route):
     return applied(route, arguments, ("input",), without=UNCHECKED, fixed=("output_size", "spatial_scale"))
 
 
+def rotated_overlaps(draw, route):
+    options = draw.optional(mode=["iou", "iof", "other"], aligned=[False, True], clockwise=[False, True])
+    boxes = draw.rotated_boxes(2 * draw.size(8))
+    boxes[:1, 2] *= draw.choice([1, 1, 0, -1])
+    arguments = {"bboxes1": boxes[::2], "bboxes2": boxes[1::2], **options}
+    return Call(target_of(route), arguments, ("bboxes1",), without=("shape",))
+
+
+def rotated_nms(draw, route):
+    count = draw.size(20)
+    arguments = {"dets": draw.rotated_boxes(count), "scores": draw.scores(count), "iou_threshold": 0.2345}
+    arguments |= draw.optional(labels=[None, torch.randint(2, (count,))], clockwise=[False, True])
+    return Call(target_of(route), arguments, ("dets", "scores"), without=("shape",))
+
+
+def rotated_roi_align(draw, route):
+    count = draw.size(6)
+    rois = torch.cat([torch.randint(2, (count, 1)), draw.rotated_boxes(count)], 1)
+    arguments = {"input": draw.values(2, draw.randint(1, 4), 12, 10), "rois": rois}
+    arguments |= {
+        "output_size": draw.choice([1, 2, (2, 4)]),
+        "spatial_scale": 0.25,
+        "sampling_ratio": draw.choice([0, 2]),
+    }
+    arguments |= {"aligned": draw.random() < 0.7, "clockwise": draw.random() < 0.5}
+    # In half precision mmcv's kernel rounds the samples' places, so that those near the map's edge count or not.
+    fixed, without = ("output_size", "spatial_scale"), (*UNCHECKED, "all dtypes")
+    return applied(route, arguments, ("input",), without=without, fixed=fixed)
+
+
 def extractor(draw, route):
     layer = {"type": "RoIAlign", "output_size": (3, 2)}
     layer |= draw.choice(
@@ -279,6 +309,9 @@ DRAWS = {
     "batched_nms": batched_nms,
     "multiclass_nms": multiclass_nms,
     "RoIAlignFunction": roi_align,
+    "box_iou_rotated": rotated_overlaps,
+    "nms_rotated": rotated_nms,
+    "RoIAlignRotatedFunction": rotated_roi_align,
     "SingleRoIExtractor": extractor,
     "FCNMaskHead": mask_head,
     "SigmoidFocalLossFunction": focal_function,

@@ -59,12 +59,20 @@ def overlap(draw, route):
     batch = draw.choice([(), (), (2,)])
     first, second = draw.boxes(*batch, draw.size(9)), draw.boxes(*draw.choice([batch, batch, ()]), draw.size(9))
     options = {}
+    if route.name.endswith(".box_iou") and draw.random() < 0.3:
+        return rotated_overlap(draw, route)
     if route.name.endswith(".box_iou"):
         options = draw.optional(fmt=["xyxy", "xywh", "cxcywh", "other"])
     elif "generalized" not in route.name:
         options = draw.optional(eps=[1e-7, 1e-9, 0.1])
     # The gradient where two sides coincide is a matter of convention.
     return Call(target_of(route), {"boxes1": first, "boxes2": second + 0.25, **options}, ("boxes1", "boxes2"))
+
+
+def rotated_overlap(draw, route):
+    fmt, boxes = draw.choice(["cxcywhr", "xywhr", "xyxyxyxy"]), draw.rotated_boxes(draw.size(18))
+    boxes = ops.box_convert(boxes * torch.tensor([1, 1, 1, 1, 64]), "cxcywhr", fmt)
+    return Call(target_of(route), {"boxes1": boxes[::2], "boxes2": boxes[1::2], "fmt": fmt})
 
 
 def box_loss(draw, route):

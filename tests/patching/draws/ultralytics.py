@@ -1,5 +1,6 @@
 import torch
 import torchvision  # noqa: F401  # the original suppresses with it, once it is imported
+from ultralytics.utils import metrics
 
 from tests.patching.differential import Call
 from tests.patching.draws import target_of
@@ -33,4 +34,32 @@ def attention(draw, route):
     return Call(target_of(route), arguments, ("value", "sampling_locations", "attention_weights"))
 
 
-DRAWS = {"non_max_suppression": suppression, "multi_scale_deformable_attn_pytorch": attention}
+def probiou(draw, route):
+    count = draw.size(9)
+    first, second = draw.rotated_boxes(2 * count).view(2, count, 5)
+    options = draw.optional(eps=[1e-7, 1e-5, 0.1])
+    if route.name.endswith(".probiou"):
+        options |= draw.optional(CIoU=[False, False, True], floor=[0, 0.5])
+    elif draw.random() < 0.2:
+        second = second[1:].numpy()
+    return Call(target_of(route), {"obb1": first, "obb2": second, **options}, ("obb1", "obb2"))
+
+
+def rotated_suppression(draw, route):
+    count = draw.size(20)
+    arguments = {
+        "boxes": draw.rotated_boxes(count),
+        "scores": draw.scores(count),
+        "iou_threshold": draw.choice([0.2345, 0.6]),
+    }
+    arguments |= draw.choice([{"iou_func": metrics.batch_probiou}] * 7 + [{}])
+    return Call(target_of(route), arguments | draw.optional(use_triu=[True, True, False], exit_early=[False, True]))
+
+
+DRAWS = {
+    "non_max_suppression": suppression,
+    "multi_scale_deformable_attn_pytorch": attention,
+    "probiou": probiou,
+    "batch_probiou": probiou,
+    "fast_nms": rotated_suppression,
+}
