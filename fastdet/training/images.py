@@ -48,18 +48,23 @@ def list_of(train_set: Dataset, val_set: Dataset, inherited: Iterable[str] = ())
 
 
 def as_listed(
-    listed: Mapping[str, Any], class_names: list[str], train_set: Dataset, val_set: Dataset
+    listed: Mapping[str, Any], run: Mapping[str, Any], train_set: Dataset, val_set: Dataset
 ) -> tuple[Dataset, Dataset]:
-    """The run's own two sets with its classes, as far as these hold its images, however they are now drawn."""
+    """The run's own two sets with its classes, as far as these hold its images, whatever has been added to them.
+
+    If the record of the `run` says that it was migrated, today's draws may also have left some of its images behind.
+    """
     names = {Path(path).name for side in ("train", "validation") for _, path in listed[side]}
-    offered = dict.fromkeys([*train_set.records, *val_set.records, *train_set.undrawn, *val_set.undrawn])
+    undrawn = [*train_set.undrawn, *val_set.undrawn] if run.get("migrated") else []
+    offered = dict.fromkeys([*train_set.records, *val_set.records, *undrawn])
     candidates, pool = replace(train_set, records=[r for r in offered if r.image.name in names]), defaultdict(list)
     for digest, record in zip(digests(candidates), candidates.records, strict=True):
         pool[digest, record.image.name].append(record)
 
     def recorded(side: str, dataset: Dataset) -> Dataset:
         twins = (pool[digest, Path(path).name] for digest, path in listed[side])
-        return align_classes(replace(dataset, records=[records.pop(0) for records in twins if records]), class_names)
+        own = replace(dataset, records=[records.pop(0) for records in twins if records])
+        return align_classes(own, run["class_names"]) if run.get("migrated") else own
 
     return recorded("train", train_set), recorded("validation", val_set)
 

@@ -52,12 +52,12 @@ def migrated(folder: RunFolder, origin: Mapping[str, Any], train_set: Dataset, v
         if not read_as_first or not (sets := _first_sets(record, origin) or _first_sets(record, record["origin"])):
             return record
         listed = list_of(*sets)
-    own = as_listed(listed, record["class_names"], train_set, val_set)
     folders, images = Folders(), [Path(path) for side in ("train", "validation") for _, path in listed[side]]
     drawings = sum(image.name in folders.listing(image.parent).outputs for image in images)  # once taken for images
-    read_differently = read_as_first or drawings or train_set.format in _READ_DIFFERENTLY_IN_FORMAT_2
-    if read_differently and all(own) and sum(map(len, own)) >= len(images) - drawings:
-        return _updated(folder, record, listed, own)
+    if read_as_first or drawings or train_set.format in _READ_DIFFERENTLY_IN_FORMAT_2:
+        own = as_listed(listed, marked := record | {"migrated": True}, train_set, val_set)
+        if all(own) and sum(map(len, own)) >= len(images) - drawings:
+            return _updated(folder, marked, listed, own)
     return record
 
 

@@ -173,7 +173,7 @@ def _own_sets(
 ) -> tuple[Dataset, Dataset]:
     """The sets without the images that were added after the run began."""
     if fingerprint(train_set, val_set) != record.get("data") and (listed := distributed.on_first(folder.read_images)):
-        own = as_listed(listed, record["class_names"], train_set, val_set)
+        own = as_listed(listed, record, train_set, val_set)
         if fingerprint(*own) == record.get("data"):
             added = max(0, len(train_set) + len(val_set) - sum(map(len, own)))
             reporter.note(f"The run goes on with the images that it began with, and without {added:,} others.")

@@ -130,7 +130,7 @@ def test_detect_overwrites_neither_its_inputs_nor_its_results(cli, run, tmp_path
     for source, path in zip(list_images(["demo"]), inputs, strict=False):
         shutil.copy(source, path)
     for added in (3, 3):
-        before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+        before = {path: path.read_bytes() for path in tmp_path.rglob("[!.]*.*")}
         assert cli("detect", run, *inputs, "--out", tmp_path).code == 0
         assert all(path.read_bytes() == content for path, content in before.items())
         assert len(list(tmp_path.rglob("[!.]*.*"))) == len(before) + added

@@ -138,6 +138,24 @@ def test_an_old_run_does_not_resume_on_other_annotations(cli, tmp_path, release)
     assert result.code == 1 and "the data differs" in result.err and (run / "run.json").read_bytes() == before
 
 
+def test_an_old_run_on_a_subset_keeps_its_images_and_classes_where_today_others_are_drawn(cli, tmp_path):
+    data, _ = cvat_videos(noisy(tmp_path / "set", NAMES))
+    today = data.read_text().replace("</annotations>", '<image name="21.jpg" task_id="1"/></annotations>')
+    write(
+        data,
+        data.read_text().replace(
+            "</meta>", "<labels><label><name>night</name></label><label><name>cat</name></label></labels></meta>"
+        ),
+    )
+    held_out = begin(run := tmp_path / "run", data, SECOND, subset=10)
+    write(data, today)  # as if an unlisted frame now counted, and a tag were no class
+    for _ in range(2):
+        result = cli("train", toy.NAME, "--data", data, "--subset", 10, "--out", run, "--resume")
+        assert result.code == 0, result.err
+    assert [Path(name).name for name in listed(run, "validation")] == held_out
+    assert fastdet.load(run).class_names == ["night", "cat"]
+
+
 def test_when_its_data_has_changed_all_of_a_first_runs_training_split_counts_as_trained_on(train, score, tmp_path):
     data = noisy(tmp_path / "set", NAMES, trainval=NAMES[:18], test=NAMES[20:])
     as_released(run := train(data, "--split", "trainval"), FIRST)
