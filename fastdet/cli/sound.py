@@ -7,12 +7,14 @@ from functools import cache
 from pathlib import Path
 
 import av
+import numpy as np
 from av.container import OutputContainer
 
 from fastdet.data.video.opening import open_video, start_of
 
 _RATE = 48_000
 _GAP = _RATE // 10  # timestamps jitter by less; a longer gap is kept
+_LONGEST_GAP, _SILENCE = 3600 * _RATE, 4096  # FFmpeg aborts the process where two packets are 2³¹ samples apart
 
 
 class Sound:
@@ -39,12 +41,19 @@ def _pieces(source: Path) -> Iterator[av.AudioFrame]:
     position = 0
     for time, frame in _decoded(source):
         if time is not None and round(time * _RATE) > position + _GAP:
+            yield from map(_silence, range(position + _LONGEST_GAP, round(time * _RATE) - _SILENCE, _LONGEST_GAP))
             position = round(time * _RATE)
         frame.pts = None
         for piece in resampler(frame.format.name, frame.layout.name, frame.sample_rate).resample(frame):
             piece.pts, piece.time_base = position, Fraction(1, _RATE)
             position += piece.samples
             yield piece
+
+
+def _silence(position: int) -> av.AudioFrame:
+    piece = av.AudioFrame.from_ndarray(np.zeros((2, _SILENCE), np.float32), "fltp", "stereo")
+    piece.sample_rate, piece.pts, piece.time_base = _RATE, position, Fraction(1, _RATE)
+    return piece
 
 
 def _decoded(source: Path) -> Iterator[tuple[float | None, av.AudioFrame]]:

@@ -207,6 +207,26 @@ def test_a_long_gap_between_two_frames_is_kept(tmp_path, hours):
     assert [frame.time for frame in read_frames(path)] == pytest.approx(times, abs=1e-6)
 
 
+def test_a_long_gap_in_the_sound_is_kept_too(tmp_path):
+    times = [0, 0.04, *(20 * 3600 + n / 25 for n in range(20))]
+    with av.open(tmp_path / "a.mkv", "w") as file:
+        stream, track = (
+            file.add_stream("mpeg4", 25, width=64, height=48),
+            file.add_stream("pcm_s16le", 8000, layout="mono"),
+        )
+        for time in times:
+            frame, piece = (
+                av.VideoFrame.from_ndarray(scene(0)),
+                av.AudioFrame.from_ndarray(np.zeros((1, 320), "i2"), "s16", "mono"),
+            )
+            frame.pts, piece.pts, piece.sample_rate = round(time * 25), round(time * 8000), 8000
+            file.mux(stream.encode(frame) + track.encode(piece))
+    path = rewritten(tmp_path / "a.mkv", tmp_path / "out.mp4")
+    assert [frame.time for frame in read_frames(path)] == pytest.approx(times, abs=1e-6)
+    with av.open(path) as file:
+        assert list(file.decode(audio=0))[-1].time == pytest.approx(times[-1], abs=0.1)
+
+
 def test_a_missing_encoder_is_named_and_leaves_no_file(tmp_path, monkeypatch):
     source = video(tmp_path / "a.mkv")
     monkeypatch.setattr(av, "codecs_available", av.codecs_available - {"libx264"})
