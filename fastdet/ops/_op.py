@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from fastdet.ops import _onnx, private_torch
+from fastdet.ops import private_torch
 
 OUT_OF_MEMORY = ": out of memory on "  # as csrc/common/binding.cpp words it
 
@@ -31,7 +31,7 @@ class Op:
 
     def __call__(self, *arguments: Any) -> Any:
         if torch.compiler.is_compiling():
-            _onnx.explain_missing_forms()
+            private_torch.explain_missing_onnx_forms()
             return self.overload(*arguments)
         try:
             if (gradient := self._gradient) is None:

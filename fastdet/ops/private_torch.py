@@ -4,7 +4,8 @@ Where public functions can do the same work more slowly, they take over. Otherwi
 """
 
 import pkgutil
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -62,6 +63,24 @@ _global_hooks = find("global_hooks")
 _function_modes = find("function_modes")
 _default_device_mode = find("default_device_mode")
 _dispatch_mode_count = find("dispatch_mode_count")
+_has_onnx_forms = False
+
+
+def register_onnx_form(overload: Any, form: Callable[..., Any]) -> None:
+    """Gives the default ONNX exporter the function that builds an op's graph, if this torch has a registry for it."""
+    global _has_onnx_forms
+    if onnx_impl := find("register_onnx_form"):
+        onnx_impl(overload, no_compile=True)(form)
+        _has_onnx_forms = True
+
+
+def explain_missing_onnx_forms() -> None:
+    """Names the cause if the default exporter is about to fail on an op, because it could not be given the forms.
+
+    The exporter would swallow an error here and try another way to capture the model, so the error is left to it.
+    """
+    if not _has_onnx_forms and torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
+        warnings.warn(missing("Exporting fastdet's ops to ONNX", "register_onnx_form"), stacklevel=1)
 
 
 def is_transformed(arguments: Iterable[Any]) -> bool:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from fastdet.errors import FastdetError
 from fastdet.patching import libraries as _libraries
-from fastdet.patching.changes import dotted
 from fastdet.patching.libraries import LIBRARIES, Library
 from fastdet.patching.report import describe
 from fastdet.patching.usage import Row
@@ -31,7 +30,7 @@ class Patch:
     @property
     def replaced(self) -> list[str]:
         """The full names of what is replaced at this moment. `report` tells which of them have run."""
-        return [dotted(change.target) for library in self._libraries for change in library.applied]
+        return [change.name for library in self._libraries for change in library.applied]
 
     @property
     def refused(self) -> dict[str, str]:
@@ -108,5 +107,5 @@ def _refusals(library: Library) -> list[str]:
 def _state(library: Library) -> str:
     if library.stopped:
         return "restored"
-    lines = [*(dotted(change.target) for change in library.applied), *_refusals(library)]
+    lines = [*(change.name for change in library.applied), *_refusals(library)]
     return "".join(f"\n  {line}" for line in lines) or "waits for its import"

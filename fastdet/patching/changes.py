@@ -23,9 +23,13 @@ class Session:
 
 
 class Change(Protocol):
-    """Something that holds from the import of `module` until the patch is undone. `target` is `module:path`."""
+    """Something that holds from the import of `module` until the patch is undone."""
 
-    target: str
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def module(self) -> str: ...
 
     def is_needed(self) -> bool: ...
 
@@ -36,7 +40,8 @@ class Change(Protocol):
 class Repair:
     """Adds something that a library lacks beside today's packages. It replaces no function: that takes a `Route`."""
 
-    target: str
+    name: str
+    module: str
     context: Callable[[], AbstractContextManager[object]]
     is_needed: Callable[[], bool] = lambda: True
 

@@ -12,7 +12,7 @@ from types import ModuleType
 
 from wrapt import register_post_import_hook
 
-from fastdet.patching.changes import Change, Refusal, Session, dotted, say_unrouted
+from fastdet.patching.changes import Change, Refusal, Session, say_unrouted
 from fastdet.patching.usage import Row
 
 # Each library, and the package whose import starts its patch.
@@ -50,11 +50,11 @@ class Library:
         importlib.import_module(LIBRARIES[self.name])
         for change in changes_of(self.name):
             with contextlib.suppress(ModuleNotFoundError):  # not every release has every module
-                importlib.import_module(_module(change))
+                importlib.import_module(change.module)
 
     def _follow_modules(self, package: ModuleType) -> None:
         for change in [] if self.stopped else changes_of(self.name):
-            register_post_import_hook(functools.partial(self._apply, change), _module(change))
+            register_post_import_hook(functools.partial(self._apply, change), change.module)
 
     def _apply(self, change: Change, module: ModuleType) -> None:
         if self.stopped or not change.is_needed():
@@ -62,10 +62,9 @@ class Library:
         try:
             self._undoing.enter_context(change.applied(self.session))
         except Refusal as refusal:
-            name = dotted(change.target)
-            self.refused[name] = str(refusal)
-            self.session.ledger.add(Row(name, "refused", str(refusal)))
-            say_unrouted(name, str(refusal))
+            self.refused[change.name] = str(refusal)
+            self.session.ledger.add(Row(change.name, "refused", str(refusal)))
+            say_unrouted(change.name, str(refusal))
         else:
             self.applied.append(change)
 
@@ -75,10 +74,6 @@ active: dict[str, Library] = {}
 
 def changes_of(name: str) -> list[Change]:
     return importlib.import_module(f"fastdet.patching.{name}").CHANGES
-
-
-def _module(change: Change) -> str:
-    return change.target.partition(":")[0]
 
 
 def start(names: Iterable[str], verify: bool) -> list[Library]:

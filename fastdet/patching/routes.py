@@ -50,8 +50,9 @@ class Route:
         helpers: Sequence[str] = (),
         is_needed: Callable[[], bool] = lambda: True,
     ) -> None:
-        self.target, self.name, self.covers, self.run, self.is_needed = target, dotted(target), covers, run, is_needed
-        self.helpers = [target.partition(":")[0] * helper.startswith(":") + helper for helper in helpers]
+        self.target, self.name, self.module = target, dotted(target), target.partition(":")[0]
+        self.covers, self.run, self.is_needed = covers, run, is_needed
+        self.helpers = [self.module + helper if helper.startswith(":") else helper for helper in helpers]
         self.session: Session | None = None
         self.verifies = False
         _ROUTES[self.name] = self
@@ -92,7 +93,7 @@ class Route:
     def _note_overrides(self) -> None:
         """No call of a subclass's own method reaches the route, so only a search can tell of it."""
         owner, attribute = _locate(self.target)
-        heirs, package = [owner] * isinstance(owner, type), self.target.partition(".")[0]
+        heirs, package = [owner] if isinstance(owner, type) else [], self.module.partition(".")[0]
         for heir in heirs:
             heirs += type.__subclasses__(heir)
             if attribute in vars(heir) and heir.__module__.partition(".")[0] != package:
@@ -135,7 +136,8 @@ class Watch:
     """
 
     def __init__(self, target: str, context: Callable[..., AbstractContextManager[object]]) -> None:
-        self.target, self.context = target, context
+        self.target, self.name, self.module = target, dotted(target), target.partition(":")[0]
+        self.context = context
 
     def is_needed(self) -> bool:
         owner, attribute = _locate(self.target)

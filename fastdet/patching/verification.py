@@ -34,6 +34,7 @@ def verify(
         expected, their_seconds = _timed("original", original, devices)
     except (NotImplementedError, ModuleNotFoundError):  # as with mmcv-lite, where the program depends on the patch
         ledger.add(Row(name, "fastdet", "the original cannot run here", 1))
+        # Once more, because the original may have overwritten what ours had left in an autograd context.
         return _timed("fastdet", ours, devices)[0]
     except Exception as error:
         if not type(error).__name__.startswith("_"):  # activation checkpointing ends its second pass by raising
@@ -49,13 +50,9 @@ def verify(
 
 @contextlib.contextmanager
 def _without_effects(devices: list[torch.device]) -> Iterator[None]:
-    """Leaves the random generators alone, and saves no tensor for backward, which checkpointing would count."""
-    with torch.random.fork_rng(devices), torch.autograd.graph.saved_tensors_hooks(lambda _: None, _never_unpacked):
+    """Leaves the random generators alone, and hides saved tensors from checkpointing, which counts them."""
+    with torch.random.fork_rng(devices), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
         yield
-
-
-def _never_unpacked(saved: None) -> Tensor:
-    raise RuntimeError("under verification, fastdet's result is compared and has no gradient")
 
 
 def _timed(which: str, function: Callable[[], Any], devices: list[torch.device]) -> tuple[Any, float]:

@@ -32,7 +32,7 @@ def present_routes(library):
     routes = []
     for route in differential.routes_of(library):
         with contextlib.suppress(ModuleNotFoundError):
-            importlib.import_module(route.target.partition(":")[0])
+            importlib.import_module(route.module)
             routes.append(route)
     return routes
 

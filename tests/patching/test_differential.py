@@ -3,7 +3,6 @@
 import pytest
 
 import fastdet
-from fastdet.patching.changes import dotted
 from tests.interop.peers import needs_mmdet
 from tests.patching import differential
 from tests.patching.watching import ALLOWS_NEW_RELEASES, require_host
@@ -25,7 +24,7 @@ def test_a_route_has_the_originals_outcome(library, route):
         require_host(library)
     differential.draws_of(library)
     with fastdet.patch(library) as patch:
-        is_new = any(row.kind == "refused" and row.name == dotted(route.target) for row in patch.usage)
+        is_new = any(row.kind == "refused" and row.name == route.name for row in patch.usage)
     differential.compare(library, route, DRAWS, must_run=not (is_new and ALLOWS_NEW_RELEASES))
 
 

@@ -233,7 +233,7 @@ def test_keywords_get_what_they_get_unpatched(host):
 
     def work():
         try:
-            return host.roi_align(maps, rois, output_size=2, aligned=False).shape
+            return host.roi_align(maps, rois, output_size=2, spatial_scale=0.5).shape
         except TypeError as error:  # older torch takes no keywords in `apply`
             return str(error)
 

@@ -81,7 +81,7 @@ def test_a_masked_convolution_is_zero_outside_its_mask():
 
 def test_a_fork_is_routed_whatever_its_version(monkeypatch):
     with fastdet.patch("mmdet") as patch:
-        expected = [name for name in patch.replaced if name != "mmdet.version.mmcv"]
+        expected = [name for name in patch.replaced if name != "mmdet.mmcv"]
     for name, version in {"mmcv": "2.3.6", "mmdet": "3.5.1"}.items():  # those of onedl-mmcv and onedl-mmdetection
         monkeypatch.setattr(f"{name}.__version__", version)
         monkeypatch.setattr(f"{name}.version.__version__", version)
@@ -94,7 +94,7 @@ def test_keywords_work_where_torch_takes_them():
     with fastdet.patch("mmdet"):
         from mmcv import ops
 
-        assert ops.roi_align(maps, rois, output_size=1, aligned=False).flatten().tolist() == [1] * 4
+        assert ops.roi_align(maps, rois, output_size=1, spatial_scale=1.0).flatten().tolist() == [1] * 4
 
 
 def test_verification_uses_our_result_where_there_is_no_original():
@@ -103,7 +103,13 @@ def test_verification_uses_our_result_where_there_is_no_original():
         from mmcv import ops
 
         ops.RoIAlign(1)(maps, rois).backward()
-    assert maps.grad.sum() == 1 and patch.report().count("1 call not compared: the original cannot run here") == 2
+        assert maps.grad.sum() == 1
+        weight = torch.ones(1, 1, 1, 1, requires_grad=True)
+        ops.modulated_deform_conv2d(
+            maps, torch.zeros(1, 2, 4, 4), maps.detach(), weight, None, 1, 0, 1, 1, 1
+        ).sum().backward()
+        assert weight.grad == 16
+    assert patch.report().count("1 call not compared: the original cannot run here") == 4
 
 
 @pytest.fixture

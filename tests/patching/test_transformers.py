@@ -132,7 +132,7 @@ def runs_hub_kernel(model):
     (answer,) = {
         "forward" in vars(each) for each in model.modules() if type(each).__name__ == "MultiScaleDeformableAttention"
     }
-    model(torch.rand(1, 3, 64, 64))
+    model(torch.rand(2, 3, 64, 64))
     return answer
 
 

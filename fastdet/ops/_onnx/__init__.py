@@ -2,12 +2,9 @@
 
 import importlib
 import sys
-import warnings
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-
-import torch
 
 from fastdet.ops import private_torch
 
@@ -16,7 +13,6 @@ _FOLLOWERS = {
     private_torch.ONNX_OPS_MODULE: "fastdet.ops._onnx.dynamo",
     "torch.onnx": "fastdet.ops._onnx.torchscript",
 }
-has_dynamo_forms = False
 
 
 class _Finder:
@@ -44,16 +40,4 @@ def register() -> None:
 
 
 def _follow(name: str) -> None:
-    global has_dynamo_forms
-    registered = importlib.import_module(_FOLLOWERS[name]).register()
-    if name == private_torch.ONNX_OPS_MODULE:
-        has_dynamo_forms = registered
-
-
-def explain_missing_forms() -> None:
-    """Names the cause if the default exporter is about to fail on an op, because it could not be given the forms.
-
-    The exporter would swallow an error here and try another way to capture the model, so the error is left to it.
-    """
-    if not has_dynamo_forms and torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
-        warnings.warn(private_torch.missing("Exporting fastdet's ops to ONNX", "register_onnx_form"), stacklevel=1)
+    importlib.import_module(_FOLLOWERS[name]).register()

@@ -35,10 +35,6 @@ class _Graph:
         return function(*inputs)
 
 
-def register() -> bool:
-    """False if this torch has no registry for the forms."""
-    if (onnx_impl := private_torch.find("register_onnx_form")) is None:
-        return False
+def register() -> None:
     for form in FORMS:
-        onnx_impl(getattr(torch.ops.fastdet, form.__name__).default, no_compile=True)(partial(form, _Graph()))
-    return True
+        private_torch.register_onnx_form(getattr(torch.ops.fastdet, form.__name__).default, partial(form, _Graph()))

@@ -61,11 +61,10 @@ def _translate(form: Callable[..., Any], context: Any, *values: Value) -> Value:
     return translate(context, *values)
 
 
-def register() -> bool:
-    """False if this torch no longer has the exporter."""
+def register() -> None:
+    """Does nothing if this torch no longer has the exporter."""
     onnx = sys.modules["torch.onnx"]  # while it is being imported, it is not yet an attribute of torch
     if not hasattr(onnx, "register_custom_op_symbolic"):
-        return False
+        return
     for form in FORMS:
         onnx.register_custom_op_symbolic(f"fastdet::{form.__name__}", partial(_translate, form), 11)
-    return True

@@ -37,4 +37,4 @@ def _allowance() -> AbstractContextManager[object]:
     return serialization.safe_globals([(each, name) for name, each in allowed.items() if name not in taken])
 
 
-REPAIR = Repair("mmengine.logging:HistoryBuffer", _allowance)
+REPAIR = Repair("torch.serialization.safe_globals", "mmengine.logging", _allowance)

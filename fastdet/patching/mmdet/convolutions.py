@@ -3,6 +3,8 @@
 Their backward pass runs the convolution again, under autograd.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,27 +36,34 @@ def _covers_plain(bias: Any, im2col_step: Any, **arguments: Any) -> None:
 
 
 def _plain(ctx: Any, input: Tensor, offset: Tensor, weight: Tensor, **options: Any) -> Tensor:
-    return _forward(ctx, [input, offset, weight], options)
+    ctx.im2col_step, ctx.bufs_ = options["im2col_step"], [None, None]
+    return _forward(ctx, _convolve_plain, [input, offset, weight], options)
 
 
 def _modulated(
     ctx: Any, input: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias: Tensor | None, **options: Any
 ) -> Tensor:
-    return _forward(ctx, [input, offset, weight, mask, *([] if bias is None else [bias])], options)
+    ctx.with_bias, ctx._bufs = bias is not None, [None, None]
+    bias = weight.new_zeros(len(weight)) if bias is None else bias
+    return _forward(ctx, _convolve_modulated, [input, offset, mask, weight, bias], options)
 
 
-def _forward(ctx: Any, tensors: list[Tensor], options: dict[str, Any]) -> Tensor:
+def _forward(ctx: Any, convolve: Callable[..., Tensor], tensors: list[Tensor], options: dict[str, Any]) -> Tensor:
     """As in mmcv, the offsets set the dtype."""
     tensors = [each.type_as(tensors[1]) for each in tensors]
-    ctx.fastdet = [pair(options[name]) for name in ("stride", "padding", "dilation")]
+    ctx.stride, ctx.padding, ctx.dilation = geometry = [
+        pair(options[name]) for name in ("stride", "padding", "dilation")
+    ]
+    ctx.groups, ctx.deform_groups, ctx.device = options["groups"], options["deform_groups"], tensors[0].device.type
+    ctx.fastdet = functools.partial(_in_supported_dtype, convolve, geometry)
     ctx.save_for_backward(*tensors)
-    return _convolve(ctx.fastdet, *tensors)
+    return ctx.fastdet(*tensors)
 
 
 def _gradients(ctx: Any, grad_output: Tensor) -> tuple[Tensor, ...]:
     with torch.enable_grad():
         leaves = [each.detach().requires_grad_() for each in ctx.saved_tensors]
-        return torch.autograd.grad(_convolve(ctx.fastdet, *leaves), leaves, grad_output)
+        return torch.autograd.grad(ctx.fastdet(*leaves), leaves, grad_output)
 
 
 def _plain_backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
@@ -62,24 +71,32 @@ def _plain_backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _modulated_backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-    input, offset, weight, mask, *bias = _gradients(ctx, grad_output)
-    return input, offset, mask, weight, bias[0] if bias else None, *[None] * 5
+    *grads, bias = _gradients(ctx, grad_output)
+    return *grads, bias if ctx.with_bias else None, *[None] * 5
 
 
-def _convolve(
-    geometry: list[Any], input: Tensor, offset: Tensor, weight: Tensor, mask: Any = None, bias: Tensor | None = None
+def _in_supported_dtype(convolve: Callable[..., Tensor], geometry: list[Any], *tensors: Tensor) -> Tensor:
+    """torchvision takes bf16 only under autocast, which a backward pass is not under."""
+    dtype = tensors[0].dtype
+    return convolve(geometry, *(each.float() if dtype == torch.bfloat16 else each for each in tensors)).to(dtype)
+
+
+def _convolve_plain(geometry: list[Any], input: Tensor, offset: Tensor, weight: Tensor) -> Tensor:
+    from torchvision.ops import deform_conv2d
+
+    return deform_conv2d(input, offset, weight, None, *geometry)
+
+
+def _convolve_modulated(
+    geometry: list[Any], input: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias: Tensor
 ) -> Tensor:
     from torchvision.ops import deform_conv2d
 
-    if mask is not None:
-        height, width = (
-            (side + 2 * pad - gap * (kernel - 1) - 1) // step + 1
-            for side, kernel, step, pad, gap in zip(input.shape[2:], weight.shape[2:], *geometry, strict=True)
-        )
-        offset, mask = _as_read(offset, height, width), _as_read(mask, height, width)
-    if input.dtype == torch.bfloat16:  # which torchvision takes only under autocast, and backward is not under it
-        tensors = [None if each is None else each.float() for each in (input, offset, weight, bias, mask)]
-        return deform_conv2d(*tensors[:4], *geometry, mask=tensors[4]).bfloat16()
+    height, width = (
+        (side + 2 * pad - gap * (kernel - 1) - 1) // step + 1
+        for side, kernel, step, pad, gap in zip(input.shape[2:], weight.shape[2:], *geometry, strict=True)
+    )
+    offset, mask = _as_read(offset, height, width), _as_read(mask, height, width)
     return deform_conv2d(input, offset, weight, bias, *geometry, mask=mask)
 
 

@@ -4,7 +4,7 @@
 can follow it, and also `ctx.fastdet`, which holds what only ours needs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -42,7 +42,7 @@ def _covers_backward(ctx: Any, grad_output: Any) -> None:
 
 
 def pair(value: Any) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, list | tuple) else (value, value)
+    return tuple(value) if isinstance(value, Iterable) else (value, value)
 
 
 def _covers_roi_align(

@@ -32,11 +32,12 @@ def _lacks_extension() -> bool:
 
 @contextlib.contextmanager
 def _extension() -> Iterator[None]:
-    sys.modules["mmcv._ext"] = stand_in
+    names = vars(sys.modules["mmcv"])
+    sys.modules["mmcv._ext"] = names["_ext"] = stand_in
     try:
         yield
     finally:
-        del sys.modules["mmcv._ext"]
+        del sys.modules["mmcv._ext"], names["_ext"]
 
 
 def _would_refuse_mmcv() -> bool:
@@ -87,6 +88,6 @@ _IS_INSTALLED = Route(
 CHANGES = [
     _IS_INSTALLED,
     Route("mmengine.utils:get_installed_path", _covers_package, _installed_path, is_needed=_needs_pkg_resources),
-    Repair("mmcv.version:_ext", _extension, _lacks_extension),
-    Repair("mmdet.version:mmcv", _older_mmcv, _would_refuse_mmcv),
+    Repair("mmcv._ext", "mmcv.version", _extension, _lacks_extension),
+    Repair("mmdet.mmcv", "mmdet.version", _older_mmcv, _would_refuse_mmcv),
 ]

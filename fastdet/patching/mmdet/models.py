@@ -30,6 +30,7 @@ from fastdet.patching.routes import Route
 
 _EXTRACTOR = "mmdet.models.roi_heads.roi_extractors.single_level_roi_extractor"
 _ROI_ALIGN = "mmcv.ops.roi_align"
+_SSD = "mmdet.models.dense_heads.ssd_head"
 
 
 def _covers_extractor(self: Any, feats: Any, rois: Any, roi_scale_factor: Any) -> None:
@@ -126,7 +127,7 @@ class _ChildOrNone:
 @contextlib.contextmanager
 def _ssd_loss_attribute() -> Iterator[None]:
     """Prediction looks at every dense head's `loss_cls`, and SSD's has none."""
-    head = sys.modules["mmdet.models.dense_heads.ssd_head"].SSDHead
+    head = sys.modules[_SSD].SSDHead
     head.loss_cls = _ChildOrNone()
     try:
         yield
@@ -166,5 +167,5 @@ CHANGES = [
         lambda bboxes1, bboxes2, **usual: ops.box_iou(bboxes1, bboxes2),
         ["mmdet.structures.bbox.bbox_overlaps:fp16_clamp"],
     ),
-    Repair("mmdet.models.dense_heads.ssd_head:SSDHead.loss_cls", _ssd_loss_attribute),
+    Repair(f"{_SSD}.SSDHead.loss_cls", _SSD, _ssd_loss_attribute),
 ]

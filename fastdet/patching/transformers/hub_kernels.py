@@ -51,7 +51,7 @@ def _may_take_hub_kernel(route: Route, layer: nn.Module) -> bool:
 
 
 def _layer_class(route: Route) -> Any:
-    return sys.modules[route.target.partition(":")[0]].MultiScaleDeformableAttention
+    return sys.modules[route.module].MultiScaleDeformableAttention
 
 
 def _is_needed(route: Route) -> bool:
@@ -74,7 +74,8 @@ CHANGES = [
     Watch("transformers.modeling_utils:PreTrainedModel.train", lambda *args, **kwargs: _because("mode")),
     *(
         Repair(
-            route.target.replace(".forward", ".kernel_condition"),
+            route.name.replace(".forward", ".kernel_condition"),
+            route.module,
             functools.partial(_condition, route),
             functools.partial(_is_needed, route),
         )
