@@ -38,7 +38,7 @@ class Change(Protocol):
 
 @dataclass(frozen=True)
 class Repair:
-    """Adds something that a library lacks beside today's packages. It replaces no function: that takes a `Route`."""
+    """Supplies what a library lacks beside today's packages. Doing a function's work takes a `Route` instead."""
 
     name: str
     module: str

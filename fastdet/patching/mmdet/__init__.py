@@ -3,7 +3,7 @@
 from fastdet.patching.mmdet import checkpoints, convolutions, functions, imports, models, suppression
 
 CHANGES = [
-    checkpoints.REPAIR,
+    *checkpoints.REPAIRS,
     *imports.CHANGES,
     *suppression.MMCV_ROUTES,
     *functions.ROUTES,

@@ -3,7 +3,9 @@
 import pickle
 import sys
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from torch import serialization
@@ -37,4 +39,13 @@ def _allowance() -> AbstractContextManager[object]:
     return serialization.safe_globals([(each, name) for name, each in allowed.items() if name not in taken])
 
 
-REPAIR = Repair("torch.serialization.safe_globals", "mmengine.logging", _allowance)
+def _restricted_downloads() -> AbstractContextManager[object]:
+    """torch's hub unpickles anything. With `weights_only=None` it decides as `torch.load` does for a file."""
+    module = sys.modules["mmengine.runner.checkpoint"]
+    return mock.patch.object(module, "load_url", partial(module.load_url, weights_only=None))
+
+
+REPAIRS = [
+    Repair("torch.serialization.safe_globals", "mmengine.logging", _allowance),
+    Repair("mmengine.runner.checkpoint.load_url", "mmengine.runner.checkpoint", _restricted_downloads),
+]
