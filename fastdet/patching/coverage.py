@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from fastdet.ops import _native, private_torch
+from fastdet.patching.fingerprints import home_of
 
 FULL = (torch.float32, torch.float64)
 HALF = (torch.float16, torch.bfloat16)
@@ -96,15 +97,15 @@ def require_skippable(layer: nn.Module, owner: type) -> None:
 
 
 def require_stock(model: nn.Module, packages: tuple[str, ...]) -> None:
-    """Every layer inside `model` must come from `packages` and be in inference, so that none of the user's code sees
-    what a route does between the layers, and so that verification can run them twice."""
+    """Every layer inside `model` must come from `packages` and be in inference.
+
+    Then none of the user's code sees what a route does between the layers, and verification can run them twice.
+    """
     for layer in list(model.modules())[1:]:
         kind = type(layer)
         if not kind.__module__.startswith(packages):
             raise Uncovered(f"it holds a {kind.__name__}")
-        if "forward" in vars(layer) or not getattr(kind.forward, "__globals__", {}).get("__name__", "").startswith(
-            packages
-        ):
+        if "forward" in vars(layer) or not home_of(kind.forward).startswith(packages):
             raise Uncovered(f"{kind.__name__}.forward {OWN_CODE}")
         require(not private_torch.may_have_hooks(layer), "a layer has hooks")
         require(not layer.training, "a layer is in training mode")

@@ -75,8 +75,13 @@ def unwrapped(function: Any) -> list[Any]:
     return [function, *unwrapped(function.__wrapped__)] if hasattr(function, "__wrapped__") else [function]
 
 
+def home_of(function: Any) -> str:
+    """The module that defines `function`. Its `__module__` would not do, because `functools.wraps` overwrites that."""
+    return getattr(function, "__globals__", {}).get("__name__", "")
+
+
 def _is_torchs_wrapper(function: Any) -> bool:
-    return hasattr(function, "__wrapped__") and getattr(function, "__globals__", {}).get("__name__", "")[:6] == "torch."
+    return hasattr(function, "__wrapped__") and home_of(function).startswith("torch.")
 
 
 def of_code(code: CodeType) -> str:

@@ -20,9 +20,9 @@ def require_host(name):
     """Hosts are tested in a process of their own: importing Ultralytics, for one, alters Pillow and torch."""
     if not os.environ.get("FASTDET_TEST_HOSTS"):
         pytest.skip("run FASTDET_TEST_HOSTS=1 pytest tests/patching", allow_module_level=True)
-    if name == "transformers":  # it would take benchmarks/kernels.py for its package of that name
-        with mock.patch.object(sys, "path", [entry for entry in sys.path if Path(entry).name != "benchmarks"]):
-            importlib.import_module("kernels")
+    # transformers, which the others may import, would take benchmarks/kernels.py for its package of that name.
+    with mock.patch.object(sys, "path", [entry for entry in sys.path if Path(entry).name != "benchmarks"]):
+        importlib.import_module("kernels")
     return importlib.import_module(name)
 
 

@@ -43,9 +43,9 @@ def _suits_kernel(input: Tensor, weight: Tensor) -> bool:
 
 def _covers_block(self: nn.Sequential, input: Any) -> None:
     require_cpu_inference(input)
-    layer = next(iter(self), None)
-    plain = type(layer) is nn.Conv2d and (layer.stride, layer.padding, layer.dilation, layer.groups) == _PLAIN
-    require(plain and _suits_kernel(input, layer.weight), "it is not a wide 3×3 convolution")  # type: ignore[union-attr, arg-type]
+    layer: Any = next(iter(self), None)
+    plain = layer.__class__ is nn.Conv2d and (layer.stride, layer.padding, layer.dilation, layer.groups) == _PLAIN
+    require(plain and _suits_kernel(input, layer.weight), "it is not a wide 3×3 convolution")
     require_stock(self, _STOCK)
 
 
