@@ -23,9 +23,13 @@ class Session:
 
 
 class Change(Protocol):
-    """Something that holds from the import of `module` until the patch is undone. `target` is `module:path`."""
+    """Something that holds from the import of `module` until the patch is undone."""
 
-    target: str
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def module(self) -> str: ...
 
     def is_needed(self) -> bool: ...
 
@@ -34,9 +38,10 @@ class Change(Protocol):
 
 @dataclass(frozen=True)
 class Repair:
-    """Adds something that a library lacks beside today's packages. It replaces no function: that takes a `Route`."""
+    """Supplies what a library lacks beside today's packages. Doing a function's work takes a `Route` instead."""
 
-    target: str
+    name: str
+    module: str
     context: Callable[[], AbstractContextManager[object]]
     is_needed: Callable[[], bool] = lambda: True
 

@@ -46,6 +46,6 @@ def _restricted_downloads() -> AbstractContextManager[object]:
 
 
 REPAIRS = [
-    Repair("mmengine.logging:HistoryBuffer", _allowance),
-    Repair("mmengine.runner.checkpoint:load_url", _restricted_downloads),
+    Repair("torch.serialization.safe_globals", "mmengine.logging", _allowance),
+    Repair("mmengine.runner.checkpoint.load_url", "mmengine.runner.checkpoint", _restricted_downloads),
 ]
