@@ -21,6 +21,7 @@ NAMES = {
     "is_tracing": "torch._C:_is_tracing",
     "function_mode_enabled": "torch._C:_is_torch_function_mode_enabled",
     "dispatch_mode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "sleep": "torch.cuda:_sleep",
     "foreach_copy": "torch:_foreach_copy_",
     "foreach_lerp": "torch:_foreach_lerp_",
     "assert_async": "torch:_assert_async",
@@ -56,6 +57,7 @@ below_autograd, any_requires_grad = find("below_autograd"), find("any_requires_g
 _is_tracing, _function_mode_enabled = find("is_tracing"), find("function_mode_enabled")
 _has_short_way = all((below_autograd, any_requires_grad, _is_tracing, _function_mode_enabled))
 DispatchMode = find("dispatch_mode")
+_sleep = find("sleep")
 _foreach_copy = find("foreach_copy")
 _foreach_lerp = find("foreach_lerp")
 _assert_async = find("assert_async")
@@ -98,6 +100,12 @@ def is_transformed(arguments: Iterable[Any]) -> bool:
 def is_plainly_eager() -> bool:
     """True only if `below_autograd` and `any_requires_grad` exist, and nothing records calls above autograd."""
     return _has_short_way and not _is_tracing() and not _function_mode_enabled()
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    """Lets the host get ahead of the current stream. Without it, timings of short kernels include their launches."""
+    if _sleep is not None:
+        _sleep(cycles)
 
 
 def copy_all_(tensors: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import triton
 
+from fastdet.ops.private_torch import keep_gpu_busy
+
 Tile = dict[str, int]
 
 _TIMED_CALLS = 10
@@ -68,7 +70,7 @@ def _milliseconds(call: Callable[[], None], quantiles: Sequence[float]) -> list[
     """Triton's own timer waits for the whole device, which would break another thread's graph capture."""
     call()  # compiles
     start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda._sleep(_SPIN_CYCLES)
+    keep_gpu_busy(_SPIN_CYCLES)
     start.record()
     for _ in range(_TIMED_CALLS):
         call()
