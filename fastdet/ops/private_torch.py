@@ -4,7 +4,8 @@ Where public functions can do the same work more slowly, they take over. Otherwi
 """
 
 import pkgutil
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ NAMES = {
     "is_tracing": "torch._C:_is_tracing",
     "function_mode_enabled": "torch._C:_is_torch_function_mode_enabled",
     "dispatch_mode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "sleep": "torch.cuda:_sleep",
     "foreach_copy": "torch:_foreach_copy_",
     "foreach_lerp": "torch:_foreach_lerp_",
     "assert_async": "torch:_assert_async",
@@ -55,6 +57,7 @@ below_autograd, any_requires_grad = find("below_autograd"), find("any_requires_g
 _is_tracing, _function_mode_enabled = find("is_tracing"), find("function_mode_enabled")
 _has_short_way = all((below_autograd, any_requires_grad, _is_tracing, _function_mode_enabled))
 DispatchMode = find("dispatch_mode")
+_sleep = find("sleep")
 _foreach_copy = find("foreach_copy")
 _foreach_lerp = find("foreach_lerp")
 _assert_async = find("assert_async")
@@ -62,6 +65,24 @@ _global_hooks = find("global_hooks")
 _function_modes = find("function_modes")
 _default_device_mode = find("default_device_mode")
 _dispatch_mode_count = find("dispatch_mode_count")
+_has_onnx_forms = False
+
+
+def register_onnx_form(overload: Any, form: Callable[..., Any]) -> None:
+    """Gives the default ONNX exporter the function that builds an op's graph, if this torch has a registry for it."""
+    global _has_onnx_forms
+    if onnx_impl := find("register_onnx_form"):
+        onnx_impl(overload, no_compile=True)(form)
+        _has_onnx_forms = True
+
+
+def explain_missing_onnx_forms() -> None:
+    """Names the cause if the default exporter is about to fail on an op, because it could not be given the forms.
+
+    The exporter would swallow an error here and try another way to capture the model, so the error is left to it.
+    """
+    if not _has_onnx_forms and torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
+        warnings.warn(missing("Exporting fastdet's ops to ONNX", "register_onnx_form"), stacklevel=1)
 
 
 def is_transformed(arguments: Iterable[Any]) -> bool:
@@ -79,6 +100,12 @@ def is_transformed(arguments: Iterable[Any]) -> bool:
 def is_plainly_eager() -> bool:
     """True only if `below_autograd` and `any_requires_grad` exist, and nothing records calls above autograd."""
     return _has_short_way and not _is_tracing() and not _function_mode_enabled()
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    """Lets the host get ahead of the current stream. Without it, timings of short kernels include their launches."""
+    if _sleep is not None:
+        _sleep(cycles)
 
 
 def copy_all_(tensors: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
