@@ -77,7 +77,6 @@ def test_rotated_boxes_need_no_compiled_mmcv():
 
         assert ops.box_iou_rotated(boxes, boxes, "iof").flatten().tolist() == pytest.approx([1, 0.5, 1, 1])
         assert ops.nms_rotated(boxes, scores, 0.4)[1].tolist() == [0]
-        assert ops.nms_rotated(boxes, scores, 0.4, torch.tensor([0, 1]))[1].tolist() == [0, 1]
         for clockwise, turns in ((True, 1), (False, -1)):
             pooled = ops.RoIAlignRotated((2, 4), 1, clockwise=clockwise)(
                 maps, torch.cat([torch.zeros(1), boxes[0]])[None]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastdet import ops
 from fastdet.patching.coverage import FULL, INTEGERS, MAX_BOXES, require, require_number, require_tensor
-from fastdet.patching.mmdet.extension import is_lite, require_if_compiled, taken
+from fastdet.patching.mmdet.extension import is_lite, taken
 from fastdet.patching.mmdet.functions import both_passes, pair
 from fastdet.patching.pooling import require_bins, require_maps
 from fastdet.patching.rotated import as_clipped
@@ -47,7 +47,6 @@ def _covers_nms(dets: Any, scores: Any, iou_threshold: Any, labels: Any, clockwi
     require_number("iou_threshold", iou_threshold, 0)
     _require_flags(clockwise=clockwise)
     if labels is not None:
-        require_if_compiled(dets.is_cuda, "labels are given, which mmcv's CPU kernel ignores")
         require_tensor("labels", labels, dets.shape[:1], (*INTEGERS, dets.dtype))
 
 
@@ -59,9 +58,10 @@ def _just_below(threshold: float, is_fp64: bool) -> float:
 
 
 def _nms(dets: Tensor, scores: Tensor, iou_threshold: float, labels: Tensor | None, clockwise: bool) -> Any:
+    """mmcv's kernels for a CPU and for CUDA both ignore `labels`."""
     if dets.is_cpu and not is_lite():  # that kernel also removes a box whose IoU equals the threshold
         iou_threshold = _just_below(iou_threshold, dets.dtype == torch.float64)
-    keep = ops.nms_rotated(as_clipped(dets, 1 if clockwise else -1), scores, iou_threshold, idxs=labels)
+    keep = ops.nms_rotated(as_clipped(dets, 1 if clockwise else -1), scores, iou_threshold)
     return torch.cat([dets[keep], scores[keep, None]], 1), keep
 
 
