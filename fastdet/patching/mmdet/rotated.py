@@ -1,5 +1,6 @@
 """mmcv's ops on rotated boxes. Its `clockwise` angles are fastdet's, and the others are their negatives."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -53,8 +54,8 @@ def _covers_nms(dets: Any, scores: Any, iou_threshold: Any, labels: Any, clockwi
 @torch.compiler.assume_constant_result
 def _just_below(threshold: float, is_fp64: bool) -> float:
     """mmcv rounds its threshold to fp32, and then compares in the precision of the boxes."""
-    rounded = (np.float64 if is_fp64 else np.float32)(np.float32(threshold))
-    return float(np.nextafter(rounded, -np.ones_like(rounded)))
+    rounded = np.float32(threshold)
+    return math.nextafter(rounded, -1) if is_fp64 else float(np.nextafter(rounded, np.float32(-1)))
 
 
 def _nms(dets: Tensor, scores: Tensor, iou_threshold: float, labels: Tensor | None, clockwise: bool) -> Any:
