@@ -23,6 +23,10 @@ TARGETS = {
     "roi-backward-crowded": Bound("speedup", 1.5, at_least=True),
     "roi-*": Bound("speedup", 2, at_least=True),
     "nms-1000*": Bound("speedup", 2, at_least=True),
+    "rotated-iou": Bound("speedup", 3, at_least=True),
+    "rotated-nms": Bound("speedup", 5, at_least=True),
+    "rotated-roi-forward*": Bound("speedup", 2, at_least=True),
+    "rotated-roi-backward*": Bound("speedup", 1, at_least=True),
     "upsample-backward*": Bound("share_of_copy", 0.7, at_least=True),
 }
 
