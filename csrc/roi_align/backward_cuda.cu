@@ -1,10 +1,12 @@
 // A warp sums 16 × 4 pixels of one gradient in registers: a lane has two columns of the tile in a group of channels. It
 // takes the RoIs that touch the tile in order and writes each pixel once, in either layout, so there are no float
 // atomics and nothing to zero first. A block's warps have different channels. On a crowded tile they form teams that
-// have the same channels and different RoIs, and the teams' sums are added in a fixed order.
+// have the same channels and different RoIs, and the teams' sums are added in a fixed order. So are the sums of
+// the blocks that split a still more crowded tile's RoIs.
 //
 // Mostly bound by DRAM. With the sums left out, simulated `roi-backward` still takes two thirds of its cycles, for the
 // stores. NCHW opens 2.7 times as many DRAM pages as channels-last, since a row of a tile has only 64 bytes.
+#include "common/rank.h"
 #include "common/shared_packs.h"
 #include "roi_align/groups.h"
 #include "roi_align/tile_weights.h"
@@ -15,6 +17,7 @@ namespace {
 constexpr int kWarps = kMaxShares, kThreads = kWarps * kWarpSize;
 constexpr int kGroupsInWarp = kWarpSize / kStrip;
 constexpr int kBatch = kThreads / kPatch / kPatchStrips;  // patches weighed together
+static_assert(kBatch / kMaxShares == 1, "parts take turns at kMaxShares patches");
 
 // Simulated `roi-backward` takes a fifth longer with two blocks. A third row would gain 1%, and spills registers.
 // Only fp32 fits three blocks: the other types' sums take more registers.
@@ -185,6 +188,49 @@ __device__ __forceinline__ void store_columns(const Params& params, bool packed,
   packed ? store(Group<T, kGroup<T>, true>(map, lane.channel)) : store(Group<T, kGroup<T>, false>(map, lane.channel));
 }
 
+// What the one team of a part has summed, in 16-byte pieces.
+template <class T>
+struct PartSums {
+  static constexpr int kPieces = sizeof(Sums<T>) / sizeof(uint4);
+  using Pieces = Pack<uint4, kPieces>;
+
+  uint4 pieces[kStrips * kTileHeight * kPieces][kWarpSize];
+};
+
+// Run by the first warp. Returns true in the last of a share's parts to finish, whose columns then hold the sum of all.
+template <class T>
+__device__ __forceinline__ bool add_parts(const Binning<Math<T>>& binning, const Job& job, PartSums<T>* slots,
+                                          Columns<T>& columns) {
+  constexpr int kPieces = PartSums<T>::kPieces;
+  using Pieces = typename PartSums<T>::Pieces;
+  const unsigned first = job.rest.first_slot + job.share * job.parts, lane = threadIdx.x;
+  slots += blockIdx.y * binning.slot_count + first;
+#pragma unroll
+  for (int i = 0; i < kStrips * kTileHeight; ++i) {
+    const auto pieces = reinterpret<Pieces>(columns[i / kTileHeight][i % kTileHeight]);
+#pragma unroll
+    for (int k = 0; k < kPieces; ++k) slots[job.part].pieces[i * kPieces + k][lane] = pieces[k];
+    columns[i / kTileHeight][i % kTileHeight] = {};
+  }
+  __threadfence();
+  __syncwarp();
+  const bool is_last =
+      lane == 0 && atomicAdd(&binning.arrivals[blockIdx.y * binning.slot_count + first], 1) == job.parts - 1;
+  if (!__any_sync(kFullWarp, is_last)) return false;
+  __threadfence();
+#pragma unroll 1
+  for (int part = 0; part < job.parts; ++part) {
+#pragma unroll
+    for (int i = 0; i < kStrips * kTileHeight; ++i) {
+      Pieces pieces;
+#pragma unroll
+      for (int k = 0; k < kPieces; ++k) pieces[k] = __ldcg(&slots[part].pieces[i * kPieces + k][lane]);
+      add_weighted(columns[i / kTileHeight][i % kTileHeight], Math<T>{1}, reinterpret<Sums<T>>(pieces));
+    }
+  }
+  return true;
+}
+
 // Run by the whole block, for the patches from `first`.
 template <class Real>
 __device__ __forceinline__ void weigh_batch(const Binning<Real>& binning, const FeatureMap& grad, const Job& job,
@@ -205,7 +251,7 @@ __device__ __forceinline__ Lane lane_in(const Params& params, const Job& job) {
 
 template <class T>
 __device__ __forceinline__ void do_job(const Params& params, const Binning<Math<T>>& binning, Packing packing,
-                                       Shared<T>& shared) {
+                                       PartSums<T>* slots, Shared<T>& shared) {
   Job& job = shared.job;
   auto& [strips, stages] = shared.patches;
   const unsigned warp = threadIdx.x / kWarpSize;
@@ -216,11 +262,11 @@ __device__ __forceinline__ void do_job(const Params& params, const Binning<Math<
     __syncthreads();
     if (needs_list) {
       if (warp == 0) list_hits(binning, job);
-      first = 0;
+      first = job.part * kMaxShares;
       __syncthreads();
     }
     const int step = kBatch & -job.shares;  // the same number of patches for each team
-    if (threadIdx.x == 0) job.weighed = first + step;
+    if (threadIdx.x == 0) job.weighed = first + step * job.parts;
     weigh_batch(binning, params.pooled, job, first, strips);
     __syncthreads();
     const int team = warp * job.shares / kWarps, batch = min(step, job.count - first);
@@ -232,7 +278,7 @@ __device__ __forceinline__ void do_job(const Params& params, const Binning<Math<
 
   const unsigned team_threads = kThreads >> __popc(job.shares - 1);
   add_teams(team_threads, shared, columns);
-  if (threadIdx.x < team_threads)
+  if (threadIdx.x < team_threads && (job.parts == 1 || add_parts<T>(binning, job, slots, columns)))
     store_columns<T>(params, packing.stores, Tile(job.rest.tile), lane_in<T>(params, job), columns);
 }
 
@@ -252,19 +298,19 @@ __device__ __forceinline__ void zero_tiles(const Params& params, const Binning<M
 // Block `i` zeroes its part of the empty tiles and then does job `i`, so that DRAM has stores to do while jobs compute.
 template <class T>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? kResidentBlocks : 2)
-    spread_kernel(const Params params, const Binning<Math<T>> binning, Packing packing) {
+    spread_kernel(const Params params, const Binning<Math<T>> binning, Packing packing, PartSums<T>* slots) {
   Shared<T>& shared = shared_memory<Shared<T>>();
-  const JobCounts counts = *binning.job_counts;
+  const JobCounts counts = binning.granted();
   zero_tiles<T>(params, binning, packing.stores);
-  if (blockIdx.x >= counts.long_ones + counts.short_ones) return;
+  if (blockIdx.x >= counts.total()) return;
   if (threadIdx.x < kWarpSize) begin_job(binning, blockIdx.x, counts, shared.job);
   while (true) {
     __syncthreads();
-    do_job<T>(params, binning, packing, shared);
+    do_job<T>(params, binning, packing, slots, shared);
     const unsigned next = shared.job.next;
     if (next == kNoJob) return;
     __syncthreads();
-    if (threadIdx.x < kWarpSize) begin_job(binning, next, *binning.job_counts, shared.job);
+    if (threadIdx.x < kWarpSize) begin_job(binning, next, binning.granted(), shared.job);
   }
 }
 
@@ -276,11 +322,12 @@ void run(const Backward& params, Context& context) {
     const int channels = params.pooled.channels;
     const int channel_blocks = ceil_div(channels, kWarps * kGroupsInWarp * kGroup<T>);
     FASTDET_CHECK(channel_blocks <= kMaxGridYZ, "roi_align_backward: grad has too many channels for one CUDA launch");
-    const Binning<Math<T>> binning = bin_patches<Math<T>>(params, context);
+    const Binning<Math<T>> binning = bin_patches<Math<T>>(params, channel_blocks, context);
     const Packing packing{params.pooled.has_channel_packs<T>(), params.channels_last && channels % kGroup<T> == 0};
     const unsigned to_fill = context.multiprocessors * kLeastBlocksPerMultiprocessor, tiles = binning.tile_count;
     const dim3 grid(round_up(std::clamp(to_fill, tiles, tiles * kMaxShares), kWarps), channel_blocks);
-    launch(context, spread_kernel<T>, grid, kThreads, sizeof(Shared<T>), params, binning, packing);
+    launch(context, spread_kernel<T>, grid, kThreads, sizeof(Shared<T>), params, binning, packing,
+           context.scratch<PartSums<T>>(binning.slot_count * channel_blocks));
   });
 }
 

@@ -3,6 +3,7 @@
 // A patch is up to 8 × 8 bins of one RoI, so at 7 × 7 it is the RoI. Each image, and each row and column of tiles of
 // each level, has a mask with one bit for every patch that reaches it. A tile's patches are the AND of its three masks.
 // A tile that has any is a job for one block. A crowded one is several jobs, each with a share of its channels.
+// Where that still leaves a warp too many patches, each share is cut into parts that take different patches (split-K).
 #pragma once
 
 #include <algorithm>
@@ -22,6 +23,7 @@ inline constexpr int kLongJob = 6;      // patches. Such jobs start first
 inline constexpr int kCrowd = 16;       // patches. A tile with so many is always split
 inline constexpr int kLeastCrowd = 2;
 inline constexpr int kMaxShares = 8;
+inline constexpr int kSlotsPerMultiprocessor = 16;  // with more parts than that, the shares alone keep the GPU busy
 
 // The rows or the columns of a patch.
 template <class Real>
@@ -39,11 +41,20 @@ struct Tile {
 struct alignas(16) Census {
   Tile tile;
   int patches;
-  int first_word;  // that has any of them
+  int first_word;       // that has any of them
+  unsigned first_slot;  // of its parts' sums, share by share, if it has several parts
 };
 
-struct alignas(8) JobCounts {
-  unsigned long_ones, short_ones;
+// The job of a share's second or later part.
+struct alignas(8) ExtraPart {
+  unsigned job;
+  int part;
+};
+
+struct alignas(16) JobCounts {
+  unsigned long_ones, short_ones, extra_parts, slots;
+
+  __device__ __forceinline__ unsigned total() const { return extra_parts + long_ones + short_ones; }
 };
 
 struct TileGrid {
@@ -68,11 +79,24 @@ struct Binning {
   // its back. Their order varies from run to run, and changes no sum.
   unsigned* jobs;
   JobCounts* job_counts;
+  // Either every crowded tile gets its parts or, if the slots are too few, none does. So the order in which tiles ask
+  // changes no sum.
+  unsigned slot_count, channel_blocks;
+  ExtraPart* extra_parts;  // [slot_count]
+  int* arrivals;           // [channel_blocks, slot_count]: at a share's first slot, how many of its parts have finished
+
+  __device__ __forceinline__ JobCounts granted() const {
+    JobCounts counts = *job_counts;
+    if (counts.slots > slot_count) counts.extra_parts = 0;
+    return counts;
+  }
 
   // A power of two that leaves each warp fewer than `crowd` patches, if there is one.
   __device__ __forceinline__ int shares_for(int patches) const {
     return patches < crowd ? 1 : patches < 2 * crowd ? 2 : patches < 4 * crowd ? 4 : kMaxShares;
   }
+
+  __device__ __forceinline__ int parts_for(int patches) const { return shares_for(ceil_div(patches, kMaxShares)); }
 
   __device__ __forceinline__ unsigned& short_job(unsigned index) const {
     return jobs[tile_count * kMaxShares - 1 - index];
@@ -109,6 +133,11 @@ __global__ void mask_kernel(const Params params, const Binning<Real> binning) {
   int image_mask = -1, first_mask = 0, down = 0, across = 0;
   Range rows{}, columns{};
   if (index == 0 && blockIdx.y == 0) *binning.job_counts = {};
+  if (blockIdx.x == 0) {
+    for (unsigned i = blockIdx.y * blockDim.x + threadIdx.x; i < binning.slot_count * binning.channel_blocks;
+         i += gridDim.y * blockDim.x)
+      binning.arrivals[i] = 0;
+  }
   if (index < binning.patch_count) {
     int roi = index, top = 0, left = 0;
     if (binning.patch_count != params.pooled.batch) {
@@ -164,6 +193,26 @@ __device__ __forceinline__ void list_jobs(const Binning<Real>& binning, unsigned
   for (int share = 0; share < shares; ++share) binning.jobs[place + share] = tile * kMaxShares + share;
 }
 
+// Reserves slots for the parts of the warp's crowded tiles, and returns this lane's first. The lanes list the jobs of
+// one tile after another together.
+template <class Real>
+__device__ __forceinline__ unsigned list_parts(const Binning<Real>& binning, unsigned tile, int patches) {
+  const int parts = binning.parts_for(patches), lane = threadIdx.x % kWarpSize;
+  unsigned first_slot = 0, first_job = 0;
+  // Once the count is past the limit it need not be exact, and must not overflow.
+  if (parts > 1 && __ldcg(&binning.job_counts->slots) <= binning.slot_count) {
+    first_slot = atomicAdd(&binning.job_counts->slots, kMaxShares * parts);
+    first_job = atomicAdd(&binning.job_counts->extra_parts, kMaxShares * (parts - 1));
+  }
+  for (unsigned left = __ballot_sync(kFullWarp, parts > 1); left; left &= left - 1) {
+    const int owner = __ffs(left) - 1, count = kMaxShares * (__shfl_sync(kFullWarp, parts, owner) - 1);
+    const unsigned first = __shfl_sync(kFullWarp, first_job, owner);
+    for (int i = lane; i < count && first + i < binning.slot_count; i += kWarpSize)
+      binning.extra_parts[first + i] = {(tile - lane + owner) * kMaxShares + i % kMaxShares, 1 + i / kMaxShares};
+  }
+  return first_slot;
+}
+
 // One thread for each tile. It counts the tile's patches and lists its jobs.
 template <class Real>
 __global__ void census_kernel(const Binning<Real> binning) {
@@ -185,13 +234,14 @@ __global__ void census_kernel(const Binning<Real> binning) {
         census.patches += __popc(words[i]);
       }
     }
-    binning.censuses[index] = census;
   }
+  census.first_slot = list_parts(binning, index, census.patches);
+  if (index < binning.tile_count) binning.censuses[index] = census;
   list_jobs(binning, index, census.patches);
 }
 
 template <class Real>
-Binning<Real> bin_patches(const Params& params, Context& context) {
+Binning<Real> bin_patches(const Params& params, int channel_blocks, Context& context) {
   constexpr int kThreads = 128, kMaskShares = 32;
   Binning<Real> binning{};
   const int64_t batch = params.levels[0].map.batch;
@@ -222,6 +272,10 @@ Binning<Real> bin_patches(const Params& params, Context& context) {
   binning.censuses = context.scratch<Census>(tiles);
   binning.job_counts = context.scratch<JobCounts>(1);
   binning.jobs = context.scratch<unsigned>(tiles * kMaxShares);
+  binning.channel_blocks = channel_blocks;
+  binning.slot_count = kSlotsPerMultiprocessor * context.multiprocessors / channel_blocks;
+  binning.extra_parts = context.scratch<ExtraPart>(binning.slot_count);
+  binning.arrivals = context.scratch<int>(binning.slot_count * channel_blocks);
   const dim3 grid(std::max(blocks_for(patches, kThreads), 1u), kMaskShares);
   launch(context, mask_kernel<Real>, grid, kThreads, 0, params, binning);
   launch(context, census_kernel<Real>, blocks_for(tiles, kWarpSize), kWarpSize, 0, binning);

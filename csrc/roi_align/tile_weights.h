@@ -11,7 +11,7 @@ inline constexpr unsigned kNoJob = ~0u;
 // A block's job. It lives in shared memory, which leaves the registers to the sums.
 struct Job {
   Census rest;  // of the patches that are not listed yet
-  int share, shares;
+  int share, shares, part, parts;
   unsigned next;       // the block's next job, or `kNoJob`
   int count, weighed;  // of `patches`
   int patches[kWarpSize * kWarpSize];
@@ -20,13 +20,18 @@ struct Job {
 // Run by the first warp. A tile that is not crowded has its list already.
 template <class Real>
 __device__ __forceinline__ void begin_job(const Binning<Real>& binning, unsigned index, JobCounts counts, Job& job) {
-  const unsigned entry = index < counts.long_ones ? binning.jobs[index] : binning.short_job(index - counts.long_ones);
+  const unsigned first_short = counts.extra_parts + counts.long_ones;
+  const auto [entry, part] = index < counts.extra_parts ? binning.extra_parts[index]
+                             : index < first_short      ? ExtraPart{binning.jobs[index - counts.extra_parts], 0}
+                                                        : ExtraPart{binning.short_job(index - first_short), 0};
   const unsigned lane = threadIdx.x, tile = entry / kMaxShares, next = index + gridDim.x;
   Census census = binning.censuses[tile];
   if (lane < kCrowd) job.patches[lane] = binning.first_patches[int64_t{tile} * kCrowd + lane];
   if (lane != 0) return;
-  job.weighed = 0, job.share = entry % kMaxShares, job.shares = binning.shares_for(census.patches);
-  job.next = next < counts.long_ones + counts.short_ones ? next : kNoJob;
+  job.share = entry % kMaxShares, job.shares = binning.shares_for(census.patches);
+  job.part = part, job.parts = counts.extra_parts > 0 ? binning.parts_for(census.patches) : 1;
+  job.weighed = part * kMaxShares;
+  job.next = next < counts.total() ? next : kNoJob;
   job.count = census.patches < kCrowd ? census.patches : 0;
   census.patches -= job.count;
   job.rest = census;

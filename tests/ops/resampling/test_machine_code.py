@@ -36,13 +36,13 @@ def test_nchw_upsampling_copies_16_bytes_at_a_time(dtype, pack):
 
 
 @pytest.mark.parametrize(("dtype", "pack"), PACKS.items())
-def test_roi_align_moves_features_in_packs_with_no_atomics(dtype, pack):
+def test_roi_align_moves_features_in_packs_with_no_float_atomics(dtype, pack):
     packed, nchw = (kernel("roi_align", f"pool_kernel<{dtype}, {flag}>") for flag in ("true", "false"))
     backward = kernel("roi_align", f"spread_kernel<{dtype}>")
     assert 16 in widths(packed, "LDG") and widths(packed, "STG") == {16}
     assert 16 in widths(backward, "LDG") & widths(backward, "STG")
     assert (8 if pack == 8 else 16) in widths(nchw, "LDG")  # four pixels, since few maps' widths are multiples of 8
-    assert not re.search(r"\b(ATOM[GS]?|REDG?)\.", backward)
+    assert not re.search(r"\b(ATOM[GS]?|REDG?)\.\S*(CAS|F16|F32|F64)", backward)  # it only counts finished blocks
 
 
 @pytest.mark.parametrize("dtype", ["c10::Half", "c10::BFloat16"])

@@ -117,6 +117,23 @@ def test_rois_that_crowd_one_object(backend, layout, count):
     check(backend, torch.randn(1, channels, 9, 35), rois, 3, 1.0, 0, True, view=layout)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("multiprocessors", [3, 132])
+def test_a_crowd_that_blocks_split_gives_the_same_bits_in_any_order(emulator, multiprocessors, dtype):
+    """At 3 SMs the two tiles ask for more slots than there are, so neither is split."""
+    rois = torch.tensor([0, 13, 0, 19, 2]) + torch.nn.functional.pad(torch.rand(70, 4), (1, 0))
+    input, grad = channels_last(torch.randn(1, 8, 4, 32).to(dtype)).requires_grad_(), torch.randn(70, 8, 2, 2).to(dtype)
+    rois = rois.to(torch.promote_types(dtype, torch.float32))
+    with emulator.multiprocessors(multiprocessors):
+        output = ops.roi_align(input, rois, 2, 1.0, 2, True)
+        found = [torch.autograd.grad(output, input, grad, retain_graph=True)[0] for _ in range(3)]
+    assert_same(found[1:], found[:2])
+    exact = input.detach().double().requires_grad_()
+    reference.roi_align(exact, rois.double(), 2, 1.0, 2, True).backward(grad.double())
+    tolerance = max(torch.finfo(dtype).eps, 1e-5 if dtype == torch.float32 else 1e-12)
+    torch.testing.assert_close(found[0].double(), exact.grad, rtol=tolerance, atol=tolerance)
+
+
 def test_a_crowd_that_is_spread_thinly_over_many_rows(backend):
     rois = random_rois(3200, 2, 4, 9)
     rois[:100, 0] = rois[1100:2200, 0] = rois[torch.arange(3200) % 40 > 0, 0] = -1
