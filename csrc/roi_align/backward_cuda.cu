@@ -19,9 +19,18 @@ constexpr int kGroupsInWarp = kWarpSize / kStrip;
 constexpr int kBatch = kThreads / kPatch / kPatchStrips;  // patches weighed together
 static_assert(kBatch / kMaxShares == 1, "parts take turns at kMaxShares patches");
 
-// Simulated `roi-backward` takes a fifth longer with two blocks. A third row would gain 1%, and spills registers.
-// Only fp32 fits three blocks: the other types' sums take more registers.
-constexpr int kResidentBlocks = 3;
+// Simulated `roi-backward` takes a fifth longer with two blocks. Only fp32 fits three: the other types' sums take more
+// registers, and in half precision more shared memory than Turing has for two.
+#if __CUDA_ARCH__ == 750
+constexpr int kResidentHalfBlocks = 1;
+#else
+constexpr int kResidentHalfBlocks = 2;
+#endif
+template <class T>
+constexpr int kResidentBlocks = sizeof(T) == 4   ? 3
+                                : sizeof(T) == 8 ? 2
+                                                 : kResidentHalfBlocks;
+
 constexpr int kRowsAhead = 2;  // rows of bins whose loads overlap
 
 constexpr int kLeastBlocksPerMultiprocessor = 8;  // for small maps that have more jobs than tiles
@@ -297,7 +306,7 @@ __device__ __forceinline__ void zero_tiles(const Params& params, const Binning<M
 
 // Block `i` zeroes its part of the empty tiles and then does job `i`, so that DRAM has stores to do while jobs compute.
 template <class T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? kResidentBlocks : 2)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
     spread_kernel(const Params params, const Binning<Math<T>> binning, Packing packing, PartSums<T>* slots) {
   Shared<T>& shared = shared_memory<Shared<T>>();
   const JobCounts counts = binning.granted();
