@@ -2,13 +2,14 @@
 
 import os
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
 
 from fastdet.data.images import IMAGE_SUFFIXES
+from fastdet.files import fold
+from fastdet.outputs import outputs_in
 
 IMAGE_FOLDERS = ("jpegimages", "images", "image", "imgs", "img", "image_2", "data")
 
@@ -38,11 +39,6 @@ def is_generic(name: str) -> bool:
     return bool(name.lower() in (*IMAGE_FOLDERS, "100k", "..") or holds_annotations(name) or split_kind(name))
 
 
-def fold(name: str) -> str:
-    """A file name as Windows and macOS compare it."""
-    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
-
-
 def parts(name: str) -> list[str]:
     """The steps of a path that may have been written on another system."""
     return [part for part in re.split(r"[\\/]", name.strip()) if part not in ("", ".")]
@@ -55,16 +51,24 @@ def image_stem(name: str) -> str:
 
 
 class Listing:
-    """One folder, without hidden files such as macOS's `._` twins, and without pipes and devices, which would block."""
+    """One folder, without hidden files such as macOS's `._` twins, and without pipes and devices, which would block.
+
+    What fastdet wrote there is in `outputs`. If the folder has `only_outputs`, its pictures are in `files` too, since
+    whoever names such a folder means them.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.folders, self.files = list[str](), list[str]()
+        self.folders, self.files, self.outputs, self.only_outputs = list[str](), list[str](), list[str](), False
         if not folder.is_dir() or not os.access(folder, os.R_OK):
             return
         for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
             shown = entry.name[0] != "." and entry.name != "__MACOSX"
             if shown and (entry.is_file() or entry.is_dir() or entry.is_symlink()):  # a broken link is reported later
                 (self.folders if entry.is_dir() else self.files).append(entry.name)
+        self.outputs = outputs_in(folder, self.files)
+        self.files = sorted(set(self.files) - set(self.outputs))
+        self.only_outputs = bool(self.outputs) and all(image_stem(name) == name for name in self.files)
+        self.files += [name for name in self.outputs if self.only_outputs and image_stem(name) != name]
 
     @cached_property
     def folded(self) -> dict[str, str]:
@@ -125,10 +129,10 @@ class Folders:
 
     def files(self, folder: Path, suffixes: Collection[str], depth: int = 0) -> list[Path]:
         """Files with one of the lower-case suffixes, in order of name, down to `depth` folders below; -1 is any."""
-        listings = ((home, self.listing(home)) for home in self.walk(folder, depth))
-        return [
-            home / name
-            for home, listing in listings
-            for name, suffix in zip(listing.files, listing.suffixes, strict=True)
-            if suffix in suffixes
-        ]
+        found: dict[bool, list[Path]] = {False: [], True: []}
+        for home in self.walk(folder, depth):
+            listing = self.listing(home)
+            for name, suffix in zip(listing.files, listing.suffixes, strict=True):
+                if suffix in suffixes:
+                    found[listing.only_outputs and suffix in IMAGE_SUFFIXES].append(home / name)
+        return found[False] or found[True] * self.listing(folder).only_outputs

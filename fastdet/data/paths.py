@@ -1,21 +1,17 @@
-"""The images that a command is given, and names for what it makes of them."""
+"""The images that a command is given."""
 
-import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import count
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from fastdet.data.demo import DEMO, demo_folder
-from fastdet.data.folders import Folders, fold
+from fastdet.data.folders import Folders
 from fastdet.data.images import IMAGE_SUFFIXES
 from fastdet.data.video import VIDEO_SUFFIXES
 from fastdet.errors import FastdetError
 
-_KEPT_SUFFIXES = (".jpg", ".jpeg", ".png")
 _NEVER_PICTURES = (".txt", ".xml", ".json", ".yaml", ".yml", ".csv", ".md", ".db", ".ini", ".names", ".cache")
-_OUTPUTS = ".fastdet-outputs"  # lists what a command wrote inside a folder that it was reading
 
 
 class Survey(NamedTuple):
@@ -48,61 +44,16 @@ def survey(sources: Iterable[str | Path], out: Path | None = None, videos: bool 
     return found._replace(images=list({os.path.abspath(image): image for image in found.images}.values()))
 
 
-def mark_as_output(picture: Path) -> None:
-    """Keeps later commands from taking the picture for one of the images that it lies among."""
-    with picture.with_name(_OUTPUTS).open("a") as file:
-        print(json.dumps(picture.name), file=file)
-
-
-class OutputNames:
-    """New paths in a folder: an image's own name, with a number added if that is taken. None is an existing file's."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._taken = folder, _names_in(folder)
-        self._numbered: dict[str, Iterator[str]] = {}
-
-    def next_for(self, image: Path, suffix: str | None = None) -> Path:
-        """Without `suffix`, formats other than JPEG become PNG."""
-        ending = suffix or (image.suffix if image.suffix.lower() in _KEPT_SUFFIXES else ".png")
-        if fold(name := image.stem + ending) in self._taken:
-            numbered = self._numbered.setdefault(name, (f"{image.stem}-{number}{ending}" for number in count(2)))
-            name = next(name for name in numbered if fold(name) not in self._taken)
-        self._taken.add(fold(name))
-        return self._folder / name
-
-
-def output_paths(images: Sequence[Path], folder: Path, suffix: str | None = None) -> list[Path]:
-    """A new path for each image: its own name, with a number added if that is taken. Nothing is written.
-
-    Args:
-        images: The inputs' files.
-        folder: Where the outputs go.
-        suffix: Such as `".png"`. Without it, formats other than JPEG become PNG.
-    """
-    names = OutputNames(folder)
-    return [names.next_for(image, suffix) for image in images]
-
-
-def free_path(path: Path) -> Path:
-    """`path`, or if that exists `name-2.suffix`, and so on."""
-    return output_paths([path], path.parent, path.suffix)[0]
-
-
 def _add_folder(found: Survey, top: Path, out: Path | None, suffixes: frozenset[str]) -> None:
-    folders, out = Folders(), out and out.resolve()
+    folders, out, before = Folders(), out and out.resolve(), len(found.images)
     for folder in folders.walk(top):
-        # Someone who names a folder of outputs, and writes elsewhere, means them.
-        marked = (folder / _OUTPUTS).is_file() and (folder != top or folder.resolve() == out)
-        outputs = set((folder / _OUTPUTS).read_text().splitlines()) if marked else set()
+        listing = folders.listing(folder)
         in_out = out is not None and folder.resolve().is_relative_to(out) and not top.resolve().is_relative_to(out)
-        for file in (folder / name for name in folders.listing(folder).files):
-            if file.suffix.lower() in suffixes:
-                (found.outputs if in_out or json.dumps(file.name) in outputs else found.images).append(file)
-            elif file.suffix.lower() not in _NEVER_PICTURES:
+        for name, is_output in (dict.fromkeys(listing.files, in_out) | dict.fromkeys(listing.outputs, True)).items():
+            if (file := folder / name).suffix.lower() in suffixes:
+                (found.outputs if is_output else found.images).append(file)
+            elif file.suffix.lower() not in _NEVER_PICTURES and not is_output:
                 found.others.append(file)
-
-
-def _names_in(folder: Path) -> set[str]:
-    if folder.exists() and not folder.is_dir():
-        raise FastdetError(f"{folder} is a file; the output needs a folder")
-    return {fold(name) for name in os.listdir(folder)} if folder.exists() else set()
+    if len(found.images) == before and top.resolve() != out:  # whoever names a folder of outputs means them
+        found.images.extend(file for file in found.outputs if file.parent == top)
+        found.outputs[:] = [file for file in found.outputs if file.parent != top]

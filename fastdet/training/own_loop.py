@@ -19,6 +19,10 @@ _FEWEST_ROWS = 32  # of targets. More are rounded up to a power of 4 times this,
 class TrainingStep:
     """A model's whole training step as one call: forward, backward, clipping, the schedule and the update.
 
+    Its call takes what `Collate` makes, from any device: a float `batch [B, 3, H, W]` of RGB in 0 to 1, `image_sizes`
+    and `targets`, as for `Detector.forward`. `B` must be a multiple of the settings' `accumulate`. It returns the
+    loss's terms by name and their sum as `total`, as scalars on the model's device.
+
     On a GPU it replays one CUDA graph for each shape of batch, and never waits for the device. A step whose loss or
     gradient is not finite changes nothing. Under torchrun it averages the processes' gradients, and runs eagerly.
 
@@ -44,16 +48,7 @@ class TrainingStep:
     def __call__(
         self, batch: Tensor, image_sizes: Tensor, targets: Targets | Sequence[Mapping[str, Tensor]]
     ) -> dict[str, Tensor]:
-        """Trains on one batch, as `Collate` makes it, from any device.
-
-        Args:
-            batch: Float `[B, 3, H, W]` RGB in 0 to 1. `B` must be a multiple of the settings' `accumulate`.
-            image_sizes: `[B, 2]` integers: the `(height, width)` of each padded image.
-            targets: Padded, or a dict of `boxes [N, 4]` and `labels [N]` for each image, in the batch's pixels.
-
-        Returns:
-            The loss's terms by name, and their sum as `total`: scalars on the model's device.
-        """
+        """Trains on one batch, and returns its losses."""
         model, parts = self._trainer.model, self._trainer.settings.accumulate
         if self.steps_done >= self._trainer.settings.steps:
             raise FastdetError(f"the schedule has ended: the settings' steps are {self._trainer.settings.steps}")

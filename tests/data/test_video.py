@@ -9,9 +9,9 @@ import pytest
 import torch
 from PIL import Image, TiffImagePlugin
 
+from fastdet.cli.video_writer import VideoWriter
 from fastdet.data import Frame, read_frames
 from fastdet.data.video import is_clip
-from fastdet.data.video.writing import VideoWriter
 from fastdet.errors import FastdetError
 from tests.data.clips import GREEN, RED, animation, cut, number_of, scene, video
 
@@ -179,6 +179,62 @@ def test_a_file_cut_short_gives_its_frames_and_then_says_so(tmp_path, name):
     assert f"{len(frames)} frames could be read" in message
 
 
+WITH_A_LENGTH = [("a.flv", "flv"), ("a.mxf", "mpeg2video"), ("a.wmv", "wmv2"), ("a.avi", "mpeg4"), ("a.mkv", "mpeg4")]
+
+
+@pytest.mark.parametrize(("name", "codec"), WITH_A_LENGTH)
+def test_a_cut_between_two_frames_is_noticed_wherever_the_header_states_the_length(tmp_path, name, codec):
+    path = video(tmp_path / name, 100, codec=codec)
+    assert len(list(read_frames(path))) == 100
+    with av.open(path) as file:
+        start = [packet.pos for packet in file.demux()][80] - 8 * (name == "a.avi")
+    path.write_bytes(path.read_bytes()[:start])
+    frames, message = until_the_error(path)
+    assert 60 < len(frames) <= 80 and "cut short" in message
+
+
+@pytest.mark.parametrize(("name", "codec"), WITH_A_LENGTH)
+@pytest.mark.parametrize("sound", [False, True])
+def test_a_video_that_was_written_to_a_pipe_is_whole(tmp_path, name, codec, sound):
+    track = ("pcm_s16le", 44100 if name == "a.flv" else 48000, 0) if sound else None
+    assert numbers(read_frames(video(tmp_path / name, 40, codec=codec, sound=track, piped=True))) == list(range(40))
+
+
+@pytest.mark.parametrize("hours", [6, 80])
+def test_a_long_gap_between_two_frames_is_kept(tmp_path, hours):
+    times = [0, 0.04, *(hours * 3600 + n / 25 for n in range(4))]
+    path = rewritten(video(tmp_path / "a.mkv", times=times), tmp_path / "out.mp4")
+    assert [frame.time for frame in read_frames(path)] == pytest.approx(times, abs=1e-6)
+
+
+def test_a_long_gap_in_the_sound_is_kept_too(tmp_path):
+    times = [0, 0.04, *(20 * 3600 + n / 25 for n in range(20))]
+    with av.open(tmp_path / "a.mkv", "w") as file:
+        stream, track = (
+            file.add_stream("mpeg4", 25, width=64, height=48),
+            file.add_stream("pcm_s16le", 8000, layout="mono"),
+        )
+        for time in times:
+            frame, piece = (
+                av.VideoFrame.from_ndarray(scene(0)),
+                av.AudioFrame.from_ndarray(np.zeros((1, 320), "i2"), "s16", "mono"),
+            )
+            frame.pts, piece.pts, piece.sample_rate = round(time * 25), round(time * 8000), 8000
+            file.mux(stream.encode(frame) + track.encode(piece))
+    path = rewritten(tmp_path / "a.mkv", tmp_path / "out.mp4")
+    assert [frame.time for frame in read_frames(path)] == pytest.approx(times, abs=1e-6)
+    with av.open(path) as file:
+        assert list(file.decode(audio=0))[-1].time == pytest.approx(times[-1], abs=0.1)
+
+
+def test_a_missing_encoder_is_named_and_leaves_no_file(tmp_path, monkeypatch):
+    source = video(tmp_path / "a.mkv")
+    monkeypatch.setattr(av, "codecs_available", av.codecs_available - {"libx264"})
+    with pytest.raises(FastdetError, match="no libx264"):
+        rewritten(source, tmp_path / "out.mp4")
+    assert list(tmp_path.iterdir()) == [source]
+
+
 def test_an_mp4_that_lacks_only_its_last_frame_is_noticed_and_a_trimmed_one_is_whole(tmp_path):
     assert numbers(read_frames(video(tmp_path / "trimmed.mov", times=[n / 25 for n in range(-5, 4)]))) == [5, 6, 7, 8]
     path = video(tmp_path / "a.mp4", movflags="faststart")
@@ -197,6 +253,16 @@ def test_reading_goes_on_after_damage_in_the_middle(tmp_path):
     frames, message = until_the_error(path)
     assert [round(frame.time * 25) for frame in frames] == numbers(frames) == [*range(7), *range(8, 20)]
     assert "near frame 7" in message
+
+
+def test_a_stretch_that_ffmpeg_steps_over_in_matroska_is_noticed(tmp_path):
+    path = video(tmp_path / "a.mkv", 48, codec="mjpeg", pix_fmt="yuvj420p", cluster_time_limit="400")
+    with av.open(path) as file:
+        start = [packet.pos for packet in file.demux()][13] - 3
+    content = path.read_bytes()
+    path.write_bytes(content[:start] + bytes(8) + content[start + 8 :])
+    frames, message = until_the_error(path)
+    assert numbers(frames) == [*range(13), *range(22, 48)] and "near frame 1" in message
 
 
 def test_a_recording_that_begins_between_key_frames_is_not_damaged(tmp_path):

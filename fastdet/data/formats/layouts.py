@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fastdet.data.dataset import Dataset, Note
-from fastdet.data.folders import Folders, fold, holds_annotations, is_generic, split_kind, split_word
+from fastdet.data.folders import Folders, holds_annotations, is_generic, split_kind, split_word
 from fastdet.data.parsing import read_ends
+from fastdet.files import fold
 
 WHOLE = "all"
 """The name of the split that holds every image."""
@@ -16,6 +17,7 @@ WHOLE = "all"
 NAME_FILES = ("classes.txt", "_darknet.labels", "names.txt", "labels.txt")
 
 _PROSE = re.compile(r"(readme|license|requirements)\b.*\.txt")
+_RESULTS = re.compile(rb'\[(\]|\s*\{\s*"image_id")')  # as `fastdet detect` begins its file
 _SAMPLE = 50  # files that decide what a folder holds
 
 
@@ -37,6 +39,7 @@ class Home(NamedTuple):
 
 def annotation_files(folders: Folders, folder: Path, suffix: str, depth: int = 0) -> list[Path]:
     files = folders.files(folder, {suffix}, depth)
+    files = [file for file in files if not (file.name.startswith("detections") and _RESULTS.match(read_ends(file)))]
     return [file for file in files if fold(file.name) not in NAME_FILES and not _PROSE.fullmatch(fold(file.name))]
 
 

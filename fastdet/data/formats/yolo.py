@@ -16,6 +16,7 @@ from fastdet.errors import FastdetError
 
 CONFIGS = (".yaml", ".yml", ".data")
 
+_MOST_ALIASES = 20  # nested ones multiply, and a few dozen can stand for gigabytes
 _CONFIG_KEYS = re.compile(rb"(?s)\bnames[\"']?\s*[:=]|\A(?=.*\bnc\s*:)(?=.*\btrain\s*:)")
 _ROW = re.compile(rb"(?m)^[ \t]*\S+([ \t]+[-+\d.,e]+){4,}[ \t]*$")
 
@@ -74,11 +75,9 @@ def _unconfigured(root: Path, finder: Finder, known: YoloReader | None) -> Layou
     for name, (folder, _, files) in folders.items():
         if not lists or (name != WHOLE and split_kind(name) not in map(split_kind, lists)):
             splits[name] = partial(lambda folder, files: reader(folder).read_labels(folder, files), folder, files)
-    if not splits and label_twin(str(root)) != str(root) and YoloReader(finder, root).is_labelled(root):
+    if not splits and label_twin(str(root)) != str(root) and YoloReader(finder, root).is_labelled(root):  # of images
         places = {folder.name: folder for folder in finder.subfolders(root) if split_kind(folder.name)} or {WHOLE: root}
-        splits = {
-            name: partial(reader(root).read_places, [place]) for name, place in places.items()
-        }  # the images' side
+        splits = {name: partial(reader(root).read_places, [place]) for name, place in places.items()}
     return Layout(splits, notes) if splits else None
 
 
@@ -136,6 +135,8 @@ def _parse_config(file: Path) -> dict[str, Any]:
         pairs = (line.partition("=") for _, line in read_list(file) if line[0] != ";")
         return {key.strip().lower(): value.strip() for key, _, value in pairs}
     try:
+        if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(read_text(file))) > _MOST_ALIASES:
+            raise ValueError(f"has over {_MOST_ALIASES} YAML aliases, which can expand without bound")
         # BaseLoader keeps every scalar as text, so classes called "no" or "007" stay as they are written.
         return {key.lower(): value for key, value in yaml.load(read_text(file), yaml.BaseLoader).items()}
     except yaml.YAMLError as error:
