@@ -22,6 +22,9 @@ inline constexpr int kImageMasks = 64;  // larger batches share masks, so that t
 inline constexpr int kLongJob = 6;      // patches. Such jobs start first
 inline constexpr int kCrowd = 16;       // patches. A tile with so many is always split
 inline constexpr int kLeastCrowd = 2;
+// Every share weighs all the patches again. On a simulated Volta, `roi-backward` takes 41k cycles if tiles split
+// from 2.
+inline constexpr int kLeastSplit = 11;  // patches: more than a block weighs at once
 inline constexpr int kMaxShares = 8;
 inline constexpr int kSlotsPerMultiprocessor = 16;  // with more parts than that, the shares alone keep the GPU busy
 
@@ -69,7 +72,7 @@ struct Binning {
   int level_count, mask_count;
   int patches_down, patches_across, patch_count;
   int words;  // in each mask
-  int crowd;  // the patches from which a tile is split, up to `kCrowd`
+  int crowd;  // too many patches for one warp; up to `kCrowd`
   unsigned tile_count;
   unsigned* masks;
   Side<Real>* sides;   // each patch's rows, then its columns
@@ -92,11 +95,14 @@ struct Binning {
   }
 
   // A power of two that leaves each warp fewer than `crowd` patches, if there is one.
-  __device__ __forceinline__ int shares_for(int patches) const {
+  __device__ __forceinline__ int ways_for(int patches) const {
     return patches < crowd ? 1 : patches < 2 * crowd ? 2 : patches < 4 * crowd ? 4 : kMaxShares;
   }
 
-  __device__ __forceinline__ int parts_for(int patches) const { return shares_for(ceil_div(patches, kMaxShares)); }
+  __device__ __forceinline__ int shares_for(int patches) const { return patches < kLeastSplit ? 1 : ways_for(patches); }
+  __device__ __forceinline__ int parts_for(int patches) const {
+    return patches < kLeastSplit ? 1 : ways_for(ceil_div(patches, kMaxShares));
+  }
 
   __device__ __forceinline__ unsigned& short_job(unsigned index) const {
     return jobs[tile_count * kMaxShares - 1 - index];
@@ -180,8 +186,7 @@ __device__ __forceinline__ int sum_up_to_lane(int value) {
 // Lists a lane's long or short jobs after those of the lanes before it, so that neighbouring tiles stay together.
 template <class Real>
 __device__ __forceinline__ void list_jobs(const Binning<Real>& binning, unsigned tile, int patches) {
-  const int shares = patches >= min(kLongJob, binning.crowd) ? binning.shares_for(patches) : 0,
-            is_short = patches > 0 && shares == 0;
+  const int shares = patches >= kLongJob ? binning.shares_for(patches) : 0, is_short = patches > 0 && shares == 0;
   const int own = shares | is_short << 16, end = sum_up_to_lane(own), lane = threadIdx.x % kWarpSize;
   const int total = __shfl_sync(kFullWarp, end, kWarpSize - 1) >> 16 * (lane % 2) & 0xffff;
   const unsigned first =
