@@ -142,7 +142,7 @@ def _compile_ahead(jobs: int, args: Namespace) -> None:
     count = args.compile_jobs
     if count is None:
         count = min(machine.cores(), _free_bytes() // COMPILER_BYTES) if args.device.type == "cuda" else 0
-    count = min(jobs, max(count, args.compile_only))
+    count = min(jobs, max(count, int(args.compile_only)))
     if set(args.peers).isdisjoint(COMPILING_PEERS) or not (count > 1 or args.compile_only):
         return
     options.note(f"Compiling the peers in {count} processes, which takes minutes the first time.")
