@@ -19,12 +19,11 @@ inline constexpr int kStrip = 8;  // pixels across
 inline constexpr int kStrips = 2, kTileWidth = kStrips * kStrip, kTileHeight = 4;
 inline constexpr int kPatch = 8;        // bins along a patch's side
 inline constexpr int kImageMasks = 64;  // larger batches share masks, so that their memory does not grow as N × K
-inline constexpr int kLongJob = 6;      // patches. Such jobs start first
+inline constexpr int kLongJob = 6;      // patches. Such jobs start first, and no shorter one is split
 inline constexpr int kCrowd = 16;       // patches. A tile with so many is always split
-inline constexpr int kLeastCrowd = 2;
 // Every share weighs all the patches again. On a simulated Volta, `roi-backward` takes 41k cycles if tiles split
 // from 2.
-inline constexpr int kLeastSplit = 11;  // patches: more than a block weighs at once
+inline constexpr int kLeastCrowd = 4;
 inline constexpr int kMaxShares = 8;
 inline constexpr int kSlotsPerMultiprocessor = 16;  // with more parts than that, the shares alone keep the GPU busy
 
@@ -99,10 +98,10 @@ struct Binning {
     return patches < crowd ? 1 : patches < 2 * crowd ? 2 : patches < 4 * crowd ? 4 : kMaxShares;
   }
 
-  __device__ __forceinline__ int shares_for(int patches) const { return patches < kLeastSplit ? 1 : ways_for(patches); }
-  __device__ __forceinline__ int parts_for(int patches) const {
-    return patches < kLeastSplit ? 1 : ways_for(ceil_div(patches, kMaxShares));
-  }
+  __device__ __forceinline__ int shares_for(int patches) const { return patches < kLongJob ? 1 : ways_for(patches); }
+
+  // More than one exactly where a tile has all its shares.
+  __device__ __forceinline__ int parts_for(int patches) const { return ways_for(patches / 4); }
 
   __device__ __forceinline__ unsigned& short_job(unsigned index) const {
     return jobs[tile_count * kMaxShares - 1 - index];
