@@ -19,8 +19,9 @@ inline constexpr int kStrip = 8;  // pixels across
 inline constexpr int kStrips = 2, kTileWidth = kStrips * kStrip, kTileHeight = 4;
 inline constexpr int kPatch = 8;        // bins along a patch's side
 inline constexpr int kImageMasks = 64;  // larger batches share masks, so that their memory does not grow as N × K
-inline constexpr int kLongJob = 6;      // patches. Such jobs start first, and no shorter one is split
-inline constexpr int kCrowd = 16;       // patches. A tile with so many is always split
+// On a simulated Volta, `roi-backward` takes 24k cycles, and 26k with 6.
+inline constexpr int kLongJob = 4;  // patches. Such jobs start first, and no shorter one is split
+inline constexpr int kCrowd = 16;   // patches. A tile with so many is always split
 // Every share weighs all the patches again. On a simulated Volta, `roi-backward` takes 41k cycles if tiles split
 // from 2.
 inline constexpr int kLeastCrowd = 4;
