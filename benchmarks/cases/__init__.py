@@ -1,6 +1,6 @@
 """The cases of the suite `ops`, by name."""
 
-from cases import attention, convolution, fusion, losses, overlaps, preparation, roi_align, suppression
+from cases import assignment, attention, convolution, fusion, losses, overlaps, preparation, roi_align, suppression
 
-_MODULES = suppression, roi_align, attention, overlaps, losses, fusion, convolution, preparation
+_MODULES = suppression, roi_align, attention, overlaps, losses, fusion, convolution, preparation, assignment
 CASES = {case.name: case for module in _MODULES for case in module.CASES}

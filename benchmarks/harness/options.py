@@ -25,7 +25,8 @@ DTYPES = {
 }
 # What each optional peer needs. mmcv-lite has no compiled ops, and MMDetection needs them.
 NEEDS = {"mmcv": ["mmcv._ext"], "mmdet": ["mmdet", "mmcv._ext"], ONNX: [ONNX, "onnxscript"]}
-NEEDS |= {name: [name] for name in ("deformops", "transformers", "ultralytics")}
+NEEDS |= {name: [name] for name in ("deformops", "scipy", "transformers", "ultralytics")}
+NEEDS["torch-hungarian"] = ["torch_linear_assignment"]
 
 
 def parse(suite: Suite, description: str | None, arguments: Sequence[str] | None = None) -> argparse.Namespace:

@@ -1,16 +1,27 @@
-"""What the suite `hosts` times. Each library's module has `LOADS`, which maps a title to a function that builds one."""
+"""What the suite `hosts` times and the suite `losses` counts.
 
-from collections.abc import Callable, Sequence
+A library's module has `LOADS` for the first and `FORWARDS` for the second. Both map titles to builders.
+"""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
+from harness import options
 from harness.case import Setting
 from harness.checks import Found, Tolerance, check_close, check_same_detections
 
 OBJECTS = 7  # in an image, as in COCO
+COUNTED_IMAGES = 8
 
 
 @dataclass(frozen=True)
@@ -18,6 +29,34 @@ class Load:
     call: Callable[[], Any]
     check: Callable[[Any, Any], str]  # raises `Mismatch`, or describes the load
     batch: int
+    checked: Callable[[], Any] | None = None  # gives the output that is compared, if `call` draws at random
+
+
+@dataclass(frozen=True)
+class Forward:
+    call: Callable[[], Any]  # up to the losses
+    network: Sequence[nn.Module]  # whose work is not counted
+
+
+def installed_libraries(names: Iterable[str]) -> Iterator[tuple[str, ModuleType]]:
+    os.environ["YOLO_OFFLINE"] = "1"
+    sys.modules["kernels"] = None  # type: ignore[assignment]  # transformers would take kernels.py for its own
+    for name in names:
+        try:
+            yield name, importlib.import_module(f"hosted.{name}")
+        except ImportError as error:
+            options.note(f"Leaving out {name}: {error}")
+
+
+@contextmanager
+def first_draws() -> Iterator[None]:
+    """Makes torchvision's sampler and fastdet's take the first priors of each kind, so that they can be compared."""
+
+    def equal_keys(matches: Tensor) -> Tensor:
+        return torch.zeros_like(matches, dtype=torch.float32)
+
+    with mock.patch("torch.randperm", torch.arange), mock.patch("fastdet.ops.matching.random_keys", equal_keys):
+        yield
 
 
 def batch_size(setting: Setting, usual: int) -> int:

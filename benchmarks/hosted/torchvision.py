@@ -1,5 +1,6 @@
 """torchvision's six detectors as they ship, with random weights that act like trained ones."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,18 @@ from baselines.shipped import TorchvisionSsd
 from harness.case import LAYOUTS, Setting
 from harness.inputs import generated_image, object_boxes
 from harness.weights import background_shift, rescale_layers
-from hosted import OBJECTS, Load, batch_size, inference, same_detections, shift_to_pass, training_step
+from hosted import (
+    COUNTED_IMAGES,
+    OBJECTS,
+    Forward,
+    Load,
+    batch_size,
+    first_draws,
+    inference,
+    same_detections,
+    shift_to_pass,
+    training_step,
+)
 
 RCNN_CANDIDATES, DENSE_CANDIDATES = 300, 3000  # scores above the model's threshold
 
@@ -65,7 +77,28 @@ def _training(name: str, setting: Setting) -> Load:
     for norm in model.modules():  # frozen, as with pretrained weights
         if isinstance(norm, torch.nn.BatchNorm2d):
             norm.eval().requires_grad_(False)
-    return load
+    return replace(load, checked=first_draws()(load.call))
+
+
+def _forward(name: str) -> Forward:
+    """An R-CNN's network is its backbone alone."""
+    if name == "ssd300_vgg16":
+        model = detection.ssd300_vgg16(weights_backbone=None, num_classes=3)
+        model.backbone = _Ssd300Maps()
+    else:
+        sizes = {"min_size": 64, "max_size": 96, "num_classes": 3, "box_batch_size_per_image": 32}
+        model = getattr(detection, name)(weights_backbone=None, **sizes)
+    images = [torch.rand(3, 64, 96) for _ in range(COUNTED_IMAGES)]
+    targets = [{"boxes": object_boxes(OBJECTS, 64, 96), "labels": torch.randint(1, 3, (OBJECTS,))} for _ in images]
+    return Forward(lambda: model(images, targets), [model.backbone, *([] if "rcnn" in name else [model.head])])
+
+
+class _Ssd300Maps(torch.nn.Module):
+    """Stands in for VGG, whose input cannot be made smaller."""
+
+    def forward(self, images: Tensor) -> dict[int, Tensor]:
+        shapes = zip((512, 1024, 512, 256, 256, 256), (38, 19, 10, 5, 3, 1), strict=True)
+        return {side: torch.randn(len(images), channels, side, side) for channels, side in shapes}
 
 
 LOADS = {
@@ -76,7 +109,14 @@ LOADS = {
     "RetinaNet inference": partial(_inference, "retinanet_resnet50_fpn"),
     "FCOS inference": partial(_inference, "fcos_resnet50_fpn"),
     "SSD300 inference": partial(_inference, "ssd300_vgg16"),
+    "Faster R-CNN training step": partial(_training, "fasterrcnn_resnet50_fpn"),
     "Mask R-CNN training step": partial(_training, "maskrcnn_resnet50_fpn"),
     "RetinaNet training step": partial(_training, "retinanet_resnet50_fpn"),
+    "SSD300 training step": partial(_training, "ssd300_vgg16"),
+}
+FORWARDS = {
+    "Faster R-CNN": partial(_forward, "fasterrcnn_resnet50_fpn"),
+    "RetinaNet": partial(_forward, "retinanet_resnet50_fpn"),
+    "SSD300": partial(_forward, "ssd300_vgg16"),
 }
 CPU_TARGETS = {"Mask R-CNN inference": 1.4, "Mask R-CNN inference, channels_last": 1.4}

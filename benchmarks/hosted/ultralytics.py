@@ -1,18 +1,30 @@
-"""Ultralytics' suppression alone, and with YOLO11n before it, at the thresholds of validation and of prediction."""
+"""Ultralytics' suppression, alone and after YOLO11n, and YOLO's training."""
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torchvision  # noqa: F401  # with it imported, Ultralytics takes its faster NMS
 from torch import Tensor
+from ultralytics.cfg import get_cfg
 from ultralytics.nn.tasks import DetectionModel
 from ultralytics.utils.nms import non_max_suppression
 
 from harness.case import Setting
-from harness.inputs import generated_image, generated_ssd_outputs
+from harness.inputs import generated_image, generated_ssd_outputs, object_boxes
 from harness.weights import rescale_layers
-from hosted import Load, batch_size, inference, same_detections, shift_to_pass
+from hosted import (
+    COUNTED_IMAGES,
+    OBJECTS,
+    Forward,
+    Load,
+    batch_size,
+    inference,
+    same_detections,
+    shift_to_pass,
+    training_step,
+)
 
 VALIDATION = {"conf_thres": 0.001, "iou_thres": 0.7, "multi_label": True, "max_time_img": 100}
 PREDICTION = {"conf_thres": 0.25, "iou_thres": 0.7}
@@ -48,9 +60,31 @@ def _whole(options: dict[str, float], candidates: int, setting: Setting) -> Load
     return Load(call, partial(_same_rows, setting), len(batch))
 
 
+def _trainee(name: str, images: int, side: int, device: torch.device) -> tuple[Any, dict[str, Tensor]]:
+    model = DetectionModel(f"{name}.yaml", verbose=False).to(device)
+    model.args = get_cfg()
+    low, high = object_boxes(images * OBJECTS, 1, 1).split(2, 1)
+    batch = {"img": generated_image(side, side).repeat(images, 1, 1, 1) / 255, "cls": torch.randint(80, (len(low), 1))}
+    batch |= {"batch_idx": torch.arange(len(low)) // OBJECTS, "bboxes": torch.cat([(low + high) / 2, high - low], 1)}
+    return model.train(), {key: value.to(device, torch.float32) for key, value in batch.items()}
+
+
+def _training(name: str, setting: Setting) -> Load:
+    model, batch = _trainee(name, batch_size(setting, 16), 640, setting.device)
+    return training_step(model, lambda: model(batch)[0].sum(), setting, len(batch["img"]))
+
+
+def _forward(name: str) -> Forward:
+    model, batch = _trainee(name, COUNTED_IMAGES, 64, torch.device("cpu"))
+    return Forward(partial(model.init_criterion(), model(batch["img"]), batch), [])
+
+
+FORWARDS = {"YOLO11n": partial(_forward, "yolo11n"), "YOLO26n": partial(_forward, "yolo26n")}
 LOADS = {
     "NMS alone, confidence 0.001": _suppression,
     "YOLO11n and NMS, confidence 0.001": partial(_whole, VALIDATION, 3000),
     "YOLO11n and NMS, confidence 0.25": partial(_whole, PREDICTION, 60),
+    "YOLO11n training step": partial(_training, "yolo11n"),
+    "YOLO26n training step": partial(_training, "yolo26n"),
 }
 CPU_TARGETS = {"NMS alone, confidence 0.001": 50}  # set for a real SSD's outputs

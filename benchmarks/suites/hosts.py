@@ -5,9 +5,6 @@ autocast, at each library's usual batch size. A library that is not installed is
 """
 
 import argparse
-import importlib
-import os
-import sys
 from collections.abc import Callable
 from functools import partial
 
@@ -19,7 +16,7 @@ from harness import options
 from harness.case import Case, Setting, Suite, Work
 from harness.results import OURS, slug
 from harness.targets import Target
-from hosted import Load
+from hosted import Load, installed_libraries
 
 
 def both_ways(library: str, build: Callable[[Setting], Load], setting: Setting) -> Work:
@@ -30,21 +27,14 @@ def both_ways(library: str, build: Callable[[Setting], Load], setting: Setting) 
         if patch.refused:
             raise FastdetError(patch.refused[library])
     load, work = build(setting), Work(setting, "", check)
-    work.add(OURS, load.call, context=partial(fastdet.patch, library))
-    work.add(library, load.call)
+    work.add(OURS, load.call, set_up=load.checked, context=partial(fastdet.patch, library))
+    work.add(library, load.call, set_up=load.checked)
     return work
 
 
 def cases(args: argparse.Namespace) -> list[Case]:
-    os.environ["YOLO_OFFLINE"] = "1"
-    sys.modules["kernels"] = None  # type: ignore[assignment]  # transformers would take kernels.py for its own
     found = []
-    for library in args.peers:
-        try:
-            module = importlib.import_module(f"hosted.{library}")
-        except ImportError as error:
-            options.note(f"Leaving out {library}: {error}")
-            continue
+    for library, module in installed_libraries(args.peers):
         for title, build in module.LOADS.items():
             targets = [Target(library, module.CPU_TARGETS[title])] if title in module.CPU_TARGETS else []
             found.append(Case(slug(f"{library} {title}"), title, partial(both_ways, library, build), targets))

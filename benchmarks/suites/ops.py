@@ -8,7 +8,7 @@ from harness import options
 from harness.case import COMPILED, Case, Suite
 from harness.targets import Target
 
-PEERS = ("torchvision", "mmcv", "deformops", "eager", COMPILED)
+PEERS = ("torchvision", "mmcv", "deformops", "scipy", "torch-hungarian", "ultralytics", "mmdet", "eager", COMPILED)
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -22,4 +22,4 @@ def cases(args: argparse.Namespace) -> list[Case]:
     return [dataclasses.replace(case, gpu=[*case.gpu, Target(COMPILED, 1)]) for case in wanted]
 
 
-SUITE = Suite(cases, add_options, PEERS, cpu_seconds=1.5, gpu_seconds=0.3)
+SUITE = Suite(cases, add_options, PEERS, ["torch-hungarian"], cpu_seconds=1.5, gpu_seconds=0.3)

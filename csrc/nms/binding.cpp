@@ -84,10 +84,9 @@ std::tuple<Tensor, Tensor> soft_nms(Tensor boxes, Tensor scores, double iou_thre
   return {*kept_scores, keep};
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> multiclass_nms(Tensor boxes, Tensor scores, double score_threshold,
-                                                          double iou_threshold, int64_t max_detections, int64_t method,
-                                                          double sigma, double min_score, std::optional<int64_t> top_k,
-                                                          bool class_agnostic) {
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> multiclass_nms_with_indices(
+    Tensor boxes, Tensor scores, double score_threshold, double iou_threshold, int64_t max_detections, int64_t method,
+    double sigma, double min_score, std::optional<int64_t> top_k, bool class_agnostic) {
   Call call("multiclass_nms", boxes);
   const Settings settings = checked_settings(call, boxes, scores, method, iou_threshold, sigma, min_score);
   call.require_shape("scores", scores, {kAny, kAny, kAny});
@@ -106,7 +105,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> multiclass_nms(Tensor boxes, Tensor s
   const Tensor best_scores = call.empty({images, max_detections}, settings.score_dtype);
   const Tensor labels = call.empty({images, max_detections}, Dtype::Long);
   const Tensor counts = call.empty({images}, Dtype::Long);
-  if (images == 0) return {best_boxes, best_scores, labels, counts};
+  const Tensor indices = call.empty({images, max_detections}, Dtype::Long);
+  if (images == 0) return {best_boxes, best_scores, labels, counts, indices};
 
   // Scores are most of the input and usually a slice without the background, so they are read where they lie.
   if (scores.scalar_type() != settings.score_dtype) scores = call.dense(scores, settings.score_dtype);
@@ -128,8 +128,18 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> multiclass_nms(Tensor boxes, Tensor s
                   .best_boxes = best_boxes.data_ptr(),
                   .best_scores = best_scores.data_ptr(),
                   .labels = static_cast<int64_t*>(labels.data_ptr()),
-                  .counts = static_cast<int64_t*>(counts.data_ptr())},
+                  .counts = static_cast<int64_t*>(counts.data_ptr()),
+                  .indices = static_cast<int64_t*>(indices.data_ptr())},
       call);
+  return {best_boxes, best_scores, labels, counts, indices};
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> multiclass_nms(Tensor boxes, Tensor scores, double score_threshold,
+                                                          double iou_threshold, int64_t max_detections, int64_t method,
+                                                          double sigma, double min_score, std::optional<int64_t> top_k,
+                                                          bool class_agnostic) {
+  const auto [best_boxes, best_scores, labels, counts, indices] = multiclass_nms_with_indices(
+      boxes, scores, score_threshold, iou_threshold, max_detections, method, sigma, min_score, top_k, class_agnostic);
   return {best_boxes, best_scores, labels, counts};
 }
 
@@ -137,6 +147,7 @@ FASTDET_OP(nms);
 FASTDET_OP(batched_nms);
 FASTDET_OP(soft_nms);
 FASTDET_OP(multiclass_nms);
+FASTDET_OP(multiclass_nms_with_indices);
 
 }  // namespace
 }  // namespace fastdet::suppression

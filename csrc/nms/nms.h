@@ -45,6 +45,7 @@ struct BatchParams {
   void* best_scores;          // [images, max_detections]
   int64_t* labels;            // [images, max_detections]
   int64_t* counts;            // [images]
+  int64_t* indices;           // [images, max_detections], or null
 };
 
 int64_t run(const ListParams& params, Context& context);  // returns how many boxes it kept
@@ -126,6 +127,7 @@ struct Image {
     static_cast<Box<T>*>(params.best_boxes)[at] = rank ? box(row, label) : Box<T>{};
     static_cast<S*>(params.best_scores)[at] = rank ? score_of<S>(rank) : 0;
     params.labels[at] = rank ? label : -1;
+    if (params.indices) params.indices[at] = rank ? row : -1;
   }
 };
 

@@ -55,12 +55,32 @@ Case = Callable[[ModuleType, Inputs], Tensor | tuple[Tensor, ...]]
 
 def _multiclass_nms(ops: ModuleType, x: Inputs, method: str) -> tuple[Tensor, ...]:
     boxes, scores = x.boxes(2, 700), x.uniform(2, 700, 3)
-    return ops.multiclass_nms(boxes, scores, score_threshold=0.4, iou_threshold=0.45, max_detections=60, method=method)
+    return ops.multiclass_nms(
+        boxes,
+        scores,
+        score_threshold=0.4,
+        iou_threshold=0.45,
+        max_detections=60,
+        method=method,
+        return_indices=method == "hard",
+    )
 
 
 def _match_priors(ops: ModuleType, x: Inputs, force: str) -> Tensor:
     counts = torch.tensor([9, 0, 4], device=x.device)
     return ops.match_priors(x.boxes(1500), x.boxes(3, 9), counts, positive_iou=0.6, negative_iou=0.4, force=force)
+
+
+def _linear_assignment(ops: ModuleType, x: Inputs) -> Tensor:
+    return ops.linear_assignment(x.uniform(3, 12, 140), torch.tensor([9, 0, 140], device=x.device))
+
+
+def _dense_assignment(ops: ModuleType, x: Inputs, cost: str | None) -> tuple[Tensor, ...]:
+    predictions = x.uniform(2, 300, 4), x.boxes(2, 300), x.uniform(300, 2) * 160
+    truth = x.boxes(2, 9), x.integers(4, 2, 9), torch.tensor([9, 4], device=x.device)
+    if cost is None:
+        return ops.task_aligned_assign(*predictions, *truth, min_size=16, keep=7)
+    return ops.dynamic_k_assign(*predictions, 8 + 8 * x.integers(2, 300), *truth, cost=cost)
 
 
 def _multibox_losses(ops: ModuleType, x: Inputs) -> Tensor:
@@ -141,6 +161,12 @@ BOX_CASES: dict[str, Case] = {
     "multiclass_nms, linear": partial(_multiclass_nms, method="linear"),
     "match_priors, bipartite": partial(_match_priors, force="bipartite"),
     "match_priors, best": partial(_match_priors, force="best"),
+    "sample_matches": lambda ops, x: ops.sample_matches(x.integers(4, 2, 3000) - 2, 64, 0.25, keys=x.uniform(2, 3000)),
+    "encode_boxes": lambda ops, x: ops.encode_boxes(x.boxes(2, 300), x.boxes(300), stds=(0.1, 0.2)),
+    "linear_assignment": _linear_assignment,
+    "task_aligned_assign": partial(_dense_assignment, cost=None),
+    "dynamic_k_assign, yolox": partial(_dense_assignment, cost="yolox"),
+    "dynamic_k_assign, rtmdet": partial(_dense_assignment, cost="rtmdet"),
     "hard_negative_mask": lambda ops, x: ops.hard_negative_mask(x.uniform(2, 3000), x.integers(21, 2, 3000) // 20 - 1),
     **{name: partial(_overlaps, name=name) for name in ("box_iou", *_PENALISED)},
     **{f"{name}_loss": partial(_overlap_loss, name=f"{name}_loss") for name in _PENALISED},

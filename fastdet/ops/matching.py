@@ -6,13 +6,15 @@ from torch import Tensor
 from fastdet.ops import reference
 from fastdet.ops._arguments import choice, constant, require_one_device
 from fastdet.ops._library import define, has_kernels
-from fastdet.ops.reference.matching import Force
+from fastdet.ops.reference.matching import Force, random_keys
 
 _match = define(
     "match_priors(Tensor priors, Tensor gt_boxes, Tensor gt_counts, float positive_iou, float negative_iou, int force, "
     "float min_iou) -> Tensor"
 )
 _mine = define("hard_negative_mask(Tensor losses, Tensor matches, float ratio, SymInt min_negatives) -> Tensor")
+
+_sample = define("sample_matches(Tensor matches, Tensor keys, SymInt count, float positive_fraction) -> Tensor")
 
 
 def match_priors(
@@ -69,6 +71,30 @@ def hard_negative_mask(losses: Tensor, matches: Tensor, ratio: float = 3, min_ne
     if not has_kernels(losses):
         return reference.hard_negative_mask(losses, matches, ratio, min_negatives)
     return _mine(losses.detach(), matches, ratio, min_negatives)
+
+
+def sample_matches(matches: Tensor, count: int, positive_fraction: float, *, keys: Tensor | None = None) -> Tensor:
+    """Draws each image's balanced sample of priors, as the R-CNNs do.
+
+    Args:
+        matches: `[B, P]` integers, from `match_priors`.
+        count: The size of the sample. Background priors fill what the positives leave.
+        positive_fraction: At most `int(count × positive_fraction)` of the sample have a box. From 0 to 1.
+        keys: `[B, P]`, fp32. The priors of each kind with the highest keys are taken, and equal keys go by index. By
+            default they come from `torch.rand`, so that the draw is uniform.
+
+    Returns:
+        `[B, count]` int64: the sampled priors in ascending order, then -1 if there were too few.
+    """
+    if not has_kernels(matches):
+        return reference.sample_matches(matches, count, positive_fraction, keys=keys)
+    return _sample(matches, random_keys(matches) if keys is None else keys.detach(), count, positive_fraction)
+
+
+@torch.library.register_fake("fastdet::sample_matches")
+def _fake_sample(matches: Tensor, keys: Tensor, count: int, positive_fraction: float) -> Tensor:
+    require_one_device(matches=matches, keys=keys)
+    return matches.new_empty((matches.shape[0], count), dtype=torch.int64)
 
 
 @torch.library.register_fake("fastdet::match_priors")

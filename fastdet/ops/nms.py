@@ -28,14 +28,19 @@ _soft_nms = define(
     "Tensor? idxs, SymInt? max_output) -> (Tensor scores, Tensor keep)",
     waits=True,
 )
-_multiclass_nms = define(
-    "multiclass_nms(Tensor boxes, Tensor scores, float score_threshold, float iou_threshold, SymInt max_detections, "
-    "int method, float sigma, float min_score, SymInt? top_k, bool class_agnostic=False) "
-    "-> (Tensor boxes, Tensor scores, Tensor labels, Tensor counts)"
+_BATCH_INPUTS = (
+    "Tensor boxes, Tensor scores, float score_threshold, float iou_threshold, SymInt max_detections, int method, "
+    "float sigma, float min_score, SymInt? top_k, bool class_agnostic=False"
+)
+_DETECTIONS = "Tensor boxes, Tensor scores, Tensor labels, Tensor counts"
+_multiclass_nms = define(f"multiclass_nms({_BATCH_INPUTS}) -> ({_DETECTIONS})")
+_multiclass_nms_with_indices = define(
+    f"multiclass_nms_with_indices({_BATCH_INPUTS}) -> ({_DETECTIONS}, Tensor indices)"
 )
 # Their float results have no gradient.
 library.impl("soft_nms", torch.library.fallthrough_kernel, "Autograd")
 library.impl("multiclass_nms", torch.library.fallthrough_kernel, "Autograd")
+library.impl("multiclass_nms_with_indices", torch.library.fallthrough_kernel, "Autograd")
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
@@ -149,7 +154,8 @@ def multiclass_nms(
     min_score: float = 1e-3,
     top_k: int | None = None,
     class_agnostic: bool = False,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return_indices: bool = False,
+) -> tuple[Tensor, ...]:
     """Turns a batch's predictions into detections of a static shape, by suppression within or across classes.
 
     Args:
@@ -163,6 +169,8 @@ def multiclass_nms(
         min_score: As for `soft_nms`. `"hard"` ignores it.
         top_k: Only each class's best so many take part. By default all do.
         class_agnostic: Candidates of different classes suppress each other too, even two of one row.
+        return_indices: Also returns `indices [B, M]`, int64: each detection's row of the input, or -1 past the count.
+            They pick the detections' masks or keypoints.
 
     Returns:
         `boxes [B, M, 4]`, `scores [B, M]` after any decay, int64 `labels [B, M]` from 0, and int64 `counts [B]`. Rows
@@ -182,12 +190,13 @@ def multiclass_nms(
             min_score=min_score,
             top_k=top_k,
             class_agnostic=class_agnostic,
+            return_indices=return_indices,
         )
     corners, values = constant(boxes), constant(scores, torch.float64)
-    best_boxes, best_scores, labels, counts = _multiclass_nms(
+    best_boxes, best_scores, *integers = (_multiclass_nms_with_indices if return_indices else _multiclass_nms)(
         corners, values, score_threshold, iou_threshold, max_detections, number, sigma, min_score, top_k, class_agnostic
     )
-    return best_boxes.to(corners.dtype), best_scores.to(result_type(scores)), labels, counts
+    return best_boxes.to(corners.dtype), best_scores.to(result_type(scores)), *integers
 
 
 def _tensor(values: "Tensor | np.ndarray") -> Tensor:
@@ -233,3 +242,9 @@ def _fake_multiclass(
         scores.new_empty(shape, dtype=torch.int64),
         scores.new_empty(shape[0], dtype=torch.int64),
     )
+
+
+@torch.library.register_fake("fastdet::multiclass_nms_with_indices")
+def _fake_multiclass_with_indices(*arguments: Any) -> tuple[Tensor, ...]:
+    detections = _fake_multiclass(*arguments)
+    return *detections, torch.empty_like(detections[2])

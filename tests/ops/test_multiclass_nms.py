@@ -228,3 +228,15 @@ def test_the_largest_ssd_with_1203_classes(backend):
         torch.randn(1, 32_756, 1204).mul_(2).softmax(-1),
     )
     check(backend, "multiclass_nms", boxes, scores[..., 1:], **SSD)
+
+
+@pytest.mark.parametrize("method", ["hard", "linear"])
+@pytest.mark.parametrize("class_agnostic", [False, True])
+def test_indices_name_each_detections_row(backend, method, class_agnostic):
+    boxes, scores = clustered_boxes(2, 90), torch.rand(2, 90, 3) * torch.tensor([1, 0.51])[:, None, None]
+    options = {"score_threshold": 0.5, "iou_threshold": 0.5, "max_detections": 20, "return_indices": True}
+    options |= {"method": method, "class_agnostic": class_agnostic}
+    found, _, labels, _, rows = ops.multiclass_nms(boxes.to(backend.device), scores.to(backend.device), **options)
+    assert rows.cpu().equal(reference.multiclass_nms(boxes, scores, **options)[4])
+    assert (rows == -1).equal(labels == -1) and rows[1, -1] == -1
+    assert found[0].cpu()[rows[0].cpu() >= 0].equal(boxes[0, rows[0][rows[0] >= 0].cpu()])

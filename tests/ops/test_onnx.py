@@ -177,7 +177,8 @@ def test_multiclass_nms(method, per_class, top_k, limit):
     options = {"score_threshold": 0.3, "iou_threshold": 0.4, "max_detections": limit, "min_score": 0.1, "top_k": top_k}
 
     def detect(boxes, scores):
-        return [ops.multiclass_nms(boxes, scores, method=method, class_agnostic=on, **options) for on in (False, True)]
+        both = [{"class_agnostic": on, "return_indices": on} for on in (False, True)]
+        return [ops.multiclass_nms(boxes, scores, method=method, **own, **options) for own in both]
 
     boxes = clustered_boxes(2, 60, 3, objects=4, extent=100)
     boxes = boxes if per_class else boxes[:, :, 0].contiguous()

@@ -7,6 +7,7 @@ from baselines.mmdetection import MmdetModel
 from harness.checks import check_close
 from harness.inputs import generated_image
 from tests.interop.peers import needs_mmdet
+from tests.patching.training import SIDE, assert_same_training, batches
 from tests.patching.watching import both_ways
 
 pytestmark = needs_mmdet
@@ -49,10 +50,10 @@ INFERENCE_OPS = {
     "deformable-detr": ["deformable_attention"],
 }
 TRAINING_OPS = {
-    "mask-rcnn": ["batched_nms", "multiscale_roi_align", "roi_align", "box_iou"],
-    "retinanet": ["sigmoid_focal_loss", "box_iou"],
-    "rtmdet": ["box_iou"],
-    "deformable-detr": ["deformable_attention", "sigmoid_focal_loss"],
+    "mask-rcnn": ["batched_nms", "multiscale_roi_align", "roi_align", "box_iou", "match_priors"],
+    "retinanet": ["sigmoid_focal_loss", "box_iou", "match_priors"],
+    "rtmdet": ["dynamic_k_assign"],
+    "deformable-detr": ["deformable_attention", "sigmoid_focal_loss", "linear_assignment"],
 }
 
 
@@ -80,3 +81,20 @@ def test_losses_and_gradients_equal_the_hosts(model):
     assert sum(bool(each.any()) for each in expected_gradients) > 0.9 * len(gradients)
     pairs = [(ours, theirs) for ours, theirs in zip(gradients, expected_gradients, strict=True) if theirs.any()]
     check_close(*zip(*pairs, strict=True), tolerance=1e-3)
+
+
+@pytest.mark.parametrize(
+    "name", ["retinanet", *(pytest.param(name, marks=pytest.mark.slow) for name in ("rtmdet", "deformable-detr"))]
+)
+def test_training_on_real_images_follows_the_same_curve(shared_data, name):
+    model = MmdetModel(name, generated_image(192, 256), CANDIDATES[name] // 10, NARROW[name]).model
+    from mmdet.structures import DetDataSample
+    from mmengine.structures import InstanceData
+
+    def loss(model, images, truth):
+        sizes = dict.fromkeys(("img_shape", "pad_shape", "batch_input_shape"), (SIDE, SIDE))
+        objects = [InstanceData(bboxes=own["boxes"], labels=own["labels"]) for own in truth]
+        samples = [DetDataSample(metainfo=sizes, gt_instances=own) for own in objects]
+        return model.parse_losses(model(images, samples, mode="loss"))[0]
+
+    assert_same_training("mmdet", "assign", model, loss, batches(shared_data))

@@ -11,7 +11,9 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 import fastdet
 from fastdet.ops import _native
 from harness.inputs import object_boxes
+from hosted import first_draws
 from tests.ops.test_torchvision_detectors import CLASSES, FEW_ROIS, Pyramid, small_faster_rcnn, small_ssd
+from tests.patching.training import SIDE, assert_same_training, batches
 from tests.patching.watching import OpNames, both_ways, calls, gradients
 from tests.torchscript import HAS_TORCHSCRIPT, needs_torchscript
 
@@ -20,13 +22,21 @@ pytestmark = [
     pytest.mark.usefixtures("known_torchvision"),
 ]
 SIZES = [[24], [48], [96], [192]]
-RCNN = {"batched_nms", "multiscale_roi_align", "box_iou"}
+MATCHING = {"box_iou", "match_priors", "encode_boxes"}
+RCNN = {"batched_nms", "multiclass_nms", "multiscale_roi_align", "sample_matches", *MATCHING}
 
 
 def rcnn(kind, **heads):
     anchors = AnchorGenerator(SIZES, [[0.5, 1, 2]] * 4)
     boxes = detection.faster_rcnn.FastRCNNPredictor(1024, CLASSES)
     return kind(Pyramid(8), None, 160, 192, rpn_anchor_generator=anchors, box_predictor=boxes, **FEW_ROIS, **heads)
+
+
+def small_rcnn_at(side):
+    head, predictor = detection.faster_rcnn.TwoMLPHead(8 * 49, 16), detection.faster_rcnn.FastRCNNPredictor(16, CLASSES)
+    anchors = AnchorGenerator([[6], [12], [24], [48]], [[1]] * 4)
+    parts = {"rpn_anchor_generator": anchors, "box_head": head, "box_predictor": predictor}
+    return detection.FasterRCNN(Pyramid(8), None, side, side, **parts, **FEW_ROIS)
 
 
 def mask_rcnn():
@@ -65,9 +75,9 @@ def scene(device):
         (small_faster_rcnn, RCNN),
         (mask_rcnn, RCNN | {"roi_align"}),
         (keypoint_rcnn, RCNN),
-        (lambda: dense(detection.RetinaNet, [0.5, 1, 2]), {"batched_nms", "box_iou", "sigmoid_focal_loss"}),
+        (lambda: dense(detection.RetinaNet, [0.5, 1, 2]), {"batched_nms", "sigmoid_focal_loss", *MATCHING}),
         (lambda: dense(detection.FCOS, [1]), {"batched_nms", "sigmoid_focal_loss", "generalized_box_iou_loss"}),
-        (small_ssd, {"multiclass_nms", "box_iou"}),
+        (small_ssd, {"multiclass_nms", "hard_negative_mask", *MATCHING}),
     ],
     ids=["faster", "mask", "keypoint", "retinanet", "fcos", "ssd"],
 )
@@ -83,7 +93,26 @@ def test_detections_losses_and_gradients(backend, monkeypatch, build, ran):
         losses = model.train()(images, targets)
         return detections, losses, gradients(model, sum(losses.values()))
 
-    assert_close(*both_ways("torchvision", work, ran), rtol=1e-3, atol=2e-5)
+    with first_draws():
+        assert_close(*both_ways("torchvision", work, ran), rtol=1e-3, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("build", "route"),
+    [
+        (lambda: small_rcnn_at(SIDE), "select_training_samples"),
+        pytest.param(lambda: dense(detection.RetinaNet, [0.5, 1, 2]), "compute_loss", marks=pytest.mark.slow),
+        pytest.param(lambda: dense(detection.FCOS, [1]), "compute_loss", marks=pytest.mark.slow),
+        pytest.param(small_ssd, "compute_loss", marks=pytest.mark.slow),
+    ],
+    ids=["faster", "retinanet", "fcos", "ssd"],
+)
+def test_training_on_real_images_follows_the_same_curve(shared_data, build, route):
+    def loss(model, images, truth):
+        return sum(model(list(images), [own | {"labels": own["labels"] + 1} for own in truth]).values())
+
+    with first_draws():
+        assert_same_training("torchvision", route, build(), loss, batches(shared_data))
 
 
 def test_ssds_detections_keep_their_gradient():

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 import fastdet
 from fastdet.patching.transformers import CHANGES
 from harness.weights import rescale_layers
+from tests.patching.training import assert_same_training, batches, centred
 from tests.patching.watching import both_ways, calls, gradients, require_host
 
 transformers = require_host("transformers")
@@ -15,23 +16,13 @@ from transformers.loss.loss_for_object_detection import HungarianMatcher  # noqa
 from transformers.loss.loss_rt_detr import RTDetrHungarianMatcher  # noqa: E402
 
 import kernels  # noqa: E402
+from hosted.transformers import small_model  # noqa: E402
 
-STAGES = {"hidden_sizes": [8, 16, 16, 16], "depths": [1] * 4, "embedding_size": 8}
-SMALL = {"num_labels": 3, "num_queries": 12, "d_model": 32, "encoder_layers": 1, "decoder_layers": 2}
-SMALL |= {"encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "encoder_attention_heads": 2, "decoder_attention_heads": 2}
-REAL_TIME = {"encoder_in_channels": [16] * 3, "encoder_hidden_dim": 32, "decoder_in_channels": [32] * 3}
+LOSS_OPS = ["box_iou", "linear_assignment", "generalized_box_iou_loss"]
 
 
 def build(name):
-    features = {"out_features": ["stage2", "stage3", "stage4"], "layer_type": "basic"}
-    if name == "DeformableDetr":
-        options = {"backbone_config": transformers.ResNetConfig(**STAGES, **features), "auxiliary_loss": True}
-    else:
-        options = {"backbone_config": transformers.RTDetrResNetConfig(**STAGES, **features), **REAL_TIME}
-        options |= {"num_denoising": 6} | ({"decoder_n_points": [3, 6, 2]} if name == "DFine" else {})
-    model = getattr(transformers, f"{name}ForObjectDetection")(
-        getattr(transformers, f"{name}Config")(**SMALL, **options)
-    )
+    model = small_model(name, decoder_layers=2, **{"decoder_n_points": [3, 6, 2]} if name == "DFine" else {})
     for parameter in model.parameters():  # some start at zero, and would hide what they multiply
         parameter.data += 0.02 * torch.randn_like(parameter)
     return model
@@ -55,10 +46,44 @@ def test_detections_losses_and_gradients(name):
         trained = model.train()(images, labels=labels)
         return found.logits, found.pred_boxes, trained.loss_dict, gradients(model, trained.loss)
 
-    found, expected = both_ways("transformers", work, ["deformable_attention", "box_iou"])
+    focal = ["sigmoid_focal_loss"] * (name == "DeformableDetr")
+    found, expected = both_ways("transformers", work, ["deformable_attention", *LOSS_OPS, *focal])
     assert_close(found[:3], expected[:3], rtol=1e-4, atol=1e-4)
     largest = max(float(grad.abs().max()) for grad in expected[3].values())
     assert_close(found[3], expected[3], rtol=1e-3, atol=1e-5 * largest)
+
+
+@pytest.mark.parametrize(
+    "name", ["DFine", *(pytest.param(name, marks=pytest.mark.slow) for name in ("Detr", "DeformableDetr", "RTDetrV2"))]
+)
+def test_training_on_real_images_follows_the_same_curve(shared_data, name):
+    """Many of these images have more objects than the model has queries."""
+
+    def loss(model, images, truth):
+        labels = [{"boxes": centred(own["boxes"]), "class_labels": own["labels"]} for own in truth]
+        return model(images, labels=labels).loss
+
+    assert_same_training("transformers", "Loss.forward", build(name), loss, batches(shared_data))
+
+
+@pytest.mark.parametrize("name", ["Detr", "DeformableDetr", "DFine"])
+def test_losses_under_autocast_and_the_error_of_a_diverged_run(name):
+    model, images, labels = build(name).train(), torch.rand(3, 3, 64, 64), targets([3, 0, 14])
+
+    def work():
+        torch.manual_seed(0)
+        with torch.autocast("cpu"):
+            return model(images, labels=labels).loss_dict
+
+    calls_of_loss, function = [], model.loss_function
+    model.loss_function = lambda *args, **kwargs: calls_of_loss.append((args, kwargs)) or function(*args, **kwargs)
+    expected = work()
+    ((args, kwargs),) = calls_of_loss  # the same outputs for both, since the attention rounds differently
+    with fastdet.patch("transformers") as patch, torch.autocast("cpu"):
+        assert_close(function(*args, **kwargs)[1], expected, rtol=0.03, atol=1e-3)
+        with pytest.raises(ValueError, match="boxes1 must be in"):
+            function(*args[:3], args[3] * torch.nan, *args[4:], **kwargs)
+    assert calls(patch, "ImageLoss.forward") + calls(patch, "RTDetrLoss.forward") == 1
 
 
 MATCHERS = [
@@ -74,7 +99,7 @@ MATCHERS = [
 def test_matchers(backend, matcher, counts):
     outputs = {"logits": 3 * torch.randn(len(counts), 30, 3), "pred_boxes": torch.rand(len(counts), 30, 4)}
     outputs, *truth = ({key: x.to(backend.device) for key, x in each.items()} for each in [outputs, *targets(counts)])
-    assert_close(*both_ways("transformers", lambda: matcher(outputs, truth), ["box_iou"]))
+    assert_close(*both_ways("transformers", lambda: matcher(outputs, truth), ["box_iou", "linear_assignment"]))
 
 
 def test_a_diverged_run_still_gets_the_hosts_error():

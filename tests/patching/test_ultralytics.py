@@ -11,8 +11,11 @@ from PIL import Image
 from torch.testing import assert_close
 
 import fastdet
+from fastdet.patching.ultralytics import CHANGES
+from harness.checks import check_close
 from harness.inputs import clustered_boxes, distinct_scores, generated_image, read_ssd_outputs
 from harness.weights import rescale_layers
+from tests.patching.training import SIDE, assert_same_training, batches, centred
 from tests.patching.watching import OpNames, both_ways, gradients, require_host
 
 ultralytics = require_host("ultralytics")
@@ -108,7 +111,7 @@ def test_an_edited_checkout_keeps_its_edit_and_one_line_says_so(tmp_path, monkey
     with pytest.warns(UserWarning, match="non_max_suppression runs as its owner wrote it") as said:
         patch = fastdet.patch("ultralytics")
     assert len(said) == 1 and len(edited.non_max_suppression(raw)[0]) == 1
-    assert patch.replaced == ["ultralytics.nn.modules.utils.multi_scale_deformable_attn_pytorch"]
+    assert len(patch.replaced) == len(CHANGES) - 1
 
 
 def test_a_replaced_torchvision_nms_is_used(monkeypatch):
@@ -143,7 +146,7 @@ def test_prediction_and_validation_of_a_model(tmp_path, monkeypatch):
     def validate():
         return model.val(data=str(data), plots=False, workers=0, rect=False, **options).results_dict
 
-    found, expected = both_ways("ultralytics", validate, ["multiclass_nms"])
+    found, expected = both_ways("ultralytics", validate, ["multiclass_nms_with_indices"])
     assert found == expected and found["metrics/mAP50(B)"] > 0
 
 
@@ -156,3 +159,62 @@ def test_rt_detrs_attention(backend):
         return output, gradients(layer, output.square().sum())
 
     assert_close(*both_ways("ultralytics", work, ["deformable_attention"]), rtol=1e-3, atol=1e-5)
+
+
+def small_yolo(head="Detect", *arguments, **options):
+    layers = [[-1, 1, "Conv", [16, 3, 2]] for _ in range(5)]
+    config = {"nc": 3, "backbone": layers, "head": [[[2, 3, 4], 1, head, ["nc", *arguments]]], **options}
+    kinds = {"Detect": "DetectionModel", "Segment": "SegmentationModel", "Pose": "PoseModel"}
+    model = getattr(ultralytics.nn.tasks, kinds[head])(config, verbose=False)
+    model.args = ultralytics.cfg.get_cfg(overrides={"overlap_mask": False})
+    return model.train()
+
+
+def yolo_batch(images, truth):
+    rows = torch.cat([torch.full((len(own["labels"]),), float(i)) for i, own in enumerate(truth)])
+    labels, boxes = (torch.cat([own[name] for own in truth]) for name in ("labels", "boxes"))
+    return {"img": images, "batch_idx": rows, "cls": labels[:, None].float(), "bboxes": centred(boxes)}
+
+
+YOLO26 = {"end2end": True, "reg_max": 1}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(
+    ("head", "options"),
+    [(["Detect"], {}), (["Detect"], YOLO26), (["Segment", 4, 8], {}), (["Pose", [2, 3]], {"kpt_shape": [2, 3]})],
+    ids=["yolo11", "yolo26", "segmentation", "pose"],
+)
+def test_losses_and_gradients(head, options, autocast):
+    model, corners = small_yolo(*head, **options), torch.rand(5, 2) * 20
+    boxes = torch.cat([corners, corners + 34 + torch.rand(5, 2) * 10], 1)
+    truth = [{"boxes": own, "labels": torch.randint(3, (len(own),))} for own in boxes.split([3, 0, 2])]
+    batch = yolo_batch(torch.rand(3, 3, SIDE, SIDE), truth)
+    batch |= {"masks": torch.rand(5, SIDE // 4, SIDE // 4).round(), "keypoints": torch.rand(5, 2, 3)}
+
+    def work():
+        with torch.autocast("cpu", enabled=autocast):
+            loss, parts = model(batch)
+        return loss, parts, gradients(model, loss.sum())
+
+    found, expected = both_ways("ultralytics", work, ["task_aligned_assign", "complete_box_iou_loss"])
+    assert_close(found[:2], expected[:2], rtol=0.03 if autocast else 1e-4, atol=0)
+    flat = [torch.cat([grad.flatten() for grad in own[2].values()]) for own in (found, expected)]
+    check_close(*flat, tolerance=0.1 if autocast else 1e-4)
+
+
+@pytest.mark.parametrize("branch", ["cv2", "cv3"])
+def test_a_diverged_run_has_a_nan_loss(branch):
+    model, truth = small_yolo(), [{"boxes": torch.tensor([[5.0, 5, 50, 50]]), "labels": torch.tensor([1])}] * 2
+    getattr(model.model[-1], branch)[0][-1].bias.data[:] = torch.nan
+    batch = yolo_batch(torch.rand(2, 3, SIDE, SIDE), truth)
+    losses = both_ways("ultralytics", lambda: model(batch)[0].sum(), ["task_aligned_assign", "complete_box_iou_loss"])
+    assert all(loss.isnan() for loss in losses)
+
+
+@pytest.mark.parametrize("options", [{}, pytest.param(YOLO26, marks=pytest.mark.slow)], ids=["yolo11", "yolo26"])
+def test_training_on_real_images_follows_the_same_curve(shared_data, options):
+    def loss(model, images, truth):
+        return model(yolo_batch(images, truth))[0].sum()
+
+    assert_same_training("ultralytics", "targets_and_loss", small_yolo(**options), loss, batches(shared_data))

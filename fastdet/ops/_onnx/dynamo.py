@@ -16,6 +16,7 @@ FORMS = (
     suppression.batched_nms,
     suppression.soft_nms,
     suppression.multiclass_nms,
+    suppression.multiclass_nms_with_indices,
     resampling.roi_align,
     resampling.multiscale_roi_align,
     resampling.upsample_concat,

@@ -1,6 +1,7 @@
 """Suppression in standard ONNX, in fp32. A score of -inf marks a box that is dropped."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -49,7 +50,11 @@ def soft_nms(
     return op.Cast(picked, to=dtype), picks
 
 
-def multiclass_nms(
+def multiclass_nms(op: Graph, *arguments: Any, **options: Any) -> tuple[Value, ...]:
+    return multiclass_nms_with_indices(op, *arguments, **options)[:4]
+
+
+def multiclass_nms_with_indices(
     op: Graph,
     boxes: Value,
     scores: Value,
@@ -61,7 +66,7 @@ def multiclass_nms(
     min_score: float,
     top_k: Value | None,
     class_agnostic: bool = False,
-) -> tuple[Value, Value, Value, Value]:
+) -> tuple[Value, ...]:
     """Within an image, a candidate is known by its place in the flattened scores."""
     box_dtype, score_dtype = (DOUBLE if op.is_double(values) else FLOAT for values in (boxes, scores))
     classes = size_of(op, scores, 2)
@@ -88,6 +93,7 @@ def multiclass_nms(
         op.Cast(op.Where(kept, scores, 0.0), to=score_dtype),
         op.Where(kept, op.Mod(places, classes), -1),
         _count(op, kept),
+        op.Where(kept, op.Div(places, classes), -1),
     )
 
 

@@ -1,8 +1,9 @@
-"""Prior matching from the whole IoU matrix, and hard negative mining by sorting."""
+"""Prior matching from the whole IoU matrix, and mining and sampling by sorting."""
 
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastdet.ops.reference.boxes import box_precision, iou
@@ -47,9 +48,27 @@ def hard_negative_mask(losses: Tensor, matches: Tensor, ratio: float = 3, min_ne
     """See `fastdet.ops.hard_negative_mask`."""
     positives = (matches >= 0).sum(1, keepdim=True).cpu()  # not every device has fp64
     wanted = (positives.double() * ratio).clamp(min=min_negatives).clamp(max=losses.shape[1]).long().to(losses.device)
-    order = losses.argsort(dim=1, descending=True, stable=True)  # NaN sorts as the largest
-    background = (matches == BACKGROUND).gather(1, order)
-    return torch.zeros_like(background).scatter(1, order, background & (background.cumsum(1) <= wanted))
+    return highest(losses, matches == BACKGROUND, wanted)
+
+
+def sample_matches(matches: Tensor, count: int, positive_fraction: float, *, keys: Tensor | None = None) -> Tensor:
+    """See `fastdet.ops.sample_matches`."""
+    keys = random_keys(matches) if keys is None else keys
+    taken = highest(keys, matches >= 0, int(count * positive_fraction))
+    taken |= highest(keys, matches == BACKGROUND, count - taken.sum(1, keepdim=True))
+    is_taken, rows = F.pad(taken.int(), (0, count)).sort(dim=1, descending=True, stable=True)
+    return rows.where(is_taken > 0, -1)[:, :count]
+
+
+def random_keys(matches: Tensor) -> Tensor:
+    return torch.rand(matches.shape, dtype=torch.float32, device=matches.device)
+
+
+def highest(values: Tensor, eligible: Tensor, k: int | Tensor) -> Tensor:
+    """Marks the `k` highest eligible values of each row. NaN is the highest, and equal values go by index."""
+    order = values.argsort(dim=1, descending=True, stable=True)
+    eligible = eligible.gather(1, order)
+    return torch.zeros_like(eligible).scatter(1, order, eligible & (eligible.cumsum(1) <= k))
 
 
 def _force_best(matches: Tensor, overlaps: Tensor) -> None:

@@ -61,12 +61,14 @@ def multiclass_nms(
     min_score: float = 1e-3,
     top_k: int | None = None,
     class_agnostic: bool = False,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return_indices: bool = False,
+) -> tuple[Tensor, ...]:
     """See `fastdet.ops.multiclass_nms`."""
     batch, _, classes = scores.shape
     best_boxes = boxes.new_zeros(batch, max_detections, 4, dtype=result_type(boxes))
     best_scores = scores.new_zeros(batch, max_detections, dtype=result_type(scores))
     labels = scores.new_full((batch, max_detections), -1, dtype=torch.int64)
+    indices = labels.clone()
     boxes = (boxes if boxes.dim() == 4 else boxes[:, :, None]).detach().expand(-1, -1, classes, -1)
     scores = scores.detach().to(score_precision(scores))
     for image in range(batch):
@@ -87,7 +89,8 @@ def multiclass_nms(
         best_boxes[image, : len(best)] = corners[best]
         best_scores[image, : len(best)] = final[best]
         labels[image, : len(best)] = best % classes
-    return best_boxes, best_scores, labels, (labels >= 0).sum(1)
+        indices[image, : len(best)] = best // classes
+    return best_boxes, best_scores, labels, (labels >= 0).sum(1), *[indices] * return_indices
 
 
 def _best_first(scores: Tensor, eligible: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """MMDetection, with compiled mmcv or without it."""
 
-from fastdet.patching.mmdet import checkpoints, convolutions, functions, imports, models, suppression
+from fastdet.patching.mmdet import assigners, checkpoints, convolutions, functions, imports, models, suppression
 
 CHANGES = [
     *checkpoints.REPAIRS,
@@ -10,4 +10,5 @@ CHANGES = [
     *convolutions.ROUTES,
     *suppression.MMDET_ROUTES,
     *models.CHANGES,
+    *assigners.ROUTES,
 ]

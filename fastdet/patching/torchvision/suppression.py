@@ -19,7 +19,7 @@ from fastdet.patching.coverage import (
 )
 from fastdet.patching.routes import Route
 
-_BY_CLASS = [
+BY_CLASS = [
     f"torchvision.ops.boxes:{name}" for name in ("nms", "_batched_nms_coordinate_trick", "_batched_nms_vanilla")
 ]
 
@@ -73,11 +73,11 @@ def _ssd_detections(
 
 ROUTES = [
     Route("torchvision.ops:nms", _covers_nms, ops.nms),
-    Route("torchvision.ops:batched_nms", _covers_batched_nms, ops.batched_nms, _BY_CLASS),
+    Route("torchvision.ops:batched_nms", _covers_batched_nms, ops.batched_nms, BY_CLASS),
     Route(
         "torchvision.models.detection.ssd:SSD.postprocess_detections",
         _covers_ssd,
         _ssd_detections,
-        [":det_utils._topk_min", ":box_ops.batched_nms", *_BY_CLASS],
+        [":det_utils._topk_min", ":box_ops.batched_nms", *BY_CLASS],
     ),
 ]

@@ -18,6 +18,8 @@ from tests.patching.draws import owner_of, target_of
 import_mmdet()
 from mmcv.ops.multi_scale_deform_attn import multi_scale_deformable_attn_pytorch  # noqa: E402
 from mmdet.models.losses.focal_loss import py_sigmoid_focal_loss  # noqa: E402
+from mmengine.registry import DefaultScope  # noqa: E402
+from mmengine.structures import InstanceData  # noqa: E402
 
 ATTENTION = multi_scale_deformable_attn_pytorch.__code__  # as it is unpatched
 # On a CPU, mmcv's RoIAlign and convolutions read their arguments as if they were contiguous, and check no shape.
@@ -268,6 +270,38 @@ def masked_convolution(draw, route):
     return applied(route, arguments, (), without=("one dtype", "all dtypes", "strides"))
 
 
+def assigner(draw, route):
+    kind, count, points = owner_of(route), draw.size(4), draw.size(30)
+    truth = {"bboxes": draw.boxes(count) + torch.rand(count, 1), "labels": torch.randint(3, (count,))}
+    found = {"bboxes": draw.boxes(points) + torch.rand(points, 1), "scores": draw.scores(points, 3)}
+    found["priors"] = torch.cat([torch.rand(points, 2) * 40, torch.full((points, 2), draw.choice([8.0, 16.0]))], 1)
+    options, more = {}, {}
+    if "MaxIoU" in route.name:
+        found["priors"] = found["bboxes"]
+        options = {"pos_iou_thr": 0.5, "neg_iou_thr": draw.choice([0.3, 0.3, 0.5, (0.1, 0.3)])}
+        options |= draw.optional(min_pos_iou=[0, 0.2], match_low_quality=[False, True], gt_max_assign_all=[True, False])
+    elif "Hungarian" in route.name:
+        costs = sys.modules["mmdet.models.task_modules.assigners.match_cost"]
+        options = {"match_costs": [{"type": costs.FocalLossCost}, {"type": costs.IoUCost}]}
+        more = {"img_meta": {"img_shape": (48, 48)}}
+    elif "SimOTA" in route.name:
+        options = draw.optional(center_radius=[1.5], candidate_topk=[3, 40], iou_weight=[2], cls_weight=[0.5])
+    else:
+        options = draw.optional(soft_center_radius=[1.5], topk=[3, 40], iou_weight=[2])
+    if draw.random() < 0.2:
+        spoilt, value = draw.choice([(truth["labels"], 3), (found["bboxes"], torch.nan), (found["scores"], torch.nan)])
+        spoilt[:1] = value
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        model = kind(**options)
+
+    def assign(found, truth):
+        result = model.assign(InstanceData(**found), InstanceData(**truth), **more)
+        overlaps = result.max_overlaps  # the background's is a huge number, which would hide an error in the others
+        return result.num_gts, result.gt_inds, result.labels, None if overlaps is None else overlaps.clamp(min=-1)
+
+    return Call(assign, {"found": found, "truth": truth})
+
+
 def package(draw, route):
     names = ["numpy", "torch", "json", *["no_such_package"] * route.name.endswith("is_installed")]
     return Call(target_of(route), {"package": draw.choice(names)})
@@ -289,6 +323,7 @@ DRAWS = {
     "DeformConv2dFunction": convolution,
     "ModulatedDeformConv2dFunction": convolution,
     "MaskedConv2dFunction": masked_convolution,
+    "assign": assigner,
     "is_installed": package,
     "get_installed_path": package,
 }

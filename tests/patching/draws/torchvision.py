@@ -6,7 +6,7 @@ from torchvision import ops
 from torchvision.models import detection, resnet
 
 from tests.patching.differential import Call
-from tests.patching.draws import target_of
+from tests.patching.draws import target_of, torchvision_training
 
 REDUCTIONS = ["none", "mean", "sum", "sum", "other"]
 
@@ -117,4 +117,5 @@ DRAWS = {
     "Conv2dNormActivation": block,
     "MaskRCNNHeads": mask_head,
     "BackboneWithFPN": backbone,
+    **torchvision_training.DRAWS,
 }

@@ -1,5 +1,6 @@
 import torch
 import transformers
+from transformers.loss import loss_d_fine, loss_deformable_detr, loss_for_object_detection
 
 from tests.patching.differential import Call
 from tests.patching.draws import owner_of, target_of
@@ -37,6 +38,54 @@ def matcher(draw, route):
     return Call(model.forward, {"outputs": outputs, "targets": targets})
 
 
+def _layer(draw, images, queries, columns):
+    return {"logits": 3 * draw.values(images, queries, columns), "pred_boxes": draw.scores(images, queries, 4)}
+
+
+def whole_loss(draw, route):
+    images, queries, groups = draw.randint(1, 3), draw.randint(1, 6), draw.randint(1, 2)
+    counts = [draw.size(8) for _ in range(images)]
+    targets = [{"boxes": draw.scores(n, 4), "class_labels": torch.randint(3, (n,))} for n in counts]
+    columns, is_fine = 3, False
+    if "RTDetr" in route.name:
+        is_fine = draw.random() < 0.5
+        config = transformers.DFineConfig(num_labels=3, max_num_bins=4)
+        model = (loss_d_fine.DFineLoss if is_fine else owner_of(route))(config)
+    else:
+        losses = draw.choice([["labels", "boxes", "cardinality"]] * 9 + [["boxes"]])
+        if draw.random() < 0.5:
+            matcher = loss_deformable_detr.DeformableDetrHungarianMatcher(2, 5, 2)
+            model = loss_deformable_detr.DeformableDetrImageLoss(matcher, 3, 0.3, losses)
+        else:
+            model, columns = owner_of(route)(loss_for_object_detection.HungarianMatcher(1, 5, 2), 3, 0.1, losses), 4
+    outputs = _layer(draw, images, queries, columns)
+    if draw.random() < 0.8:
+        outputs["auxiliary_outputs"] = [_layer(draw, images, queries, columns) for _ in range(3)]
+    if "RTDetr" in route.name and draw.random() < 0.7:
+        rows = [torch.arange(groups)[:, None] * 8 + torch.arange(n) for n in counts]
+        outputs["denoising_meta_values"] = {"dn_num_group": groups, "dn_positive_idx": [x.flatten() for x in rows]}
+        outputs["dn_auxiliary_outputs"] = [_layer(draw, images, 16, 3) for _ in range(2)]
+    if draw.random() < 0.2:
+        last = [outputs, *outputs.get("auxiliary_outputs", ()), *outputs.get("dn_auxiliary_outputs", ())][-1]
+        labels = targets[0]["class_labels"]
+        spoilt, value = draw.choice(
+            [(last["logits"], torch.nan), (last["pred_boxes"], torch.nan), (labels, 3), (labels, -1)]
+        )
+        spoilt[:1] = value
+    for own in [*outputs.get("auxiliary_outputs", [])[:2], *outputs.get("dn_auxiliary_outputs", [])] * is_fine:
+        shape = own["logits"].shape[:2]
+        own |= {"pred_corners": draw.values(*shape, 20), "ref_points": draw.scores(*shape, 4)}
+
+    def forward(outputs, targets):
+        for name in ("auxiliary_outputs", "dn_auxiliary_outputs"):  # the last layer with distributions teaches
+            taught = [own for own in outputs.get(name, ()) if "pred_corners" in own]
+            for own in taught:
+                own |= {"teacher_corners": taught[-1]["pred_corners"], "teacher_logits": taught[-1]["logits"]}
+        return model(outputs, targets)
+
+    return Call(forward, {"outputs": outputs, "targets": targets}, ("outputs",))
+
+
 def layer(draw, route):
     value, shapes, locations, weights = draw.attention()
     arguments = {"value": value, "value_spatial_shapes": torch.tensor(shapes), "value_spatial_shapes_list": shapes}
@@ -60,6 +109,8 @@ def function(draw, route):
 DRAWS = {
     "generalized_box_iou": giou,
     **{f"{kind}HungarianMatcher": matcher for kind in ("", "DeformableDetr", "RTDetr")},
+    "ImageLoss": whole_loss,
+    "RTDetrLoss": whole_loss,
     "MultiScaleDeformableAttention": layer,
     "multi_scale_deformable_attention": function,
     "multi_scale_deformable_attention_v2": function,

@@ -1,8 +1,10 @@
+from types import SimpleNamespace
+
 import torch
 import torchvision  # noqa: F401  # the original suppresses with it, once it is imported
 
 from tests.patching.differential import Call
-from tests.patching.draws import target_of
+from tests.patching.draws import owner_of, target_of
 
 
 def suppression(draw, route):
@@ -33,4 +35,29 @@ def attention(draw, route):
     return Call(target_of(route), arguments, ("value", "sampling_locations", "attention_weights"))
 
 
-DRAWS = {"non_max_suppression": suppression, "multi_scale_deformable_attn_pytorch": attention}
+def losses(draw, route):
+    """Each prediction overlaps every box that holds its point well, since alignments of 0 are ties."""
+    bins, images, objects = draw.choice([1, 6]), draw.randint(1, 3), draw.size(7)
+    head = SimpleNamespace(stride=torch.tensor([8.0, 16.0]), nc=3, reg_max=bins)
+    model = SimpleNamespace(parameters=lambda: iter([head.stride]), model=[head])
+    model.args, model.class_weights = SimpleNamespace(box=7.5, cls=0.5, dfl=1.5), draw.choice([None, draw.scores(3)])
+    loss = owner_of(route)(model, *draw.choice([(10,), (1,), (7, 1), (4, 2)]))
+    preds = {
+        "feats": [torch.zeros(images, 1, 6, 8), torch.zeros(images, 1, 3, 4)],
+        "scores": draw.values(images, 3, 60),
+    }
+    preds["boxes"] = draw.values(images, 4 * bins, 60) / 4 + 2 * (bins == 1)
+    boxes = torch.cat([torch.rand(objects, 2) * 0.6 + 0.2, torch.rand(objects, 2) * 0.2 + 0.5], 1)
+    batch = {"batch_idx": torch.randint(images, (objects,)).sort().values.float(), "bboxes": boxes}
+    batch["cls"] = torch.randint(3, (objects, 1)).float()
+    if draw.random() < 0.2:
+        spoilt, value = draw.choice([(batch["cls"], 3), (batch["bboxes"], 0), (batch["batch_idx"], images)])
+        spoilt[-1:] = value
+    return Call(loss.get_assigned_targets_and_loss, {"preds": preds, "batch": batch}, ("preds",))
+
+
+DRAWS = {
+    "non_max_suppression": suppression,
+    "multi_scale_deformable_attn_pytorch": attention,
+    "get_assigned_targets_and_loss": losses,
+}

@@ -18,6 +18,7 @@ from fastdet.patching.coverage import (
     require_number,
     require_tensor,
 )
+from fastdet.patching.padding import take
 from fastdet.patching.routes import Route
 
 _CLASS_SHIFT = 7680  # the default of `max_wh`, by which the original moves the classes apart
@@ -92,37 +93,42 @@ def _suppress(
     boxes = torch.cat([centres - sizes / 2, centres + sizes / 2], 1).mT.to(dtype)
     threshold = torch.tensor(conf_thres, dtype=scores.dtype).item()  # as a comparison with the scores rounds it
     agnostic, wanted = bool(agnostic or not max_wh), _wanted(classes, nc, scores.device)
-    if multi_label or nc == 1:
+    if not multi_label and nc > 1:
+        candidates = [_best_classes(image, threshold, wanted) for image in scores]
+    else:
         scores = scores if wanted is None else scores.where(wanted[:, None], -math.inf)
-        *padded, counts = ops.multiclass_nms(
+        *found, counts, anchors = ops.multiclass_nms(
             boxes,
             scores.mT,
             score_threshold=threshold,
             iou_threshold=iou_thres,
             max_detections=min(max_det, max_nms, scores.shape[1] * scores.shape[2]),
             class_agnostic=agnostic,
+            return_indices=True,
         )
         # Only what scores at least as well as an image's last detection has played a part.
-        floors = padded[1].where(padded[2] >= 0, math.inf).amin(1)
+        floors = found[1].where(found[2] >= 0, math.inf).amin(1)
         took_part = scores >= floors[:, None, None]
-        if not (return_idxs or extras.shape[1]) and took_part.count_nonzero((1, 2)).max() <= max_nms:
-            rows = torch.cat([padded[0], padded[1][..., None], padded[2][..., None]], 2).to(dtype)
-            return [_or_nothing(image[:count], 6) for image, count in zip(rows, counts.tolist(), strict=True)]
-        candidates = [image.mT.nonzero(as_tuple=True) for image in took_part]
-    else:
-        candidates = [_best_classes(image, threshold, wanted) for image in scores]
-    results, anchors = [], []
+        *lengths, most = torch.cat([counts, took_part.count_nonzero((1, 2)).max()[None]]).tolist()
+        if most <= max_nms:
+            columns = [found[0], found[1][..., None], found[2][..., None], take(extras.mT, anchors.clamp(min=0))]
+            rows = torch.cat([each.to(dtype) for each in columns], 2)
+            results = [_or_nothing(own[:size], rows.shape[2]) for own, size in zip(rows, lengths, strict=True)]
+            kept = [_or_nothing(own[:size], 1) for own, size in zip(anchors, lengths, strict=True)]
+            return (results, kept) if return_idxs else results
+        candidates = [image.mT.nonzero(as_tuple=True) for image in took_part]  # the original cuts them to `max_nms`
+    results, kept = [], []
     for image, (anchor, label) in enumerate(candidates):
         score = scores[image, label, anchor]
         if len(score) > max_nms:
             best = score.argsort(descending=True, stable=True)[:max_nms]
             anchor, label, score = anchor[best], label[best], score[best]
         keep = ops.batched_nms(boxes[image, anchor], score, label * (not agnostic), iou_thres)[:max_det]
-        kept = anchor[keep]
-        columns = [boxes[image, kept], score[keep, None], label[keep, None], extras[image].mT[kept]]
+        own = anchor[keep]
+        columns = [boxes[image, own], score[keep, None], label[keep, None], extras[image].mT[own]]
         results.append(_or_nothing(torch.cat([each.to(dtype) for each in columns], 1), 6 + extras.shape[1]))
-        anchors.append(_or_nothing(kept, 1))
-    return (results, anchors) if return_idxs else results
+        kept.append(_or_nothing(own, 1))
+    return (results, kept) if return_idxs else results
 
 
 def _or_nothing(rows: Tensor, columns: int) -> Tensor:
@@ -144,7 +150,7 @@ def _best_classes(scores: Tensor, threshold: float, wanted: Tensor | None) -> tu
 
 
 _ATTENTION = Route("ultralytics.nn.modules.utils:multi_scale_deformable_attn_pytorch", _covers_attention, _attention)
-CHANGES = [
+ROUTES = [
     Route(
         "ultralytics.utils.nms:non_max_suppression",
         _covers_suppression,

@@ -1,0 +1,5 @@
+"""Ultralytics: its suppression, RT-DETR's attention, and YOLO's detection losses."""
+
+from fastdet.patching.ultralytics import inference, losses
+
+CHANGES = [*inference.ROUTES, *losses.ROUTES]
