@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +95,7 @@ def train(
         reporter = reporter if reporter and distributed.rank() == 0 else Reporter()
         record = distributed.on_first(lambda: _open(folder, resume, held))
         if record:
-            record = distributed.on_first(lambda: migrated(folder, origin or {}, train_set, val_set))
+            record = distributed.on_first(partial(migrated, folder, origin or {}, train_set, val_set))
             train_set, val_set = _own_sets(folder, record, train_set, val_set, reporter)
         if resume and not folder.last.exists():
             reporter.note(f"{folder.path} holds no checkpoint yet, so the run starts at its first step.")
@@ -105,6 +106,7 @@ def train(
                 raise FastdetError(f"the run's model has other options than this one: see {folder.record}")
         else:
             plan = make_plan(model, recipe, train_set, overrides, weights, own_device)
+        train_set, val_set = (replace(each, pixel_range=plan.config.pixel_range) for each in (train_set, val_set))
         facts["machine"] = machine = _machine(plan, own_device)
         if record and record.get("machine") != machine:
             reporter.note(f"The run began on {record.get('machine')}, so here its weights will round differently.")
@@ -171,7 +173,7 @@ def _own_sets(
 ) -> tuple[Dataset, Dataset]:
     """The sets without the images that were added after the run began."""
     if fingerprint(train_set, val_set) != record.get("data") and (listed := distributed.on_first(folder.read_images)):
-        own = as_listed(listed, record["class_names"], train_set, val_set)
+        own = as_listed(listed, record, train_set, val_set)
         if fingerprint(*own) == record.get("data"):
             added = max(0, len(train_set) + len(val_set) - sum(map(len, own)))
             reporter.note(f"The run goes on with the images that it began with, and without {added:,} others.")
@@ -193,7 +195,7 @@ def _check_data(train_set: Dataset, val_set: Dataset, reporter: Reporter) -> Non
 def _samples(train_set: Dataset, plan: Plan, held: ExitStack) -> Dataset:
     if not plan.config.tile:
         return train_set
-    images = decoded(replace(train_set, pixel_range=plan.config.pixel_range), plan.settings.scratch_gb)
+    images = decoded(train_set, plan.settings.scratch_gb)
     return crops_of(held.enter_context(images), plan.config.tile)
 
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 from PIL import Image, TiffImagePlugin
 
+from fastdet.cli.video_writer import VideoWriter
 from fastdet.data import Frame, read_frames
 from fastdet.data.video import is_clip
-from fastdet.data.video.writing import VideoWriter
 from fastdet.errors import FastdetError
 from tests.data.clips import GREEN, RED, animation, cut, number_of, scene, video
 
@@ -207,6 +207,26 @@ def test_a_long_gap_between_two_frames_is_kept(tmp_path, hours):
     assert [frame.time for frame in read_frames(path)] == pytest.approx(times, abs=1e-6)
 
 
+def test_a_long_gap_in_the_sound_is_kept_too(tmp_path):
+    times = [0, 0.04, *(20 * 3600 + n / 25 for n in range(20))]
+    with av.open(tmp_path / "a.mkv", "w") as file:
+        stream, track = (
+            file.add_stream("mpeg4", 25, width=64, height=48),
+            file.add_stream("pcm_s16le", 8000, layout="mono"),
+        )
+        for time in times:
+            frame, piece = (
+                av.VideoFrame.from_ndarray(scene(0)),
+                av.AudioFrame.from_ndarray(np.zeros((1, 320), "i2"), "s16", "mono"),
+            )
+            frame.pts, piece.pts, piece.sample_rate = round(time * 25), round(time * 8000), 8000
+            file.mux(stream.encode(frame) + track.encode(piece))
+    path = rewritten(tmp_path / "a.mkv", tmp_path / "out.mp4")
+    assert [frame.time for frame in read_frames(path)] == pytest.approx(times, abs=1e-6)
+    with av.open(path) as file:
+        assert list(file.decode(audio=0))[-1].time == pytest.approx(times[-1], abs=0.1)
+
+
 def test_a_missing_encoder_is_named_and_leaves_no_file(tmp_path, monkeypatch):
     source = video(tmp_path / "a.mkv")
     monkeypatch.setattr(av, "codecs_available", av.codecs_available - {"libx264"})
@@ -233,6 +253,16 @@ def test_reading_goes_on_after_damage_in_the_middle(tmp_path):
     frames, message = until_the_error(path)
     assert [round(frame.time * 25) for frame in frames] == numbers(frames) == [*range(7), *range(8, 20)]
     assert "near frame 7" in message
+
+
+def test_a_stretch_that_ffmpeg_steps_over_in_matroska_is_noticed(tmp_path):
+    path = video(tmp_path / "a.mkv", 48, codec="mjpeg", pix_fmt="yuvj420p", cluster_time_limit="400")
+    with av.open(path) as file:
+        start = [packet.pos for packet in file.demux()][13] - 3
+    content = path.read_bytes()
+    path.write_bytes(content[:start] + bytes(8) + content[start + 8 :])
+    frames, message = until_the_error(path)
+    assert numbers(frames) == [*range(13), *range(22, 48)] and "near frame 1" in message
 
 
 def test_a_recording_that_begins_between_key_frames_is_not_damaged(tmp_path):
