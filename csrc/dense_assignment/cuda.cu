@@ -67,8 +67,9 @@ struct Scan {
 
 enum class Step { kPrepare, kClaim, kResolve, kNormalise };
 
+// The bounds ask for one block an SM, so that the compiler never spills to fit more.
 template <class Rule, Step S, class T>
-__global__ void __launch_bounds__(kThreads) point_kernel(typename Rule::Params params, Claims* claims, T* notes) {
+__global__ void __launch_bounds__(kThreads, 1) point_kernel(typename Rule::Params params, Claims* claims, T* notes) {
   const int64_t at = int64_t{blockIdx.x} * kThreads + threadIdx.x, image = at / params.batch.point_count;
   if (image >= params.batch.images) return;
   const Rule rule{{params.batch, image}, params, notes};
@@ -78,7 +79,7 @@ __global__ void __launch_bounds__(kThreads) point_kernel(typename Rule::Params p
 }
 
 template <class Rule, Step S, class T>
-__global__ void __launch_bounds__(kThreads) box_kernel(typename Rule::Params params, Claims* claims, T* notes) {
+__global__ void __launch_bounds__(kThreads, 1) box_kernel(typename Rule::Params params, Claims* claims, T* notes) {
   const int64_t at = int64_t{blockIdx.x} * kWarps + warp_index(), image = at / params.batch.max_boxes;
   if (image >= params.batch.images) return;
   const Rule rule{{params.batch, image}, params, notes};

@@ -19,6 +19,8 @@ from tests.patching.training import SIDE, assert_same_training, batches, centred
 from tests.patching.watching import OpNames, both_ways, gradients, require_host
 
 ultralytics = require_host("ultralytics")
+from ultralytics.cfg import get_cfg  # noqa: E402
+from ultralytics.nn import tasks  # noqa: E402
 from ultralytics.nn.modules.transformer import MSDeformAttn  # noqa: E402
 from ultralytics.utils.nms import non_max_suppression  # noqa: E402
 
@@ -165,8 +167,8 @@ def small_yolo(head="Detect", *arguments, **options):
     layers = [[-1, 1, "Conv", [16, 3, 2]] for _ in range(5)]
     config = {"nc": 3, "backbone": layers, "head": [[[2, 3, 4], 1, head, ["nc", *arguments]]], **options}
     kinds = {"Detect": "DetectionModel", "Segment": "SegmentationModel", "Pose": "PoseModel"}
-    model = getattr(ultralytics.nn.tasks, kinds[head])(config, verbose=False)
-    model.args = ultralytics.cfg.get_cfg(overrides={"overlap_mask": False})
+    model = getattr(tasks, kinds[head])(config, verbose=False)
+    model.args = get_cfg(overrides={"overlap_mask": False})
     return model.train()
 
 

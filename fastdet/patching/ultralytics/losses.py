@@ -119,7 +119,7 @@ def _losses(self: Any, preds: Mapping[str, Any], batch: Mapping[str, Tensor], **
     gains = upload(np.float32([self.hyp.box, self.hyp.cls, self.hyp.dfl]), logits.device)
     losses = sums / quality.sum().clamp(min=1) * gains
     assigned = matches >= 0, gt_rows, true_boxes, cells, cell_size
-    return assigned, losses, dict(zip(self.loss_names, losses.detach(), strict=True))
+    return assigned, losses, dict(zip(self.loss_names, losses.detach(), strict=False))  # heirs have more names
 
 
 def _padded(objects: np.ndarray, images: int, classes: int, size: np.ndarray) -> Sequence[np.ndarray] | None:
