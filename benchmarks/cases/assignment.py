@@ -41,7 +41,7 @@ def linear_assignment(setting: Setting) -> Work:
 
     size = f"{problems} problems of {queries} × {boxes}"
     work, by_box = (
-        Work(setting, size, lambda *both: check_close(*map(totals, both), tolerance=1e-6)),
+        Work(setting, size, lambda ours, theirs: check_close(totals(ours), totals(theirs), 1e-6)),
         cost.mT.contiguous(),
     )
     work.add(OURS, partial(ops.linear_assignment, cost, counts))

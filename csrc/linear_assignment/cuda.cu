@@ -57,8 +57,9 @@ __device__ __forceinline__ bool solve(const Problem<T>& problem, const State& st
   return true;
 }
 
+// The bounds ask for one block an SM, so that the compiler never spills to fit more.
 template <class T>
-__global__ void __launch_bounds__(kThreads) solve_kernel(Params params, int64_t size, double* large_states) {
+__global__ void __launch_bounds__(kThreads, 1) solve_kernel(Params params, int64_t size, double* large_states) {
   auto& shared = shared_memory<Shared>();
   const Problem<T> problem(params, blockIdx.x);
   const State state(large_states ? large_states + blockIdx.x * size * State::kWords : shared.state, size);

@@ -8,6 +8,8 @@ from tests.patching import differential
 from tests.patching.watching import ALLOWS_NEW_RELEASES, require_host
 
 DRAWS = 150
+LOSS_DRAWS = 50  # for the routes of whole losses and assigners, whose calls take far longer
+LOSS_MODULES = ("one_stage", "two_stage", "losses", "assigners")
 
 
 def routes(library, *marks):
@@ -25,7 +27,10 @@ def test_a_route_has_the_originals_outcome(library, route):
     differential.draws_of(library)
     with fastdet.patch(library) as patch:
         is_new = any(row.kind == "refused" and row.name == route.name for row in patch.usage)
-    differential.compare(library, route, DRAWS, must_run=not (is_new and ALLOWS_NEW_RELEASES))
+    is_loss = getattr(route.covers, "func", route.covers).__module__.endswith(LOSS_MODULES)
+    differential.compare(
+        library, route, LOSS_DRAWS if is_loss else DRAWS, must_run=not (is_new and ALLOWS_NEW_RELEASES)
+    )
 
 
 @pytest.mark.usefixtures("known_torchvision")

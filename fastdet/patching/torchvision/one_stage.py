@@ -160,7 +160,7 @@ def _fcos(
     truth, priors = Truth(targets), torch.stack(anchors)[:, :, None]
     low, high = truth.boxes[:, None, :, :2], truth.boxes[:, None, :, 2:]
     points, sizes = (priors[..., :2] + priors[..., 2:]) / 2, priors[..., 2] - priors[..., 0]
-    factors = np.tile(np.float32([4, 8]), (len(anchors[0]), 1))
+    factors = np.tile(np.array([4, 8], np.float32), (len(anchors[0]), 1))
     factors[: num_anchors_per_level[0], 0], factors[-num_anchors_per_level[-1] :, 1] = 0, np.inf
     least, most = (sizes * upload(factors, sizes.device)).split(1, 2)
     before, after = points - low, high - points

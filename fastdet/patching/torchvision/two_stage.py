@@ -68,7 +68,7 @@ def _proposals(
     """The levels stand for classes, so that each is suppressed by itself."""
     objectness, device = objectness.detach().reshape(proposals.shape[:2]), proposals.device
     rows = self._get_top_n_idx(objectness, num_anchors_per_level)
-    limits = upload(np.tile(np.float32(image_shapes)[:, None, ::-1], 2), device)
+    limits = upload(np.tile(np.array(image_shapes, np.float32)[:, None, ::-1], 2), device)
     boxes, scores = take(proposals, rows).clamp(min=0).minimum(limits), take(objectness, rows).sigmoid()
     eligible = (boxes[..., 2:] - boxes[..., :2] >= self.min_size).all(2) & (scores >= self.score_thresh)
     edges = upload(np.cumsum([0, *num_anchors_per_level]), device)
@@ -192,7 +192,9 @@ def _covers_resizing(boxes: Any, original_size: Any, new_size: Any) -> None:
 
 def _resized(boxes: Tensor, original_size: Sequence[int], new_size: Sequence[int]) -> Tensor:
     """The original uploads the four sizes one at a time, and each upload waits for the device."""
-    return boxes * upload(np.tile((np.float32(new_size) / np.float32(original_size))[::-1], 2), boxes.device)
+    return boxes * upload(
+        np.tile((np.array(new_size, np.float32) / np.array(original_size, np.float32))[::-1], 2), boxes.device
+    )
 
 
 ROUTES = [

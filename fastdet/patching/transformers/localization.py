@@ -55,7 +55,7 @@ def _between_bins(logits: Tensor, values: Tensor, bins: Tensor) -> Tensor:
     lower = (torch.searchsorted(bins, values, right=True) - 1).clamp(0, len(bins) - 2)
     share = ((values - bins[lower]) / bins.diff()[lower]).clamp(0, 1)
     chosen = logits.to(values.dtype).log_softmax(-1).gather(-1, torch.stack([lower, lower + 1], -1))
-    return -torch.lerp(*chosen.unbind(-1), share)
+    return -torch.lerp(chosen[..., 0], chosen[..., 1], share)
 
 
 def _distillation(logits: Tensor, layer: Layer, pairs: Pairs, overlaps: Tensor) -> Tensor:

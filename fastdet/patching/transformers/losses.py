@@ -117,7 +117,7 @@ def _mean_over_processes(objects: int, device: torch.device) -> Any:
     module = sys.modules[DETR]
     if not (module.is_accelerate_available() and module.PartialState._shared_state):
         return max(objects, 1)
-    total = module.reduce(upload(np.float32([objects]), device))
+    total = module.reduce(upload(np.array([objects], np.float32), device))
     return (total[0] / module.PartialState().num_processes).clamp(min=1)
 
 
@@ -156,7 +156,7 @@ def _rt_detr(self: Any, outputs: Layer, targets: Sequence[Any]) -> Any:
         return Uncovered(INVALID)
     is_fine = _is_a(self, D_FINE, "DFineLoss") and any("pred_corners" in x for group in groups for x in group[0])
     bins = sys.modules[D_FINE].weighting_function(self.max_num_bins, self.up, abs(self.reg_scale)) if is_fine else None
-    result = {}
+    result: dict[str, Tensor] = {}
     for layers, pairs, objects, suffixes in groups:
         overlaps = pairs.overlaps()
         totals = {"loss_vfl": _varifocal_loss(self, pairs, overlaps)} | pairs.box_losses()

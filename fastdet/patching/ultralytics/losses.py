@@ -76,7 +76,7 @@ def _losses(self: Any, preds: Mapping[str, Any], batch: Mapping[str, Tensor], **
     images, classes, point_count = logits.shape
     parts = [self.stride.to(batch["bboxes"].device), batch["batch_idx"], batch["cls"], batch["bboxes"].T]
     strides, objects = np.split(torch.cat([part.flatten() for part in parts]).cpu().numpy(), [len(levels)])
-    size = np.tile(np.float32(levels[0].shape[:1:-1]) * strides[0], 2)  # width, height, width, height
+    size = np.tile(np.array(levels[0].shape[:1:-1], np.float32) * strides[0], 2)  # width, height, width, height
     padded = _padded(objects.reshape(6, -1), images, classes, size)
     if padded is None:
         return Uncovered("the objects are not in the order of their images, or a label or a box is not valid")
@@ -116,7 +116,7 @@ def _losses(self: Any, preds: Mapping[str, Any], batch: Mapping[str, Tensor], **
         side_loss = ((take(distances, rows) - sides).abs() * step / upload(size, logits.device)).mean(-1)
 
     sums = torch.stack([box_loss, class_loss.sum(), (side_loss.view_as(weight) * weight).sum()])
-    gains = upload(np.float32([self.hyp.box, self.hyp.cls, self.hyp.dfl]), logits.device)
+    gains = upload(np.array([self.hyp.box, self.hyp.cls, self.hyp.dfl], np.float32), logits.device)
     losses = sums / quality.sum().clamp(min=1) * gains
     assigned = matches >= 0, gt_rows, true_boxes, cells, cell_size
     return assigned, losses, dict(zip(self.loss_names, losses.detach(), strict=False))  # heirs have more names

@@ -18,7 +18,13 @@ def _targets(draw, images):
     ]
     if draw.random() < 0.2:
         name, value = draw.choice(
-            [("labels", 0), ("labels", CLASSES), ("labels", -1), ("boxes", torch.tensor([9, 9, 5, 12])), ("boxes", torch.nan)]
+            [
+                ("labels", 0),
+                ("labels", CLASSES),
+                ("labels", -1),
+                ("boxes", torch.tensor([9, 9, 5, 12])),
+                ("boxes", torch.nan),
+            ]
         )
         targets[0][name][:1] = value
     elif draw.random() < 0.1:
