@@ -79,8 +79,8 @@ std::tuple<Tensor, Tensor> task_aligned_assign(Tensor scores, Tensor boxes, Tens
 }
 
 std::tuple<Tensor, Tensor> dynamic_k_assign(Tensor scores, Tensor boxes, Tensor points, Tensor strides, Tensor gt_boxes,
-                                            Tensor gt_labels, Tensor gt_counts, Tensor background, int64_t cost,
-                                            int64_t top_k, double radius, double iou_weight, double class_weight) {
+                                            Tensor gt_labels, Tensor gt_counts, int64_t cost, int64_t top_k,
+                                            double radius, double iou_weight, double class_weight) {
   Call call("dynamic_k_assign", scores);
   call.require(cost == 0 || cost == 1, "cost must be 0 or 1, got ", cost);
   require_weight(call, "radius", radius);
@@ -88,12 +88,9 @@ std::tuple<Tensor, Tensor> dynamic_k_assign(Tensor scores, Tensor boxes, Tensor 
   require_weight(call, "class_weight", class_weight);
   const auto [batch, matches, quality] = checked(call, scores, boxes, points, gt_boxes, gt_labels, gt_counts, top_k);
   call.require_floating("strides", strides);
-  call.require_floating("background", background);
   call.require_shape("strides", strides, {batch.point_count});
-  call.require_shape("background", background, sizes_of(matches));
   if (matches.numel() == 0) return {matches, quality};
-  run(DynamicKParams{batch, call.dense(strides, batch.dtype).const_data_ptr(),
-                     call.dense(background, batch.dtype).const_data_ptr(), Cost(cost), radius, iou_weight,
+  run(DynamicKParams{batch, call.dense(strides, batch.dtype).const_data_ptr(), Cost(cost), radius, iou_weight,
                      class_weight},
       call);
   return {matches, quality};

@@ -5,6 +5,7 @@
 #include <array>
 #include <bit>
 
+#include "common/simd_math.h"
 #include "dense_assignment/steps.h"
 
 namespace fastdet::dense {
@@ -53,6 +54,26 @@ class Scan {
   T *xs_, *ys_;
 };
 
+template <class T>
+T focal_sum(const Image<T>& image, int point) {
+  using V = simd::Vec<T>;
+  const Batch& batch = image.batch;
+  const T* logits =
+      static_cast<const T*>(batch.scores) + image.number * batch.image_stride + point * batch.point_stride;
+  V total{};
+  for (int64_t first = 0; first < batch.classes; first += simd::lanes<T>) {
+    const int64_t count = std::min<int64_t>(batch.classes - first, simd::lanes<T>);
+    V values = simd::broadcast(T(-1e4));  // whose loss is 0
+    if (batch.class_stride == 1 && count == simd::lanes<T>) {
+      values = simd::load(logits + first);
+    } else {
+      for (int i = 0; i < count; ++i) values[i] = logits[(first + i) * batch.class_stride];
+    }
+    total += focal_of_background<T>(values, [](V x) { return simd::exp_to_one(x); });
+  }
+  return simd::sum(total);
+}
+
 template <template <class> class Rule, class Params>
 void assign(const char* op, const Params& params, Context& context) {
   const Batch& batch = params.batch;
@@ -67,7 +88,7 @@ void assign(const char* op, const Params& params, Context& context) {
     auto* notes = context.scratch<T>(batch.images * batch.point_count);
     parallel_tasks(batch.images, thread_count(), [&](int64_t image, int) {
       const Rule<T> rule{{batch, image}, params, notes};
-      for (int point = 0; point < batch.point_count; ++point) prepare_point(rule, claims, point);
+      for (int point = 0; point < batch.point_count; ++point) prepare_point(rule, claims, point, focal_sum<T>);
       for (int box = 0; box < rule.box_count(); ++box) claim_points(rule, claims, box, scan);
       for (int point = 0; point < batch.point_count; ++point) resolve_point(rule, claims, point);
       if constexpr (!Rule<T>::kDynamic) {

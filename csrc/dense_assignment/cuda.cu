@@ -65,6 +65,17 @@ struct Scan {
   }
 };
 
+template <class T>
+struct FocalSum {
+  __device__ __forceinline__ T operator()(const Image<T>& image, int point) const {
+    T total = 0;
+    for (int64_t label = 0; label < image.batch.classes; ++label) {
+      total += focal_of_background<T>(image.score(point, label), [](T x) { return std::exp(x); });
+    }
+    return total;
+  }
+};
+
 enum class Step { kPrepare, kClaim, kResolve, kNormalise };
 
 // The bounds ask for one block an SM, so that the compiler never spills to fit more.
@@ -74,7 +85,7 @@ __global__ void __launch_bounds__(kThreads, 1) point_kernel(typename Rule::Param
   if (image >= params.batch.images) return;
   const Rule rule{{params.batch, image}, params, notes};
   const int point = at % params.batch.point_count;
-  if constexpr (S == Step::kPrepare) prepare_point(rule, claims, point);
+  if constexpr (S == Step::kPrepare) prepare_point(rule, claims, point, FocalSum<T>{});
   if constexpr (S == Step::kResolve) resolve_point(rule, claims, point);
 }
 

@@ -35,8 +35,7 @@ enum class Cost { kYolox, kRtmdet };  // as fastdet/ops/dense_assignment.py numb
 
 struct DynamicKParams {
   Batch batch;
-  const void* strides;     // [point_count]
-  const void* background;  // [images, point_count]: the class cost if every class's target were 0
+  const void* strides;  // [point_count]
   Cost cost;
   double radius, iou_weight, class_weight;
 };

@@ -68,7 +68,10 @@ struct TaskAligned : Image<T> {
   const Params& params;
   T* notes;
 
-  FASTDET_HOST_DEVICE T prepare(int point) const { return aspect(this->predicted(point)); }
+  template <class FocalSum>
+  FASTDET_HOST_DEVICE T prepare(int point, const FocalSum&) const {
+    return aspect(this->predicted(point));
+  }
 
   FASTDET_HOST_DEVICE Truth<T> truth(int index) const {
     Truth<T> truth = Image<T>::truth(index);
@@ -107,7 +110,19 @@ struct TaskAligned : Image<T> {
   }
 };
 
-// SimOTA (Ge et al., 2021), with YOLOX's cost or RTMDet's. A point's `note` is 1 if it is a candidate, and else 0.
+// The quality focal loss of a logit whose target is 0. V is T, or on the CPU a vector of T. `exp` is the device's own.
+template <class T, class V, class Exp>
+FASTDET_HOST_DEVICE V focal_of_background(V logit, const Exp& exp) {
+  const V small = exp(logit < 0 ? logit : -logit), z = small / (2 + small);  // log(1 + small) is 2 atanh(z)
+  V series{};
+#pragma unroll
+  for (int n = sizeof(T) == 4 ? 7 : 16; n >= 0; --n) series = series * (z * z) + T(2) / (2 * n + 1);
+  const V probability = (logit < 0 ? small : 1 - V{}) / (1 + small);
+  return (greater(logit, V{}) + z * series) * probability * probability;
+}
+
+// SimOTA (Ge et al., 2021), with YOLOX's cost or RTMDet's. A candidate's `note` is its class cost if every class's
+// target were 0, and any other point's is -1.
 template <class T>
 struct DynamicK : Image<T> {
   using Params = DynamicKParams;
@@ -117,13 +132,31 @@ struct DynamicK : Image<T> {
   const Params& params;
   T* notes;
 
-  FASTDET_HOST_DEVICE T prepare(int point) const {
+  // `focal_sum(image, point)` is the device's sum of `focal_of_background` over the classes.
+  template <class FocalSum>
+  FASTDET_HOST_DEVICE T prepare(int point, const FocalSum& focal_sum) const {
+    const bool is_yolox = params.cost == Cost::kYolox;
     for (int index = 0, count = this->box_count(); index < count; ++index) {
       const Truth<T> own = truth(index);
-      if (is_inside(own.box, this->x(point), this->y(point))) return 1;
-      if (params.cost == Cost::kYolox && is_central(own, point)) return 1;
+      if (is_inside(own.box, this->x(point), this->y(point)) || (is_yolox && is_central(own, point))) {
+        return is_yolox ? cross_entropy_sum(point) : focal_sum(*this, point);
+      }
     }
-    return 0;
+    return -1;
+  }
+
+  FASTDET_HOST_DEVICE bool is_candidate(int point) const { return !(notes[this->at(point)] < 0); }
+
+  // One logarithm of a product, in place of one for each class. As in torch, no term is above 100.
+  FASTDET_HOST_DEVICE T cross_entropy_sum(int point) const {
+    constexpr double kLeast = 3.720075976020836e-44;
+    double total = 0, rest = 1;
+    for (int64_t label = 0; label < this->batch.classes; ++label) {
+      const double miss = 1.0 - this->score(point, label);
+      rest *= miss < kLeast ? kLeast : miss > 1 ? 1 : miss;
+      if (rest < 1e-250) total -= std::log(rest), rest = 1;
+    }
+    return T(total - std::log(rest));
   }
 
   FASTDET_HOST_DEVICE Truth<T> truth(int index) const {
@@ -151,8 +184,7 @@ struct DynamicK : Image<T> {
     }
     if (place > 2 * (bar + 1 + params.iou_weight + params.class_weight)) return kInfinity;
     const double overlap = iou(truth.box, this->predicted(point));
-    const double classes = static_cast<const T*>(params.background)[this->at(point)] +
-                           own_class_cost(this->score(point, truth.label), overlap);
+    const double classes = notes[this->at(point)] + own_class_cost(this->score(point, truth.label), overlap);
     const T total = T(params.class_weight * classes - params.iou_weight * std::log(overlap + 1e-7) + place);
     return lesser(total, kInfinity);
   }
@@ -160,7 +192,10 @@ struct DynamicK : Image<T> {
   // What the cost of the box's own class changes by when its target rises from 0.
   FASTDET_HOST_DEVICE double own_class_cost(double score, double overlap) const {
     if (score != score) return score;
-    if (params.cost == Cost::kYolox) return greater(std::log1p(-score), -100.0) - greater(std::log(score), -100.0);
+    if (params.cost == Cost::kYolox) {
+      score = lesser(greater(score, 0.0), 1.0);
+      return greater(std::log1p(-score), -100.0) - greater(std::log(score), -100.0);
+    }
     const double softplus = greater(score, 0.0) + std::log1p(std::exp(-std::fabs(score)));
     const double probability = std::exp(score - softplus), gap = overlap - probability;
     return (softplus - score * overlap) * gap * gap - softplus * probability * probability;

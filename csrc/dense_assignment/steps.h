@@ -15,10 +15,10 @@ inline constexpr int kBackground = -1;
 using Claims = unsigned long long;
 inline constexpr Claims kOneClaim = Claims{1} << 32;
 
-template <class Rule>
-FASTDET_HOST_DEVICE void prepare_point(const Rule& rule, Claims* claims, int point) {
+template <class Rule, class FocalSum>
+FASTDET_HOST_DEVICE void prepare_point(const Rule& rule, Claims* claims, int point, const FocalSum& focal_sum) {
   claims[rule.at(point)] = 0;
-  rule.notes[rule.at(point)] = rule.prepare(point);
+  rule.notes[rule.at(point)] = rule.prepare(point, focal_sum);
 }
 
 template <class Rule, class Scan, class Best>
@@ -43,7 +43,7 @@ template <class T, class Scan>
 FASTDET_HOST_DEVICE void claim_points(const DynamicK<T>& rule, Claims* claims, int box, const Scan& scan) {
   const Truth<T> truth = rule.truth(box);
   const auto overlaps = scan.best(truth.region, rule.batch.top_k, [&](int point, Rank<T>) -> Rank<T> {
-    const T overlap = rule.notes[rule.at(point)] ? iou(truth.box, rule.predicted(point)) : 0;
+    const T overlap = rule.is_candidate(point) ? iou(truth.box, rule.predicted(point)) : 0;
     return overlap > 0 ? make_rank(overlap, point) : 0;
   });
   double total = 0;
@@ -52,7 +52,7 @@ FASTDET_HOST_DEVICE void claim_points(const DynamicK<T>& rule, Claims* claims, i
   }
   const int k = lesser(greater(static_cast<int>(total), 1), rule.batch.top_k);
   const auto best = scan.best(truth.region, k, [&](int point, Rank<T> floor) -> Rank<T> {
-    if (!rule.notes[rule.at(point)]) return 0;
+    if (!rule.is_candidate(point)) return 0;
     return make_rank(-rule.cost(truth, point, floor ? -score_of<T>(floor) : rule.kInfinity), point);
   });
   claim(rule, claims, box, scan, best, k);

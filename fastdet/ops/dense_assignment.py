@@ -9,7 +9,7 @@ from fastdet.ops import reference
 from fastdet.ops._arguments import choice, constant, require_one_device
 from fastdet.ops._library import define, has_kernels, library
 from fastdet.ops.reference.boxes import box_precision
-from fastdet.ops.reference.dense_assignment import DynamicCost, background_cost
+from fastdet.ops.reference.dense_assignment import DynamicCost
 
 _TRUTH = "Tensor gt_boxes, Tensor gt_labels, Tensor gt_counts"
 _task_aligned = define(
@@ -17,7 +17,7 @@ _task_aligned = define(
     "float min_size, int? keep) -> (Tensor matches, Tensor quality)"
 )
 _dynamic_k = define(
-    f"dynamic_k_assign(Tensor scores, Tensor boxes, Tensor points, Tensor strides, {_TRUTH}, Tensor background, "
+    f"dynamic_k_assign(Tensor scores, Tensor boxes, Tensor points, Tensor strides, {_TRUTH}, "
     "int cost, int top_k, float radius, float iou_weight, float class_weight) -> (Tensor matches, Tensor quality)"
 )
 # Their float results have no gradient.
@@ -105,10 +105,8 @@ def dynamic_k_assign(
         options: dict[str, Any] = {"cost": cost, "top_k": top_k, "radius": radius}
         options |= {"iou_weight": iou_weight, "class_weight": class_weight}
         return reference.dynamic_k_assign(scores, boxes, points, strides, gt_boxes, gt_labels, gt_counts, **options)
-    scores = constant(scores).to(box_precision(boxes, gt_boxes))
-    floats = scores, constant(boxes), constant(points), constant(strides), constant(gt_boxes)
-    background = background_cost(scores, cost)
-    return _dynamic_k(*floats, gt_labels, gt_counts, background, number, top_k, radius, iou_weight, class_weight)
+    floats = constant(scores), constant(boxes), constant(points), constant(strides), constant(gt_boxes)
+    return _dynamic_k(*floats, gt_labels, gt_counts, number, top_k, radius, iou_weight, class_weight)
 
 
 def _fake(boxes: Tensor, gt_boxes: Tensor, **others: Tensor) -> tuple[Tensor, Tensor]:
@@ -125,5 +123,5 @@ def _fake_task_aligned(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 @torch.library.register_fake("fastdet::dynamic_k_assign")
 def _fake_dynamic_k(*arguments: Any) -> tuple[Tensor, Tensor]:
-    names = "scores", "boxes", "points", "strides", "gt_boxes", "gt_labels", "gt_counts", "background"
+    names = "scores", "boxes", "points", "strides", "gt_boxes", "gt_labels", "gt_counts"
     return _fake(**dict(zip(names, arguments, strict=False)))

@@ -1,6 +1,6 @@
 """From true boxes to the deltas that a network should predict."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ _encode = define("encode_boxes(Tensor boxes, Tensor priors, float centre_std, fl
 
 
 def encode_boxes(boxes: Tensor, priors: Tensor, *, stds: tuple[float, float] = (1.0, 1.0)) -> Tensor:
-    """The deltas that `decode_boxes` turns into `boxes`. They are targets, so asking for their gradient is an error.
+    """The deltas that `decode_boxes` turns into `boxes`. Gradients reach both arguments.
 
     Args:
         boxes: `[B, N, 4]` or `[N, 4]` as `(x1, y1, x2, y2)`, float or integer.
@@ -36,8 +36,20 @@ def _fake(boxes: Tensor, priors: Tensor, *stds: float) -> Tensor:
     return boxes.new_empty(boxes.shape, dtype=box_precision(boxes, priors))
 
 
-def _backward(ctx: Any, grad: Tensor) -> NoReturn:
-    raise RuntimeError("encode_boxes has no gradient: detach boxes and priors, or use fastdet.ops.reference")
+def _setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2], output)
+    ctx.stds = inputs[2:]
 
 
-_encode.register_gradient(_backward)
+def _backward(ctx: Any, grad: Tensor) -> tuple:
+    """In torch's own ops, since targets seldom need a gradient."""
+    boxes, priors, deltas = ctx.saved_tensors
+    sizes, prior_sizes = (x[..., 2:].to(grad.dtype) - x[..., :2].to(grad.dtype) for x in (boxes, priors))
+    by_shift, by_log = grad[..., :2] / (2 * ctx.stds[0] * prior_sizes), grad[..., 2:] / ctx.stds[1]
+    by_size, by_prior_size = by_log / sizes, -(grad[..., :2] * deltas[..., :2] + by_log) / prior_sizes
+    grad_boxes = torch.cat([by_shift - by_size, by_shift + by_size], -1)
+    grad_priors = torch.cat([-by_shift - by_prior_size, by_prior_size - by_shift], -1).sum_to_size(priors.shape)
+    return grad_boxes.to(boxes.dtype), grad_priors.to(priors.dtype), None, None
+
+
+_encode.register_gradient(_backward, _setup_context)

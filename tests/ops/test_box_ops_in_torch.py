@@ -34,7 +34,7 @@ STATIC = {
     ),
     "hard_negative_mask": lambda of, _, scores, numbers: of.hard_negative_mask(scores[..., 0], numbers, 0.1),
     "sample_matches": lambda of, _, scores, numbers: of.sample_matches(numbers, 12, 0.25, keys=scores[..., 0].float()),
-    "encode_boxes": lambda of, boxes, *_: of.encode_boxes(boxes.detach(), boxes[0].detach()),
+    "encode_boxes": lambda of, boxes, *_: of.encode_boxes(boxes, boxes[0].flip(0)),
     "linear_assignment": lambda of, _, scores, numbers: of.linear_assignment(scores, numbers[:, 0].abs()),
     "task_aligned_assign": lambda of, boxes, scores, numbers: of.task_aligned_assign(
         scores, boxes, boxes[0, :, :2] + 3, boxes[:, :5], numbers[:, :5].abs(), numbers[:, 0] + 3

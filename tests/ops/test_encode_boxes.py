@@ -30,9 +30,13 @@ def test_it_equals_torchvisions_also_for_bad_boxes(backend):
     assert_close(found, BoxCoder((10, 10, 5, 5)).encode_single(truth, priors), rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
-def test_a_gradient_and_wrong_arguments_are_errors():
-    with pytest.raises(RuntimeError, match="encode_boxes has no gradient"):
-        ops.encode_boxes(boxes(3).requires_grad_(), boxes(3)).sum().backward()
+def test_first_and_second_derivatives():
+    arguments = boxes(2, 3).double().requires_grad_(), boxes(3).double().requires_grad_()
+    for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
+        assert check(lambda *both: ops.encode_boxes(*both, stds=STDS), arguments)
+
+
+def test_a_wrong_argument_is_named():
     for name, value in {"boxes": torch.rand(3, 5), "priors": boxes(4), "stds": (0, 1)}.items():
         with pytest.raises(RuntimeError, match=f"encode_boxes: {name}"):
             ops.encode_boxes(**{"boxes": boxes(3), "priors": boxes(3), name: value})

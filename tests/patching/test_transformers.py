@@ -54,7 +54,7 @@ def test_detections_losses_and_gradients(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["DFine", *(pytest.param(name, marks=pytest.mark.slow) for name in ("Detr", "DeformableDetr", "RTDetrV2"))]
+    "name", ["Detr", *(pytest.param(name, marks=pytest.mark.slow) for name in ("DFine", "DeformableDetr", "RTDetrV2"))]
 )
 def test_training_on_real_images_follows_the_same_curve(shared_data, name):
     """Many of these images have more objects than the model has queries."""
@@ -63,7 +63,7 @@ def test_training_on_real_images_follows_the_same_curve(shared_data, name):
         labels = [{"boxes": centred(own["boxes"]), "class_labels": own["labels"]} for own in truth]
         return model(images, labels=labels).loss
 
-    assert_same_training("transformers", "Loss.forward", build(name), loss, batches(shared_data))
+    assert_same_training("transformers", "Loss.forward", build(name), loss, batches(shared_data), rate=0.1)
 
 
 @pytest.mark.parametrize("name", ["Detr", "DeformableDetr", "DFine"])
@@ -80,6 +80,8 @@ def test_losses_under_autocast_and_the_error_of_a_diverged_run(name):
     expected = work()
     ((args, kwargs),) = calls_of_loss  # the same outputs for both, since the attention rounds differently
     with fastdet.patch("transformers") as patch, torch.autocast("cpu"):
+        # On a CPU, the original gives the teacher's own distillation loss, which is 0, in bf16.
+        expected = {key: value.float() if "ddf" in key else value for key, value in expected.items()}
         assert_close(function(*args, **kwargs)[1], expected, rtol=0.03, atol=1e-3)
         with pytest.raises(ValueError, match="boxes1 must be in"):
             function(*args[:3], args[3] * torch.nan, *args[4:], **kwargs)

@@ -194,6 +194,10 @@ def test_losses_and_gradients(head, options, autocast):
     batch = yolo_batch(torch.rand(3, 3, SIDE, SIDE), truth)
     batch |= {"masks": torch.rand(5, SIDE // 4, SIDE // 4).round(), "keypoints": torch.rand(5, 2, 3)}
 
+    model.criterion = model.init_criterion()
+    if autocast:  # on a CPU the original takes the scores' root in bf16, which reorders near ties
+        getattr(model.criterion, "one2many", model.criterion).assigner.alpha = 1.0
+
     def work():
         with torch.autocast("cpu", enabled=autocast):
             loss, parts = model(batch)

@@ -30,11 +30,11 @@ def centred(boxes):
     return box_convert(boxes, "xyxy", "cxcywh") / SIDE
 
 
-def _curve(model, loss, batches):
+def _curve(model, loss, batches, rate):
     torch.manual_seed(0)
     model = copy.deepcopy(model).train()
     parameters = [each for each in model.parameters() if each.requires_grad]
-    optimizer, losses = torch.optim.SGD(parameters, 0.02, foreach=True), []
+    optimizer, losses = torch.optim.SGD(parameters, rate, foreach=True), []
     for step in range(STEPS):
         losses.append(loss(model, *batches[step % len(batches)]))
         optimizer.zero_grad()
@@ -44,11 +44,11 @@ def _curve(model, loss, batches):
     return torch.stack(losses).detach().view(-1, len(batches))
 
 
-def assert_same_training(library, route, model, loss, batches):
+def assert_same_training(library, route, model, loss, batches, rate=0.02):
     """Rounding grows once it flips an assignment, so after the first pass only each pass's mean must agree."""
-    expected = _curve(model, loss, batches)
+    expected = _curve(model, loss, batches, rate)
     with fastdet.patch(library) as patch:
-        found = _curve(model, loss, batches)
+        found = _curve(model, loss, batches, rate)
     served = sum(row.calls for row in patch.usage if row.name.endswith(route) and row.kind == "fastdet")
     assert served >= STEPS, patch.report()
     torch.testing.assert_close(found[0], expected[0], rtol=2e-3, atol=0)

@@ -60,7 +60,7 @@ def dynamic_k_assign(
     class_weight: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """See `fastdet.ops.dynamic_k_assign`."""
-    background = background_cost(scores.detach().to(box_precision(boxes, gt_boxes)), cost).cpu()
+    background = _background_cost(scores.detach().cpu().double(), cost).to(box_precision(boxes, gt_boxes))
 
     def assign(image: int, own_scores: Tensor, predicted: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
         at, steps, centres = points.to(truth), strides.to(truth), _centres(truth)
@@ -69,7 +69,7 @@ def dynamic_k_assign(
         if cost == "yolox":
             central = _inside(at, centres - radius * steps[:, None], centres + radius * steps[:, None])
             candidates, place = (inside | central).any(0), 1e5 * ~(inside & central)
-            own = (-x).log1p().clamp(min=-100) - x.log().clamp(min=-100)
+            own = (-x.clamp(0, 1)).log1p().clamp(min=-100) - x.clamp(0, 1).log().clamp(min=-100)
         else:
             distance = (at - centres).square().sum(-1).sqrt() / steps
             candidates, place = inside.any(0), 10 ** (distance.double() - radius)
@@ -82,13 +82,12 @@ def dynamic_k_assign(
     return _each_image(assign, scores, boxes, gt_boxes, gt_labels, gt_counts)
 
 
-def background_cost(scores: Tensor, cost: str) -> Tensor:
+def _background_cost(scores: Tensor, cost: str) -> Tensor:
     """Each point's class cost `[B, P]` if the target of every class were 0."""
     if cost == "yolox":
-        return -(1 - scores).log_().clamp_(min=-100).sum(-1)
+        return -(1 - scores).clamp(0, 1).log().clamp(min=-100).sum(-1)
     if cost == "rtmdet":
-        probabilities = scores.sigmoid()
-        return -F.logsigmoid(-scores).mul_(probabilities).mul_(probabilities).sum(-1)
+        return (F.softplus(scores) * scores.sigmoid() ** 2).sum(-1)
     raise ValueError(f"cost must be 'yolox' or 'rtmdet', got {cost!r}")
 
 
