@@ -1,6 +1,15 @@
 """MMDetection, with compiled mmcv or without it."""
 
-from fastdet.patching.mmdet import checkpoints, convolutions, functions, imports, models, rotated, suppression
+from fastdet.patching.mmdet import (
+    assigners,
+    checkpoints,
+    convolutions,
+    functions,
+    imports,
+    models,
+    rotated,
+    suppression,
+)
 
 CHANGES = [
     *checkpoints.REPAIRS,
@@ -11,4 +20,5 @@ CHANGES = [
     *convolutions.ROUTES,
     *suppression.MMDET_ROUTES,
     *models.CHANGES,
+    *assigners.ROUTES,
 ]
