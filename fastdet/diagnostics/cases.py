@@ -162,7 +162,7 @@ BOX_CASES: dict[str, Case] = {
     "match_priors, bipartite": partial(_match_priors, force="bipartite"),
     "match_priors, best": partial(_match_priors, force="best"),
     "sample_matches": lambda ops, x: ops.sample_matches(x.integers(4, 2, 3000) - 2, 64, 0.25, keys=x.uniform(2, 3000)),
-    "encode_boxes": lambda ops, x: ops.encode_boxes(x.boxes(2, 300), x.boxes(300), stds=(0.1, 0.2)),
+    "encode_boxes": lambda ops, x: ops.encode_boxes(x.leaf(x.boxes(2, 300)), x.leaf(x.boxes(300)), stds=(0.1, 0.2)),
     "linear_assignment": _linear_assignment,
     "task_aligned_assign": partial(_dense_assignment, cost=None),
     "dynamic_k_assign, yolox": partial(_dense_assignment, cost="yolox"),
