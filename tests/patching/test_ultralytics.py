@@ -11,7 +11,6 @@ from PIL import Image
 from torch.testing import assert_close
 
 import fastdet
-from fastdet.patching.ultralytics import CHANGES
 from harness.checks import check_close
 from harness.inputs import clustered_boxes, distinct_scores, generated_image, read_ssd_outputs
 from harness.weights import rescale_layers
