@@ -108,7 +108,8 @@ def test_an_edited_checkout_keeps_its_edit_and_one_line_says_so(tmp_path, monkey
     with pytest.warns(UserWarning, match="non_max_suppression runs as its owner wrote it") as said:
         patch = fastdet.patch("ultralytics")
     assert len(said) == 1 and len(edited.non_max_suppression(raw)[0]) == 1
-    assert len(patch.replaced) == len(CHANGES) - 1
+    assert "ultralytics.utils.nms.non_max_suppression" not in patch.replaced
+    assert "ultralytics.nn.modules.utils.multi_scale_deformable_attn_pytorch" in patch.replaced
 
 
 def test_a_replaced_torchvision_nms_is_used(monkeypatch):
