@@ -1,7 +1,8 @@
 """Adds files of results to benchmarks/results, and rewrites the docs' tables and charts from all that is there.
 
 A page asks for a table with `<!-- results: SUITE DEVICE_TYPE... -->`, and `<!-- end -->` closes it. In place of a
-suite, `headline` gives the README's summary, and `charts` a picture of the ops on each device.
+suite, `headline` gives the main figures as a table, `summary` gives them as the README's chart, and `charts` gives a
+picture of the ops on each device.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from harness import charts, options, tables
 from harness.results import Result, load, save, slug
 
 ROOT = Path(__file__).resolve().parent.parent
+SUMMARY = "docs/images/summary.png"
 BLOCK = re.compile(r"(<!-- results: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 # Each row's cases, as `suite/case`, and fastdet's variant. Where several cases have peers, the fastest of all counts.
@@ -34,6 +36,8 @@ HEADLINES = {
     "Deformable attention, 20,000 queries": ("ops/deformable_attention_encoder", ""),
     "SSD's matching and loss, 32 images": ("ops/ssd_loss", ""),
     "Dilated convolution chain": ("ops/dilated_chain", "channels_last"),
+    "YOLO's assigner, batch 16": ("ops/task_aligned_assign", ""),
+    "Rotated NMS": ("ops/nms_rotated", ""),
     "Mask R-CNN under `fastdet run`": ("hosts/torchvision-mask-r-cnn-inference", ""),
     "Deformable DETR under `fastdet run`": ("hosts/transformers-deformable-detr-inference", ""),
     "YOLO11n under `fastdet run`": ("hosts/ultralytics-yolo11n-and-nms-confidence-0-25", ""),
@@ -46,18 +50,25 @@ def committed(root: Path) -> list[Result]:
     return sorted(results, key=lambda result: result.device_type != "cuda")
 
 
-def headline(results: Sequence[Result]) -> str:
-    """A column for each device and dtype, of the speed-up over the fastest peer. Simulated figures stay out."""
-    rows = []
+def summary(results: Sequence[Result]) -> charts.Summary:
+    """The headlines that have been measured. Simulated figures stay out."""
+    rows: charts.Summary = {}
     for title, (cases, variant) in HEADLINES.items():
-        ratios: dict[str, list[tuple[float, str]]] = {}
         for result in results:
             ours = [entry for entry in result.ours if entry.variant == variant]
             if f"{result.suite}/{result.case}" in cases.split() and result.scale == 1 and ours and result.peers():
-                speedup = result.speedup(ours[0]) or 0
-                ratios.setdefault(f"{result.device}, {result.dtype}", []).append((speedup, result.peers()[0].library))
-        row = {column: f"{tables.ratio(min(found)[0])} {min(found)[1]}" for column, found in ratios.items()}
-        rows += [{"Work": title, **row}] if row else []
+                row, column = rows.setdefault(title, {}), f"{result.device}, {result.dtype}"
+                found = result.speedup(ours[0]) or 0, result.peers()[0].library
+                row[column] = min(found, row.get(column, found))
+    return rows
+
+
+def headline(results: Sequence[Result]) -> str:
+    """A column for each device and dtype, of the speed-up over the fastest peer."""
+    rows = [
+        {"Work": title, **{column: f"{tables.ratio(speedup)} {peer}" for column, (speedup, peer) in row.items()}}
+        for title, row in summary(results).items()
+    ]
     columns = dict.fromkeys(f"{result.device}, {result.dtype}" for result in results)
     timed_on_gpu = any(result.device_type == "cuda" for result in results)
     return tables.markdown(rows, ["Work", *columns]) + "\n\n**Nothing has been timed on a GPU.**" * (not timed_on_gpu)
@@ -81,6 +92,8 @@ def pages(root: Path) -> dict[Path, str]:
         own = [result for result in results if not device_types or result.device_type in device_types]
         if name == "headline":
             return headline(own)
+        if name == "summary":
+            return f"![Speed-ups over the fastest peer]({os.path.relpath(root / SUMMARY, page.parent)})"
         if name == "charts":
             return "\n\n".join(
                 f"![Speed-ups of the ops on {shown[0].device}]({os.path.relpath(path, page.parent)})"
@@ -108,6 +121,8 @@ def publish(files: Sequence[Path], root: Path) -> None:
     for path, shown in op_charts(committed(root), root).items():
         if not charts.is_current(shown, path):
             charts.draw(shown, path)
+    if (headlines := summary(committed(root))) and not charts.is_current(headlines, root / SUMMARY):
+        charts.draw_summary(headlines, root / SUMMARY)
 
 
 def main() -> int:

@@ -19,6 +19,7 @@ def test_the_charts_are_those_of_the_committed_results():
     pictures = publish.op_charts(publish.committed(publish.ROOT), publish.ROOT)
     assert pictures and all(charts.is_current(shown, path) for path, shown in pictures.items()), REPAIR
     assert set(publish.ROOT.glob("docs/images/ops*")) == set(pictures)
+    assert charts.is_current(publish.summary(publish.committed(publish.ROOT)), publish.ROOT / publish.SUMMARY), REPAIR
 
 
 def test_every_committed_result_says_where_it_came_from():
@@ -48,7 +49,9 @@ def test_a_new_devices_file_reaches_the_tables_the_chart_and_the_headline(tmp_pa
     ]
     assert "| A | 2.00 | eager | 3.00 | 1.50× | 20.0× torchvision |" in page.read_text()
     assert charts.is_current([nms], tmp_path / "docs/images/ops-a-gpu.png")
+    assert charts.is_current(publish.summary([nms, *ends]), tmp_path / publish.SUMMARY)
     nms.entries[0].figures["median_ms"] = 1
+    assert not charts.is_current(publish.summary([nms, *ends]), tmp_path / publish.SUMMARY)
     assert not charts.is_current([nms], tmp_path / "docs/images/ops-a-gpu.png")
 
 
