@@ -7,7 +7,7 @@ from baselines.mmdetection import MmdetModel
 from harness.checks import check_close
 from harness.inputs import generated_image
 from tests.interop.peers import needs_mmdet
-from tests.patching.training import SIDE, assert_same_training, batches
+from tests.patching.training import SIDE, assert_same_steps, assert_same_training, batches
 from tests.patching.watching import both_ways
 
 pytestmark = needs_mmdet
@@ -97,4 +97,5 @@ def test_training_on_real_images_follows_the_same_curve(shared_data, name):
         samples = [DetDataSample(metainfo=sizes, gt_instances=own) for own in objects]
         return model.parse_losses(model(images, samples, mode="loss"))[0]
 
-    assert_same_training("mmdet", "assign", model, loss, batches(shared_data))
+    compare = assert_same_steps if name == "rtmdet" else assert_same_training
+    compare("mmdet", "assign", model, loss, batches(shared_data))

@@ -1,5 +1,7 @@
 """transformers' detectors give the same results patched and unpatched."""
 
+import functools
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -7,7 +9,7 @@ from torch.testing import assert_close
 import fastdet
 from fastdet.patching.transformers import CHANGES
 from harness.weights import rescale_layers
-from tests.patching.training import assert_same_training, batches, centred
+from tests.patching.training import assert_same_steps, assert_same_training, batches, centred
 from tests.patching.watching import both_ways, calls, gradients, require_host
 
 transformers = require_host("transformers")
@@ -63,7 +65,8 @@ def test_training_on_real_images_follows_the_same_curve(shared_data, name):
         labels = [{"boxes": centred(own["boxes"]), "class_labels": own["labels"]} for own in truth]
         return model(images, labels=labels).loss
 
-    assert_same_training("transformers", "Loss.forward", build(name), loss, batches(shared_data), rate=0.1)
+    compare = assert_same_steps if name == "DFine" else functools.partial(assert_same_training, rate=0.1)
+    compare("transformers", "Loss.forward", build(name), loss, batches(shared_data))
 
 
 @pytest.mark.parametrize("name", ["Detr", "DeformableDetr", "DFine"])

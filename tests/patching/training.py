@@ -54,3 +54,21 @@ def assert_same_training(library, route, model, loss, batches, rate=0.02):
     torch.testing.assert_close(found[0], expected[0], rtol=2e-3, atol=0)
     torch.testing.assert_close(found.mean(1), expected.mean(1), rtol=0.03, atol=0)
     assert not torch.allclose(expected[-1].mean(), expected[0].mean(), rtol=0.06), "the model did not train"
+
+
+def assert_same_steps(library, route, model, loss, batches):
+    """For a model whose curve a change of one part in 10⁷ moves by several per cent, or whose targets rise as it
+    learns. It trains patched, and each step's loss is compared with the unpatched one at the same weights."""
+    expected, served = [], []
+
+    def both(*arguments):
+        with torch.random.fork_rng([]), torch.no_grad():
+            expected.append(loss(*arguments))
+        with fastdet.patch(library) as patch:
+            found = loss(*arguments)
+        served.append(any(row.name.endswith(route) and row.kind == "fastdet" for row in patch.usage))
+        return found
+
+    found = _curve(model, both, batches, 0.02).flatten()
+    assert all(served) and not found[: len(batches)].equal(found[-len(batches) :])
+    torch.testing.assert_close(found, torch.stack(expected), rtol=2e-3, atol=0)

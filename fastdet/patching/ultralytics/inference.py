@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from fastdet import ops
-from fastdet.patching import ultralytics_rotated
 from fastdet.patching.attention import attend, require_levels, require_samples
 from fastdet.patching.coverage import (
     FLOATS,
@@ -159,5 +158,4 @@ ROUTES = [
         [":xywh2xyxy", ":TorchNMS.nms", "ultralytics.utils.ops:empty_like", "torchvision.ops:nms"],
     ),
     _ATTENTION,
-    *ultralytics_rotated.ROUTES,
 ]
