@@ -1,9 +1,9 @@
 """Detection ops, each a CUDA kernel and a C++ kernel behind one torch op.
 
-Boxes are `(x1, y1, x2, y2)`, and a width is `x2 - x1`. Rotated boxes are `(cx, cy, w, h, angle)`.
-"Float" is fp32, fp16, bf16 or fp64. `BACKGROUND` (-1) and `IGNORED` (-2) are what `match_priors` gives a prior with
-no box, and `UNSOLVED` (-2) is what `linear_assignment` gives the boxes of a problem that it cannot solve.
-The pages in docs/ops have definitions and limits.
+Boxes are `(x1, y1, x2, y2)`, and a width is `x2 - x1`. Rotated boxes are `(cx, cy, w, h, angle)`. "Float" is fp32,
+fp16, bf16 or fp64. `BACKGROUND` (-1) and `IGNORED` (-2) are what `match_priors` gives a prior with no box, and
+`UNSOLVED` (-2) is what `linear_assignment` gives the boxes of a problem that it cannot solve. The pages in docs/ops
+have definitions and limits.
 """
 
 from fastdet.ops import _onnx
