@@ -41,8 +41,11 @@ def test_every_page_is_in_the_navigation():
 
 def test_every_public_name_has_an_api_page():
     text = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/api/*.md"))
-    documented = set(re.findall(r"^::: fastdet\.(\w+)$", text, re.MULTILINE))
+    documented = set(re.findall(r"^::: fastdet\.(\w+)", text, re.MULTILINE))
     assert set(fastdet.__all__) - documented == {"patch", "unpatch"}  # which are on the page of fastdet.patching
+    for op in fastdet.ops.__all__:
+        shares_its_modules_name = (ROOT / f"fastdet/ops/{op}.py").exists()
+        assert f"::: fastdet.ops.{f'{op}.{op}' if shares_its_modules_name else op}\n" in text
 
 
 def test_the_table_of_ops_has_every_op():
