@@ -9,7 +9,7 @@ from fastdet.errors import FastdetError
 from fastdet.ops.gpu_support import gpu_problem
 from fastdet.ops.triton import allows_tf32
 
-# Parts of the names of the sm_75 cards whose chips, TU116 and TU117, have no tensor cores.
+# Parts of the names of the sm_75 GPUs whose chips, TU116 and TU117, have no tensor cores.
 _NO_TENSOR_CORES = ("GTX 16", "MX450", "MX550", "30HX", "T400", "T500", "T550", "T600", "T1000", "T1200", "T2000")
 
 
@@ -47,7 +47,7 @@ def uses_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:
-    """Half precision only on tensor cores. Without them it gains little, and GTX 16 cards give NaNs in it."""
+    """Half precision only on tensor cores. Without them it gains little, and GTX 16 GPUs give NaNs in it."""
     halves = (dtype for dtype in (torch.bfloat16, torch.float16) if uses_tensor_cores(device, dtype))
     return next(halves, torch.float32)
 

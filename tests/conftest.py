@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from tests import builds
 from tests.emulator import Emulator
-from tests.stand_in_card import StandInCard
+from tests.stand_in_gpu import StandInGpu
 
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=25, derandomize=True, **_common)
@@ -100,6 +100,6 @@ def shared_data():
 
 
 @pytest.fixture
-def card(monkeypatch):
+def stand_in_gpu(monkeypatch):
     """Puts a stand-in behind torch.cuda's streams, events and graphs, for functions of CPU tensors."""
-    return StandInCard(monkeypatch)
+    return StandInGpu(monkeypatch)

@@ -12,11 +12,11 @@ GPU = torch.device("cuda")
 
 @pytest.fixture
 def pretend(monkeypatch):
-    def card(name, major):
+    def set_gpu(name, major):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: name)
 
-    return card
+    return set_gpu
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ class _Survey:
 
     @property
     def wanted(self) -> list[int]:
-        return self.listed or self.driver.cards
+        return self.listed or self.driver.capabilities
 
     @property
     def against_cuda_13(self) -> list[str]:
@@ -76,7 +76,7 @@ def make() -> Plan | None:
         _stop_without_nvcc(survey)
     known = toolchain.known_architectures(survey.nvcc)
     wanted = survey.wanted or [architecture for architecture in COMMON_ARCHITECTURES if architecture in known]
-    # A card newer than nvcc runs the PTX of the newest architecture that nvcc knows.
+    # A GPU newer than nvcc runs the PTX of the newest architecture that nvcc knows.
     return Plan(survey.nvcc, sorted({max(code for code in known if code <= each) for each in wanted}))
 
 
@@ -102,11 +102,11 @@ def _survey() -> _Survey | None:
     listed = gpus.listed_architectures(driver)
     faults: list[str] = []
     for nvcc in toolchain.find_nvccs():
-        fault = _fault(nvcc, listed or driver.cards, driver)
+        fault = _fault(nvcc, listed or driver.capabilities, driver)
         if fault is None:
             return _Survey(driver, listed, nvcc, faults)
         faults.append(f"{nvcc} {fault}")
-    return _Survey(driver, listed, None, faults) if listed or driver.cards or driver.error or faults else None
+    return _Survey(driver, listed, None, faults) if listed or driver.capabilities or driver.error or faults else None
 
 
 def _fault(nvcc: str, wanted: list[int], driver: gpus.Driver) -> str | None:
@@ -124,7 +124,7 @@ def _fault(nvcc: str, wanted: list[int], driver: gpus.Driver) -> str | None:
 
 
 def _require_suitable_torch(survey: _Survey) -> None:
-    """Kernels are no use beside a torch that cannot run on the card. A build for listed GPUs may be for elsewhere."""
+    """Kernels are no use beside a torch that cannot run on the GPU. A build for listed GPUs may be for elsewhere."""
     if survey.listed or not survey.wanted or not survey.against_cuda_13:
         return
     torch = toolchain.find_torch()
@@ -138,16 +138,16 @@ def _require_suitable_torch(survey: _Survey) -> None:
 
 def _get_torch(survey: _Survey) -> list[str]:
     torch = toolchain.find_torch()
-    if not survey.against_cuda_13 or not survey.driver.cards or (torch and torch.cuda == 12):
+    if not survey.against_cuda_13 or not survey.driver.capabilities or (torch and torch.cuda == 12):
         return []
-    return [TORCH_CU126 if min(survey.driver.cards) <= NEWEST_IN_CU126 else TORCH_CU128]
+    return [TORCH_CU126 if min(survey.driver.capabilities) <= NEWEST_IN_CU126 else TORCH_CU128]
 
 
 def _stop_without_nvcc(survey: _Survey) -> NoReturn:
     reasons = [*survey.against_cuda_13, *(survey.faults or ["No nvcc was found."])]
     unset = ["unset CUDA_HOME"] if os.environ.get("CUDA_HOME") else []
     if not survey.wanted:
-        reasons.append(survey.driver.error or "No card was found to fetch an nvcc for.")
+        reasons.append(survey.driver.error or "No GPU was found to fetch an nvcc for.")
         _stop(reasons, "Name the GPUs to build for, in place of 8.6:", [*unset, f"TORCH_CUDA_ARCH_LIST=8.6 {INSTALL}"])
     has_pypi_nvcc = any("nvidia/cu13" in fault for fault in survey.faults)
     if not survey.against_cuda_13 and not has_pypi_nvcc:

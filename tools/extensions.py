@@ -106,7 +106,7 @@ def cpu_modules(torch: Torch) -> list[Module]:
 
 def cuda_objects(torch: Torch, nvcc: str, architectures: Sequence[int]) -> list[Object]:
     targets = [f"-gencode=arch=compute_{code},code=sm_{code}" for code in architectures]
-    targets.append(f"-gencode=arch=compute_{max(architectures)},code=compute_{max(architectures)}")  # for later cards
+    targets.append(f"-gencode=arch=compute_{max(architectures)},code=compute_{max(architectures)}")  # for later GPUs
     command = [nvcc, *STANDARD, "-O3", "-DUSE_CUDA", "--expt-relaxed-constexpr", "-Wno-deprecated-gpu-targets"]
     command += [*nvcc_host_flags(), f"-Xcompiler={','.join(HOST)}", *targets]
     command += [f"-I{CSRC}", "-isystem", str(torch.include)]

@@ -84,7 +84,7 @@ fi
 
 if wants tests; then
   beside tests 180 python -m pytest -q -n 8 tests/ops tests/nn tests/models tests/training/test_graphs.py \
-    -k '(cuda or gpu or more_than_32_shapes) and not (emulat or gpu_form or compile)'
+    -k '(cuda or gpu or more_than_32_shapes) and not (emulat or gpu_path or compile)'
   for tool in memcheck racecheck synccheck; do
     # Without torch's cache, every tensor is an allocation of its own, with edges to overstep.
     beside $tool 180 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $tool --error-exitcode 1 \

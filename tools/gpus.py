@@ -28,7 +28,7 @@ NAMES = {
 
 @dataclass(frozen=True)
 class Driver:
-    cards: list[int] = field(default_factory=list)  # compute capabilities: 61 for 6.1
+    capabilities: list[int] = field(default_factory=list)  # the compute capability of each GPU: 61 for 6.1
     cuda: int | None = None  # the newest major version that it runs. Any minor version of that runs too
     error: str | None = None  # of an nvidia-smi that is installed and fails
 
@@ -39,9 +39,9 @@ def find_driver() -> Driver:
         return Driver()
     cuda = re.search(r"CUDA (?:UMD )?Version *: *(\d+)", run(smi).stdout)
     query = run(smi, "--query-gpu=compute_cap", "--format=csv,noheader")
-    cards = [int(major + minor) for major, minor in re.findall(r"^(\d+)\.(\d)$", query.stdout, re.MULTILINE)]
-    error = f"nvidia-smi fails: {' '.join(query.stdout.split())}" if query.returncode and not cards else None
-    return Driver(cards, int(cuda[1]) if cuda else None, error)
+    capabilities = [int(major + minor) for major, minor in re.findall(r"^(\d+)\.(\d)$", query.stdout, re.MULTILINE)]
+    error = f"nvidia-smi fails: {' '.join(query.stdout.split())}" if query.returncode and not capabilities else None
+    return Driver(capabilities, int(cuda[1]) if cuda else None, error)
 
 
 def listed_architectures(driver: Driver) -> list[int]:
@@ -55,9 +55,9 @@ def _architectures(entry: str, driver: Driver) -> list[int]:
         return [int(number[1] + number[2])]
     if name in NAMES:
         return NAMES[name]
-    if name == "native" and driver.cards:
-        return driver.cards
-    cause = ", but nvidia-smi shows no card" if name == "native" else ""
+    if name == "native" and driver.capabilities:
+        return driver.capabilities
+    cause = ", but nvidia-smi shows no GPU" if name == "native" else ""
     raise SystemExit(
         f"TORCH_CUDA_ARCH_LIST has {entry!r}{cause}. Give compute capabilities, such as '6.1;9.0', or some of "
         f"{', '.join(NAMES)}."

@@ -11,7 +11,7 @@ import fastdet
 from harness.checks import Found
 from harness.inputs import object_boxes
 from harness.weights import background_shift, rescale_layers, vary_norms
-from hosted import OBJECTS, shift_to_pass
+from libraries import OBJECTS, shift_to_pass
 
 CONFIGS = {
     "mask-rcnn": "mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py",

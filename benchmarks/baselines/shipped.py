@@ -1,6 +1,6 @@
 """torchvision's SSD300 and MMDetection's Cascade R-CNN as they ship, with random weights that act like trained ones.
 
-Nothing is downloaded. Each can `save` a checkpoint in the form that its project publishes.
+Nothing is downloaded. Each can `save` a checkpoint in the format that its project publishes.
 """
 
 from collections.abc import Sequence

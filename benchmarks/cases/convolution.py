@@ -42,12 +42,12 @@ def residual_epilogue(setting: Setting, backward: bool) -> Work:
     maps, norm = [setting.features(*shape) for _ in range(3)], [setting.features(256).abs() + 0.5 for _ in range(4)]
     check, moved = partial(check_close, tolerance=setting.tolerance), maps[0].nbytes * (5 if backward else 3)
     work = Work(setting, f"frozen norm, residual and ReLU on {'×'.join(map(str, shape))}", check, moved)
-    forms: dict[str, Callable[..., Tensor]] = {OURS: fused_residual, "eager": plain_residual}
-    forms[COMPILED] = compiled(plain_residual)
+    implementations: dict[str, Callable[..., Tensor]] = {OURS: fused_residual, "eager": plain_residual}
+    implementations[COMPILED] = compiled(plain_residual)
     for layout, memory_format in LAYOUTS.items():
         inputs = [x.to(memory_format=memory_format) for x in maps[:2]] + norm[:2]
         inputs = [x.detach().requires_grad_(backward) for x in inputs]
-        for library, function in forms.items():
+        for library, function in implementations.items():
             forward = partial(function, *inputs, *norm[2:])
             work.add(library, Backward(forward, inputs, maps[2]) if backward else forward, layout)
     return work

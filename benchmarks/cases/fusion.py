@@ -75,8 +75,11 @@ def dilated_chain(setting: Setting, training: bool) -> Work:
         else:
             work.add(library, forward, variant)
 
-    inputs = {name: features.detach().to(memory_format=form).requires_grad_(training) for name, form in LAYOUTS.items()}
-    grads = {name: grad.to(memory_format=form) for name, form in LAYOUTS.items()}
+    inputs = {
+        name: features.detach().to(memory_format=memory_format).requires_grad_(training)
+        for name, memory_format in LAYOUTS.items()
+    }
+    grads = {name: grad.to(memory_format=memory_format) for name, memory_format in LAYOUTS.items()}
     for layout in LAYOUTS:
         add(OURS, layout, DilatedConvChain.__call__)
         add("eager", layout, blocks.dilated_chain)

@@ -1,4 +1,4 @@
-"""The one form of result, and its files: JSON Lines, with a file for each device and a line for each case."""
+"""The result type of all suites, and its files: JSON Lines, with a file per device and a line per case."""
 
 import json
 import re

@@ -23,10 +23,10 @@ class Target:
         on_device = self.peer in YARDSTICKS and self.measure == "median_ms" and "device_ms" in ours.figures
         measure = "device_ms" if on_device else self.measure
         named = [e for e in result.entries if e.library == self.peer and self.peer_variant in (None, e.variant)]
-        rivals = result.peers(measure) if self.peer == FASTEST else [e for e in named if measure in e.figures]
-        if self.variant not in (None, ours.variant) or not rivals or not ours.figures.get(measure):
+        peers = result.peers(measure) if self.peer == FASTEST else [e for e in named if measure in e.figures]
+        if self.variant not in (None, ours.variant) or not peers or not ours.figures.get(measure):
             return None
-        reached = min(entry.figures[measure] for entry in rivals) / ours.figures[measure]
+        reached = min(entry.figures[measure] for entry in peers) / ours.figures[measure]
         goal = f"{self.ratio:.3g}× {self.peer} {self.peer_variant or ''}".strip()
         what = "" if self.measure == "median_ms" else f" in {FIGURES[measure].label}"
         return Verdict(ours.variant, f"{goal}{what} ({number(reached)}×)", reached >= self.ratio)

@@ -86,11 +86,11 @@ class StepTraffic(Traffic):
 @contextmanager
 def as_on_a_gpu() -> Iterator[None]:
     """Makes CPU tensors take the branches that a GPU's do."""
-    original = conv.takes_cpu_form
+    original = conv.takes_cpu_path
     modules = [module for name, module in sys.modules.items() if name.startswith("fastdet.")]
     with ExitStack() as stack:
-        for module in (module for module in modules if vars(module).get("takes_cpu_form") is original):
-            stack.enter_context(mock.patch.object(module, "takes_cpu_form", lambda _: False))
+        for module in (module for module in modules if vars(module).get("takes_cpu_path") is original):
+            stack.enter_context(mock.patch.object(module, "takes_cpu_path", lambda _: False))
         yield
 
 

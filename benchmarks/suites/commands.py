@@ -26,7 +26,7 @@ from harness.machine import cores
 from harness.results import DECODING, OURS, Entry
 from harness.targets import Target
 from harness.timing import interleave, wall_seconds
-from hosted import OBJECTS
+from libraries import OBJECTS
 
 CLASSES, DETECTIONS, FEW, IMAGES_PER_CORE = 80, 100, 8, 250
 

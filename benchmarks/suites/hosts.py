@@ -16,7 +16,7 @@ from harness import options
 from harness.case import Case, Setting, Suite, Work
 from harness.results import OURS, slug
 from harness.targets import Target
-from hosted import Load, installed_libraries
+from libraries import Load, installed_libraries
 
 
 def both_ways(library: str, build: Callable[[Setting], Load], setting: Setting) -> Work:

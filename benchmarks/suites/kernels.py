@@ -49,7 +49,7 @@ def pick_target(simulated: bool) -> tuple[str, int]:
                 return nvcc, simulator.ARCHITECTURE
         raise BenchmarkError("no nvcc here compiles for the simulated GTX 1080. Set CUDA_HOME to a CUDA 12 toolkit")
     driver = gpus.find_driver()
-    if not driver.cards:
+    if not driver.capabilities:
         raise BenchmarkError(f"{driver.error or 'this machine has no NVIDIA GPU'}. Without one, use --simulator DIR")
     plan = cuda_plan.make()
     if plan is None:

@@ -17,7 +17,7 @@ from harness.case import Case, Measured, Setting, Suite
 from harness.results import OURS, Entry, Result, Verdict, slug
 from harness.targets import Target
 from harness.waits import Waits
-from hosted import Forward, installed_libraries
+from libraries import Forward, installed_libraries
 
 ALWAYS_ALLOWED = 2
 

@@ -170,7 +170,7 @@ def against_sahi(args: argparse.Namespace, setting: Setting) -> Measured:
     records = [{"image": image, **target} for image, target in mosaics(images, args.across)]
     scenes, names = Dataset.from_records(records, images.class_names), model.class_names
     alone, laps = evaluate(images, plain), race(tiled, plain, scenes)
-    rival = min(SAHI_BATCHES, key=lambda name: median(laps[name].seconds))
+    fastest_peer = min(SAHI_BATCHES, key=lambda name: median(laps[name].seconds))
     ours = evaluate(scenes, laps["fastdet"].found, class_names=names)
     merge, theirs = best_of_sahi(laps["SAHI, batch 1"].found, tiled.config, scenes, names)
     shares = {"ap50_lead": ap50(ours) - ap50(theirs)} | ({"kept_ap50": ap50(ours) / ap50(alone)} if ap50(alone) else {})
@@ -178,7 +178,7 @@ def against_sahi(args: argparse.Namespace, setting: Setting) -> Measured:
         Entry(OURS, f"on the {len(images)} images, one by one", figures(alone)),
         Entry(OURS, "without tiles", figures(evaluate(scenes, plain))),
         Entry(OURS, f"with tile={args.tile}", figures(ours, laps["fastdet"]) | shares),
-        Entry("SAHI", f"at batch {SAHI_BATCHES[rival]}, {merge}", figures(theirs, laps[rival])),
+        Entry("SAHI", f"at batch {SAHI_BATCHES[fastest_peer]}, {merge}", figures(theirs, laps[fastest_peer])),
     ]
     height, width = scenes.records[0].size
     return Measured(f"{model.name}, {len(scenes)} of {width}×{height}", entries)

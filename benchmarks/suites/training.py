@@ -32,7 +32,7 @@ from harness.results import OURS, Entry
 from harness.targets import FASTEST, Bound, Target
 from harness.timing import interleave, wall_seconds
 from harness.traffic import StepTraffic, as_on_a_gpu
-from hosted import OBJECTS
+from libraries import OBJECTS
 from suites.commands import distinct_jpegs, write_set
 
 CASCADE, CLASSES = "hr-cascade-rcnn-w18", 20
@@ -82,7 +82,7 @@ def batch_for(model: models.Detector, images: int) -> tuple[Tensor, Tensor, mode
 
 
 def count(name: str, options: Mapping[str, Any], setting: Setting) -> Measured:
-    """The GPU's form of a step with every guard, traced under autocast with tensors that hold no values."""
+    """A step as a GPU runs it, with every guard, traced under autocast with tensors that hold no values."""
     model, entries = models.create(name, CLASSES, **options), []
     batch = batch_for(model, 1)
     for precision in ("bf16", "fp16"):

@@ -162,7 +162,7 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
 
     @classmethod
     def from_records(cls, records: Iterable[Mapping[str, Any] | Record], class_names: Sequence[str]) -> "Dataset":
-        """A data set from annotations in any form of your own.
+        """A data set from annotations that you have read yourself.
 
         Args:
             records: A dict for each image. `image` is a file's path, which is read when it is used, or pixels: a PIL

@@ -51,7 +51,7 @@ def image_stem(name: str) -> str:
 
 
 class Listing:
-    """One folder, without hidden files such as macOS's `._` twins, and without pipes and devices, which would block.
+    """One folder, without hidden files such as macOS's `._` files, and without pipes and devices, which would block.
 
     What fastdet wrote there is in `outputs`. If the folder has `only_outputs`, its pictures are in `files` too, since
     whoever names such a folder means them.

@@ -140,9 +140,9 @@ def _decode_boxes(ops: ModuleType, x: Inputs) -> Tensor:
 
 def _prepare_images(ops: ModuleType, x: Inputs) -> Tensor:
     images = [x.integers(256, 3, 70, 150).byte(), x.integers(256, 19, 11, 3).byte().permute(2, 0, 1)]
-    form = {"dtype": x.dtype, "memory_format": x.layout, "channels": 8}
-    form |= {"color_steps": x.uniform(2, 2, 13) * 0.5 - 0.05, "color_regions": x.integers(9, 2, 4).cumsum(1) * 2}
-    return ops.prepare_images(images, [(30, 47), (40, 23)], mean=(0.4, 0.5, 0.6), std=(0.2, 0.3, 0.25), **form)
+    options = {"dtype": x.dtype, "memory_format": x.layout, "channels": 8}
+    options |= {"color_steps": x.uniform(2, 2, 13) * 0.5 - 0.05, "color_regions": x.integers(9, 2, 4).cumsum(1) * 2}
+    return ops.prepare_images(images, [(30, 47), (40, 23)], mean=(0.4, 0.5, 0.6), std=(0.2, 0.3, 0.25), **options)
 
 
 def _residual_epilogue(ops: ModuleType, x: Inputs) -> Tensor:

@@ -13,8 +13,8 @@ from fastdet import ops
 from fastdet.devices import changed, fastest_dtype, uses_tensor_cores
 from fastdet.diagnostics.cases import BOX_CASES, FEATURE_CASES, Case, Inputs
 from fastdet.diagnostics.network import SIDE, Miniature
+from fastdet.inference.configuration import LAYOUTS
 from fastdet.inference.cuda_graph import GraphCache
-from fastdet.inference.forms import LAYOUTS
 from fastdet.nn.boxes import Targets
 from fastdet.ops import reference
 

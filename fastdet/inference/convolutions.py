@@ -72,12 +72,12 @@ def _kernels(conv: Conv, input: Tensor, relu: bool, residuals: Sequence[Tensor],
     if residuals and (len(residuals) > 1 or pool or residuals[0].shape != (len(input), len(conv.weight), *size)):
         return kernels
     residual = residuals[0] if residuals else None
-    form: Any = conv.bias, conv.stride, conv.padding, conv.dilation, conv.groups
+    arguments: Any = conv.bias, conv.stride, conv.padding, conv.dilation, conv.groups
     if relu and pool is None and torch.backends.cudnn.enabled:
         kernels["cuDNN"] = (
-            partial(torch.cudnn_convolution_relu, input, conv.weight, *form)
+            partial(torch.cudnn_convolution_relu, input, conv.weight, *arguments)
             if residual is None
-            else partial(torch.cudnn_convolution_add_relu, input, conv.weight, residual, 1, *form)
+            else partial(torch.cudnn_convolution_add_relu, input, conv.weight, residual, 1, *arguments)
         )
     (stride, across), (padding, beside) = conv.stride, conv.padding
     is_square = (stride, padding, conv.dilation) == (across, beside, (1, 1)) and 2 * padding < conv.kernel_size[0]

@@ -1,4 +1,4 @@
-"""A detector prepared for inference: folded, in the form that suits its device, and on a GPU one CUDA graph."""
+"""A detector prepared for inference: folded, configured for its device, and on a GPU run as one CUDA graph."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -12,8 +12,8 @@ from fastdet.devices import has_graphs
 from fastdet.errors import FastdetError
 from fastdet.inference.batching import View, frames_of, pixels_of
 from fastdet.inference.checks import check_batch
+from fastdet.inference.configuration import Folded, InferenceConfig, default_config
 from fastdet.inference.cuda_graph import CAPTURING, GraphCache
-from fastdet.inference.forms import Folded, Form, default_form
 from fastdet.inference.inputs import Images
 from fastdet.inference.predict import predict_images
 from fastdet.inference.protocol import Network
@@ -37,9 +37,9 @@ class OptimizedDetector:
     Its call takes the `batch` and `image_sizes` of `Detector.forward`, and returns `Detections`.
 
     It is not an `nn.Module` on purpose. Its weights are a private copy that nothing can train, load, move or save, so
-    the folded and packed forms can neither go stale nor end up in a checkpoint.
+    the folded and packed weights can neither go stale nor end up in a checkpoint.
 
-    Printing it shows its `form`, its `trials`, and any convolution kernel that was passed over.
+    Printing it shows its configuration (`form`), its `trials`, and any convolution kernel that was rejected.
 
     Args:
         model: The detector to copy.
@@ -66,13 +66,13 @@ class OptimizedDetector:
                 self._model = self._latest.folded.model
 
     @property
-    def form(self) -> Form:
-        """What ran the latest batch. Before the first, it is what would run one image."""
-        return self._current().folded.form
+    def form(self) -> InferenceConfig:
+        """The configuration that ran the latest batch. Before the first batch, the one that would run one image."""
+        return self._current().folded.config
 
     @property
     def trials(self) -> list[Trial]:
-        """What a GPU timed to choose `form`, in this process or an earlier one."""
+        """The configurations that were timed on the GPU to choose `form`, in this process or an earlier one."""
         tuning = self._current().tuning
         return tuning.trials if tuning else []
 
@@ -131,7 +131,7 @@ class OptimizedDetector:
     def _run(self, plan: _Plan, function: Callable[..., Any], inputs: Sequence[Tensor], copy: Any = None) -> Any:
         if self._graphs is None or len(inputs[0]) == 0 or (plan.tuning and plan.tuning.fastest is None):
             return (copy or list)(function(*(tensor.to(self.device, non_blocking=True) for tensor in inputs)))
-        return self._graphs(function, *inputs, parallel=plan.folded.form.parallel, **{"copy": copy} if copy else {})
+        return self._graphs(function, *inputs, parallel=plan.folded.config.parallel, **{"copy": copy} if copy else {})
 
     def _current(self) -> _Plan:
         if self._latest is not None:
@@ -156,8 +156,8 @@ class OptimizedDetector:
         return plan
 
     def _folded(self, model: Network, tuning: Tuning | None) -> Folded:
-        form = (tuning and tuning.fastest) or default_form(model, self.device, self.dtype)
-        return Folded(model, self.device, self.dtype, form, tuning.choices if tuning else None)
+        config = (tuning and tuning.fastest) or default_config(model, self.device, self.dtype)
+        return Folded(model, self.device, self.dtype, config, tuning.choices if tuning else None)
 
     @contextmanager
     def _inference(self) -> Iterator[None]:

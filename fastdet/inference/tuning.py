@@ -1,4 +1,4 @@
-"""The trials by which a GPU picks a detector's form, and the files in which the choice is remembered."""
+"""Autotuning: times a detector's configurations on the GPU, and caches the fastest on disk."""
 
 import hashlib
 import math
@@ -18,9 +18,9 @@ from fastdet._version import __version__
 from fastdet.devices import changed, uses_tensor_cores
 from fastdet.files import write_atomically
 from fastdet.inference.checks import first_line, relative_error
+from fastdet.inference.configuration import Folded, InferenceConfig, chains_of, default_config
 from fastdet.inference.convolutions import Choices
 from fastdet.inference.cuda_graph import CAPTURING, GraphCache
-from fastdet.inference.forms import Folded, Form, chains_of, default_form
 from fastdet.inference.protocol import Network
 from fastdet.nn.heads import MultiboxHead
 from fastdet.nn.padding import input_channels
@@ -34,9 +34,9 @@ _SSD_PIXELS = 300 * 300
 
 @dataclass(frozen=True)
 class Trial:
-    """A form's time for one batch, or why it has none."""
+    """A configuration's time for one batch, or the reason why it was rejected."""
 
-    form: Form
+    form: InferenceConfig  # the cache files store it under this key
     milliseconds: float | None = None
     problem: str | None = None
 
@@ -54,7 +54,7 @@ class Tuning:
     problems: list[str] = field(default_factory=list)  # of single convolutions' kernels
 
     @property
-    def fastest(self) -> Form | None:
+    def fastest(self) -> InferenceConfig | None:
         timed = {trial.form: trial.milliseconds for trial in self.trials if trial.milliseconds is not None}
         return min(timed, key=timed.__getitem__, default=None)
 
@@ -94,7 +94,7 @@ def _file_for(model: Network, device: torch.device, dtype: torch.dtype, shape: S
 
 
 class _Tuner:
-    """Starts from the plain form, and keeps each change that agrees with it and saves time."""
+    """Starts from the plain configuration, and keeps each change that agrees with it and saves time."""
 
     def __init__(self, model: Network, device: torch.device, dtype: torch.dtype, shape: Shape) -> None:
         self.model, self.device, self.dtype, self.tuning = model, device, dtype, Tuning(shape)
@@ -102,7 +102,7 @@ class _Tuner:
 
     def run(self) -> Tuning:
         plain, tensor_cores = (
-            default_form(self.model, self.device, self.dtype),
+            default_config(self.model, self.device, self.dtype),
             uses_tensor_cores(self.device, self.dtype),
         )
         chains = self._chains()
@@ -120,30 +120,30 @@ class _Tuner:
             return [None]
         return ["native", *["triton"] * (not triton.obstacle(self.device, self.dtype)), "cuDNN"]
 
-    def _try(self, form: Form) -> None:
+    def _try(self, config: InferenceConfig) -> None:
         try:
-            trial = self._time(form)
+            trial = self._time(config)
         except Exception as failure:  # of cuDNN, of Triton, or of a model that cannot be captured
-            trial = Trial(form, problem=first_line(failure))
+            trial = Trial(config, problem=first_line(failure))
         self.tuning.trials.append(trial)
 
-    def _time(self, form: Form) -> Trial:
-        folded = Folded(self.model, self.device, self.dtype, form, self.tuning.choices)
+    def _time(self, config: InferenceConfig) -> Trial:
+        folded = Folded(self.model, self.device, self.dtype, config, self.tuning.choices)
         pixels, run = self._pixels(folded.model), partial(_maps_of, folded.model)
         if self.wanted is None:
             self.wanted = run(pixels)
-        elif form.fused:
+        elif config.fused:
             folded.kernels.tolerance = self._tolerance() / 4
             run(pixels)
             folded.kernels.tolerance = None
             self.tuning.problems += folded.kernels.problems.values()
-        found, milliseconds = GraphCache(self.device).time(run, pixels, parallel=form.parallel)
+        found, milliseconds = GraphCache(self.device).time(run, pixels, parallel=config.parallel)
         if not (error := relative_error(found, self.wanted)) <= self._tolerance():
-            return Trial(form, problem=f"its maps differ from the plain form's by {error:.2g}")
-        return Trial(form, milliseconds)
+            return Trial(config, problem=f"its maps differ from the plain configuration's by {error:.2g}")
+        return Trial(config, milliseconds)
 
     def _pixels(self, model: Network) -> Tensor:
-        """The same noise for every form."""
+        """The same noise for every configuration."""
         images, *size = self.tuning.shape
         pixels = torch.zeros(images, input_channels(model.backbone), *size, device=self.device, dtype=self.dtype)
         pixels[:, :3] = torch.randn(3, *size, device="cpu", generator=torch.Generator().manual_seed(0)).to(pixels)

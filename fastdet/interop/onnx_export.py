@@ -111,7 +111,7 @@ def _for_tracing(model: Detector) -> Detector:
     fold_batch_norms(plain)
     for layer in plain.modules():
         if isinstance(layer, DilatedConvChain):
-            layer.implementation = "reference"  # its definition in plain layers is its ONNX form
+            layer.implementation = "reference"  # it is exported as its reference implementation
     return plain
 
 

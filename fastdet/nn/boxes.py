@@ -1,4 +1,4 @@
-"""Box coding and the padded forms in which boxes travel. Boxes are `(x1, y1, x2, y2)` in pixels, with no +1."""
+"""Box coding and the padded batches that hold boxes. Boxes are `(x1, y1, x2, y2)` in pixels, with no +1."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -12,13 +12,13 @@ from fastdet.nn.boxes import at_least_float
 from fastdet.ops.conv3x3 import kernel_pays, suits_kernel, winograd
 
 
-def takes_cpu_form(tensor: Tensor) -> bool:
+def takes_cpu_path(tensor: Tensor) -> bool:
     """A CPU's convolutions add their bias for nothing. cuDNN's take another pass for it, so there the epilogue does."""
     return tensor.is_cpu
 
 
 class Conv(nn.Conv2d):
-    """An `nn.Conv2d` with the same state dict. On a CPU its 3×3 form at stride 1 runs on `fastdet.ops.conv3x3`."""
+    """An `nn.Conv2d` with the same state dict. On a CPU a 3×3 layer at stride 1 runs on `fastdet.ops.conv3x3`."""
 
     # `optimize()` sets these two, on weights that never change again.
     _packed: Tensor | None = None
@@ -32,7 +32,7 @@ class Conv(nn.Conv2d):
 
     @property
     def suits_winograd(self) -> bool:
-        """Whether the layer's form and weights allow the CPU kernel of `fastdet.ops.conv3x3`."""
+        """Whether the layer's settings and weights allow the CPU kernel of `fastdet.ops.conv3x3`."""
         keeps_size = self.kernel_size == (3, 3) and self.stride == (1, 1) and self.padding == self.dilation
         return keeps_size and self.groups == 1 and self.padding_mode == "zeros" and suits_kernel(self.weight)
 
@@ -57,7 +57,7 @@ class Conv(nn.Conv2d):
             `[B, out_channels, h, w]`.
         """
         norm = None if isinstance(norm, nn.Identity) else norm
-        on_cpu = takes_cpu_form(input)
+        on_cpu = takes_cpu_path(input)
         if norm is not None and not (_is_frozen(norm) and (on_cpu or self.bias is None)):
             return finish(norm(self.forward(input)), relu=relu, residuals=residuals, pool=pool)
         if on_cpu:

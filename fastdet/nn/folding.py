@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fastdet import ops
 from fastdet.nn.backbones import TimmBackbone
 from fastdet.nn.constant import Constant
-from fastdet.nn.conv import Conv, ConvSequence, can_fold, takes_cpu_form
+from fastdet.nn.conv import Conv, ConvSequence, can_fold, takes_cpu_path
 from fastdet.nn.dilated_chain import DilatedConvChain
 from fastdet.nn.enhancement import ContextBlock, EnhancedFeatureBlock
 from fastdet.nn.heads import BoxHead, MultiboxHead
@@ -31,7 +31,7 @@ def fold(
     On a GPU, its channels may be `padded` for tensor cores, and its dilated chains may become plain convolutions.
     """
     fold_batch_norms(model)
-    if not takes_cpu_form(next(model.parameters())):
+    if not takes_cpu_path(next(model.parameters())):
         _merge_passes(model, _MERGED | ({DilatedConvChain: _PlainChain} if plain_chains else {}))
         if padded:
             pad_channels(model)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastdet import ops
-from fastdet.nn.conv import Conv, takes_cpu_form
+from fastdet.nn.conv import Conv, takes_cpu_path
 from fastdet.nn.streams import parallel_map, run_each
 
 
@@ -56,7 +56,7 @@ class HRFPN(nn.Module):
             reduced = F.conv2d(maps[index], weights[index].contiguous(), bias)
             return ops.upsample_concat([reduced], size) if index else reduced
 
-        if not takes_cpu_form(maps[0]):
+        if not takes_cpu_path(maps[0]):
             first, *others = parallel_map(term, range(len(maps)))
             return ops.conv_epilogue(first, self.reduce.bias, residuals=others)
         total = term(0, self.reduce.bias)

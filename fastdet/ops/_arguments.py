@@ -1,4 +1,4 @@
-"""Brings the box ops' arguments into the forms that their schemas take."""
+"""Converts the box ops' arguments to the types and shapes that their schemas take."""
 
 import torch
 from torch import Tensor

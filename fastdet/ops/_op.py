@@ -31,7 +31,7 @@ class Op:
 
     def __call__(self, *arguments: Any) -> Any:
         if torch.compiler.is_compiling():
-            private_torch.explain_missing_onnx_forms()
+            private_torch.explain_missing_onnx_translations()
             return self.overload(*arguments)
         try:
             if (gradient := self._gradient) is None:
@@ -57,7 +57,9 @@ class Op:
         """For the backward op of `function`, which then has no second derivative."""
 
         def refuse(ctx: Any, *grads: Tensor) -> NoReturn:
-            raise RuntimeError(f"{function} has no second derivative; its twin in fastdet.ops.reference has")
+            raise RuntimeError(
+                f"{function} has no second derivative; its reference implementation in fastdet.ops.reference has"
+            )
 
         self.register_gradient(refuse)
 
@@ -106,7 +108,7 @@ class _Gradient:
 
         def refuse_jvp(ctx: Any, *tangents: Tensor) -> NoReturn:
             raise NotImplementedError(
-                f"{op.name} has no forward-mode derivative; the twins in fastdet.ops.reference have"
+                f"{op.name} has no forward-mode derivative; the reference implementations in fastdet.ops.reference have"
             )
 
         def function(**members: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The two forms in which regions of interest are given."""
+"""The two formats in which regions of interest are given."""
 
 from collections.abc import Sequence
 
@@ -14,11 +14,11 @@ def as_rois(boxes: Tensor | Sequence[Tensor], features: Tensor, name: str, colum
 
     They are fp64 beside fp64 features and otherwise fp32: half precision holds neither coordinates nor indices.
     """
-    return _rois_form(boxes if isinstance(boxes, Tensor) else list(boxes), features, name, columns)
+    return _scriptable_rois(boxes if isinstance(boxes, Tensor) else list(boxes), features, name, columns)
 
 
 @script_form(as_rois)
-def _rois_form(boxes: Tensor | list[Tensor], features: Tensor, name: str, columns: int = 4) -> Tensor:
+def _scriptable_rois(boxes: Tensor | list[Tensor], features: Tensor, name: str, columns: int = 4) -> Tensor:
     dtype = torch.float64 if features.dtype == torch.float64 else torch.float32
     if isinstance(boxes, Tensor):
         _check(boxes, 1 + columns, name)

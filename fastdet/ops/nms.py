@@ -112,14 +112,14 @@ def soft_nms(
         gradient. Its dtype holds both, and integers count as fp32. `keep` is `[K]` int64 indices.
     """
     classes = None if idxs is None else _tensor(idxs)
-    dets, keep = _soft_form(
+    dets, keep = _scriptable_soft_nms(
         _tensor(boxes), _tensor(scores), iou_threshold, sigma, min_score, method, offset, classes, max_output
     )
     return (dets, keep) if isinstance(boxes, Tensor) else (dets.numpy(), keep.numpy())
 
 
 @script_form(soft_nms)
-def _soft_form(
+def _scriptable_soft_nms(
     boxes: Tensor,
     scores: Tensor,
     iou_threshold: float = 0.3,

@@ -55,9 +55,9 @@ def prepare_images(
     if memory_format not in (torch.contiguous_format, torch.channels_last):
         raise ValueError(f"memory_format must be torch.contiguous_format or torch.channels_last, got {memory_format}")
     if not has_kernels(images[0]) or torch.onnx.is_in_onnx_export():
-        form: dict[str, Any] = {"dtype": dtype, "memory_format": memory_format, "channels": channels}
-        form |= {"color_steps": color_steps, "color_regions": color_regions}
-        return reference.prepare_images(images, sizes, padded_size, mean=mean, std=std, **form)
+        options: dict[str, Any] = {"dtype": dtype, "memory_format": memory_format, "channels": channels}
+        options |= {"color_steps": color_steps, "color_regions": color_regions}
+        return reference.prepare_images(images, sizes, padded_size, mean=mean, std=std, **options)
     height, width = padded_size or largest(sizes)
     sides = [side for size in sizes for side in size]
     channels_last = memory_format == torch.channels_last

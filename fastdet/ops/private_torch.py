@@ -29,7 +29,7 @@ NAMES = {
     "function_modes": "torch.overrides:_get_current_function_mode_stack",
     "default_device_mode": "torch.utils._device:DeviceContext",
     "dispatch_mode_count": "torch._C:_len_torch_dispatch_stack",
-    "register_onnx_form": "torch.onnx._internal.exporter._torchlib._torchlib_registry:onnx_impl",
+    "register_onnx_translation": "torch.onnx._internal.exporter._torchlib._torchlib_registry:onnx_impl",
 }
 # The default ONNX exporter imports this module just before it lists the ops that it knows.
 ONNX_OPS_MODULE = "torch.onnx._internal.exporter._torchlib.ops"
@@ -65,24 +65,24 @@ _global_hooks = find("global_hooks")
 _function_modes = find("function_modes")
 _default_device_mode = find("default_device_mode")
 _dispatch_mode_count = find("dispatch_mode_count")
-_has_onnx_forms = False
+_has_onnx_translations = False
 
 
-def register_onnx_form(overload: Any, form: Callable[..., Any]) -> None:
+def register_onnx_translation(overload: Any, translation: Callable[..., Any]) -> None:
     """Gives the default ONNX exporter the function that builds an op's graph, if this torch has a registry for it."""
-    global _has_onnx_forms
-    if onnx_impl := find("register_onnx_form"):
-        onnx_impl(overload, no_compile=True)(form)
-        _has_onnx_forms = True
+    global _has_onnx_translations
+    if onnx_impl := find("register_onnx_translation"):
+        onnx_impl(overload, no_compile=True)(translation)
+        _has_onnx_translations = True
 
 
-def explain_missing_onnx_forms() -> None:
-    """Names the cause if the default exporter is about to fail on an op, because it could not be given the forms.
+def explain_missing_onnx_translations() -> None:
+    """Names the cause if the default exporter is about to fail on an op, because it has no translation for it.
 
     The exporter would swallow an error here and try another way to capture the model, so the error is left to it.
     """
-    if not _has_onnx_forms and torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
-        warnings.warn(missing("Exporting fastdet's ops to ONNX", "register_onnx_form"), stacklevel=1)
+    if not _has_onnx_translations and torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
+        warnings.warn(missing("Exporting fastdet's ops to ONNX", "register_onnx_translation"), stacklevel=1)
 
 
 def is_transformed(arguments: Iterable[Any]) -> bool:

@@ -61,7 +61,7 @@ def roi_align(
 
 
 @script_form(roi_align)
-def _align_form(
+def _scriptable_roi_align(
     input: Tensor,
     boxes: Tensor | list[Tensor],
     output_size: BroadcastingList2[int],

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fastdet.errors import FastdetError
 from fastdet.models import Detector
 from fastdet.nn import Constant, Conv, DilatedConvChain
-from fastdet.nn.conv import takes_cpu_form
+from fastdet.nn.conv import takes_cpu_path
 from fastdet.ops.dilated_chain.function import PACKED_ORDER
 from fastdet.ops.private_torch import copy_all_
 
@@ -117,7 +117,7 @@ def _cast_by_autocast(model: Detector) -> dict[str, Tensor]:
 
     Another package's family is left to autocast, since it may turn that off around some of its layers.
     """
-    if takes_cpu_form(model.mean.value) or not type(model).__module__.startswith("fastdet."):
+    if takes_cpu_path(model.mean.value) or not type(model).__module__.startswith("fastdet."):
         return {}
     chains = (layer for layer in model.modules() if isinstance(layer, DilatedConvChain))
     fused = {layer for chain in chains for layer in chain.layers.modules()}  # whose kernels read fp32

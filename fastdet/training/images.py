@@ -62,8 +62,8 @@ def as_listed(
         pool[digest, record.image.name].append(record)
 
     def recorded(side: str, dataset: Dataset) -> Dataset:
-        twins = (pool[digest, Path(path).name] for digest, path in listed[side])
-        own = replace(dataset, records=[records.pop(0) for records in twins if records])
+        matches = (pool[digest, Path(path).name] for digest, path in listed[side])
+        own = replace(dataset, records=[records.pop(0) for records in matches if records])
         return align_classes(own, run["class_names"]) if run.get("migrated") else own
 
     return recorded("train", train_set), recorded("validation", val_set)

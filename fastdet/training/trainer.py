@@ -12,7 +12,7 @@ from torch import Tensor
 from fastdet.devices import fastest_dtype, has_graphs, preferred_layout
 from fastdet.errors import FastdetError
 from fastdet.models import Detector, Frozen, Targets
-from fastdet.nn.conv import takes_cpu_form
+from fastdet.nn.conv import takes_cpu_path
 from fastdet.training import distributed
 from fastdet.training.average import WeightAverage
 from fastdet.training.batches import Batch
@@ -57,7 +57,7 @@ class Trainer:
         self.model, self.settings, device = model.train(), settings, model.device
         self.dtype = _DTYPES[choose_precision(settings.precision, device)]
         layout = model.layout or preferred_layout(device, self.dtype)
-        layout = torch.contiguous_format if takes_cpu_form(model.mean.value) else layout
+        layout = torch.contiguous_format if takes_cpu_path(model.mean.value) else layout
         flatten = partial(FlatModel, group_of=partial(group_of, settings), layout=layout)
         distributed.copy_from_first(list(model.state_dict().values()))
         self._average = WeightAverage(model, settings.average_decay, flatten) if settings.average_decay else None

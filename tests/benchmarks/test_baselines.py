@@ -16,7 +16,7 @@ from harness.race import Race
 from harness.weights import vary_norms
 from harness.workload import batches_of, choose_images, commonest_shape
 from tests.benchmarks.results import result_of
-from tests.stand_in_card import StandInCard
+from tests.stand_in_gpu import StandInGpu
 
 CPU = torch.device("cpu")
 SMALL = {"short_side": 96, "long_side": 160, "neck_channels": 16, "head_channels": 32}
@@ -95,11 +95,11 @@ def test_replayed_graphs_detect_in_other_images_than_they_captured(name, options
     model, images = calibrated(name, **options)
     expected = model.predict(images)
     assert all(len(found["scores"]) == model.config.max_detections for found in expected)
-    card = StandInCard(monkeypatch)
+    gpu = StandInGpu(monkeypatch)
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", mock.Mock())
     baseline = baseline_of(model).optimize(torch.float32, torch.contiguous_format, graphs=True)
     assert check_same_detections(expected, [baseline.predict([image])[0] for image in images], STRICT) > 0.95
-    assert len(card.searched) == (2 if "cascade" in name else 1)
+    assert len(gpu.searched) == (2 if "cascade" in name else 1)
 
 
 def test_the_compiled_cascade_compiles_each_kind_of_region_once(cascade, monkeypatch):

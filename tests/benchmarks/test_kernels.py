@@ -65,7 +65,7 @@ def test_cycles_are_summed_over_the_launches_of_each_contender():
     assert entry.figures == {"cycles": 400, "speedup": 2.5, "peer_cycles": 1000, "share_of_copy": 0.5}
 
 
-def test_a_card_gives_microseconds():
+def test_a_gpu_gives_microseconds():
     text = "@input real boxes\n@begin ours\n@end ours\n@right ours\n@time ours 12.5\n@time peak 5\n@done\n"
     row = output.read_row("gemm", text, 0, False)
     assert row == {"case": "gemm", "input": "real boxes", "microseconds": 12.5, "share": 0.4, "share_of": "peak"}
@@ -144,7 +144,7 @@ def test_a_simulator_that_cannot_load_fails_the_run_and_leaves_the_json_whole(
     assert "libcudart" in (tmp_path / "logs/ciou-forward.log").read_text()
 
 
-def test_without_a_simulator_the_program_is_built_for_the_card_and_started(script, nvcc, monkeypatch):
+def test_without_a_simulator_the_program_is_built_for_the_gpu_and_started(script, nvcc, monkeypatch):
     monkeypatch.setattr(gpus, "find_driver", gpus.Driver)
     assert "no NVIDIA GPU" in script("kernels.py", "ciou-forward")[0]
     monkeypatch.setattr(gpus, "find_driver", lambda: gpus.Driver([61], 12))

@@ -15,7 +15,7 @@ def labels(*categories):
 
 
 OLD, NEW = labels("person", "rider", "bike", "motor", "truck"), labels("pedestrian", "rider", "bicycle", "motorcycle")
-FORMS = {
+LAYOUTS = {
     "2018": ("labels/bdd100k_labels_images_{}.json", [{"name": "a.jpg", "labels": OLD}], "images/100k/{}/a.jpg"),
     "2020": ("labels/det_20/det_{}.json", [{"name": "a.jpg", "labels": NEW}], "images/100k/{}/a.jpg"),
     "scalabel": ("{}.json", {"frames": [{"name": "a.jpg", "labels": NEW}], "config": {}}, "{}/a.jpg"),
@@ -29,8 +29,8 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize(("file", "content", "image"), FORMS.values(), ids=FORMS)
-def test_bdd100k_forms_map_to_rtts(tmp_path, file, content, image):
+@pytest.mark.parametrize(("file", "content", "image"), LAYOUTS.values(), ids=LAYOUTS)
+def test_bdd100k_layouts_map_to_rtts(tmp_path, file, content, image):
     for split in ("train", "val"):
         write(tmp_path / file.format(split), content)
         picture(tmp_path / image.format(split))

@@ -7,7 +7,7 @@ import pytest
 
 from fastdet import data
 from fastdet.data import check_dataset, open_dataset, open_training_sets, summarize
-from fastdet.data.formats.yolo_files import label_twin
+from fastdet.data.formats.yolo_files import label_path
 from fastdet.errors import FastdetError
 from tests.data.samples import OBJECTS, YOLO, coco_json, objects_of, picture, voc_folder, voc_xml, write
 
@@ -15,7 +15,7 @@ from tests.data.samples import OBJECTS, YOLO, coco_json, objects_of, picture, vo
 def labelled(folder, names):
     """YOLO images in `folder`, with their labels."""
     for name in names:
-        write(Path(label_twin(str(folder)), f"{name}.txt"), YOLO)
+        write(Path(label_path(str(folder)), f"{name}.txt"), YOLO)
     return [picture(folder / f"{name}.jpg") for name in names]
 
 

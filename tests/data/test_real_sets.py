@@ -5,15 +5,15 @@ from fastdet.data import check_dataset, open_dataset, summarize
 
 
 @pytest.mark.parametrize("export", ["coco", "coco/instances_default.json", "yolo"])
-def test_the_three_forms_of_voc100_agree(shared_data, export):
+def test_the_three_formats_of_voc100_agree(shared_data, export):
     voc = open_dataset(shared_data / "voc100")
     other = open_dataset(shared_data / "voc100" / export, "train", classes=voc.class_names)
     records = {record.image: record for record in other.records}
     assert sum(len(record.labels) for record in records.values()) == 273
     for record in voc.records:
-        twin = records[record.image]
-        near = np.abs(record.boxes[:, None] - twin.boxes).max(2) < 0.01
-        assert (near & (record.labels[:, None] == twin.labels)).any(1).all()
+        counterpart = records[record.image]
+        near = np.abs(record.boxes[:, None] - counterpart.boxes).max(2) < 0.01
+        assert (near & (record.labels[:, None] == counterpart.labels)).any(1).all()
 
 
 def test_bccd_and_its_two_empty_boxes(shared_data):

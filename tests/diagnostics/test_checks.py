@@ -12,8 +12,8 @@ def test_every_op_agrees_with_its_reference(backend):
 
 
 def test_every_op_has_a_case():
-    twins = {name for name in dir(ops.reference) if callable(getattr(ops, name, None)) and name.islower()}
-    assert {name.split(",")[0] for name in BOX_CASES | FEATURE_CASES} == {name for name in twins if name[0] != "_"}
+    references = {name for name in dir(ops.reference) if callable(getattr(ops, name, None)) and name.islower()}
+    assert {name.split(",")[0] for name in BOX_CASES | FEATURE_CASES} == {name for name in references if name[0] != "_"}
 
 
 def test_a_wrong_index_value_nan_or_gradient_fails_the_command(monkeypatch, capsys):
@@ -42,7 +42,7 @@ def test_a_wrong_gradient_fails_the_training_step(monkeypatch):
     assert [outcome.name for outcome in check_ops(checks.CPU) if not outcome.passed] == ["training step, float32"]
 
 
-def test_replays_are_compared_with_plain_calls(card):
+def test_replays_are_compared_with_plain_calls(stand_in_gpu):
     assert all(torch.equal(*pair) for pair in checks.replay_pairs(checks.CPU))
-    card.replays_stale = True
+    stand_in_gpu.replays_stale = True
     assert not all(torch.equal(*pair) for pair in checks.replay_pairs(checks.CPU))

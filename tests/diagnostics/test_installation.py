@@ -27,10 +27,10 @@ def test_info_names_the_kernels_that_run():
         ((12, 0), "sm_120", "sm_75 sm_90", None),
     ],
 )
-def test_a_card_without_code_gets_advice(monkeypatch, capability, in_torch, in_fastdet, advice):
+def test_a_gpu_without_code_gets_advice(monkeypatch, capability, in_torch, in_fastdet, advice):
     monkeypatch.setattr(torch.version, "cuda", "12.6")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A card")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A GPU")
     monkeypatch.setattr(torch.cuda, "get_arch_list", in_torch.split)
     module = SimpleNamespace(build_info=lambda: {"architectures": in_fastdet})
     monkeypatch.setattr(_native, "cuda", module if in_fastdet else None)

@@ -33,7 +33,7 @@ def narrow_w18():
     return weights
 
 
-def test_loads_the_published_form_without_mmcv(narrow_w18, tmp_path):
+def test_loads_the_published_format_without_mmcv(narrow_w18, tmp_path):
     meta = {"mmdet_version": "1.0rc1+ab1234", "CLASSES": ("cat", "dog"), "config": "model = dict()", "epoch": 20}
     torch.save({"meta": meta, "state_dict": narrow_w18}, tmp_path / "a.pth", _use_new_zipfile_serialization=False)
     model = fastdet.load(tmp_path / "a.pth")

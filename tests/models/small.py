@@ -25,7 +25,7 @@ CASCADE = {
 
 
 def create(name, **options):
-    """Three classes. A cascade gets narrow heads, and W18 becomes timm's HRNet of the same form with fewer blocks."""
+    """Three classes. A cascade gets narrow heads, and W18 becomes timm's HRNet with fewer blocks."""
     with mock.patch.dict(backbones._IMAGENET_WEIGHTS, hrnet_w18="hrnet_w18_small"):
         return models.create(name, **{"num_classes": 3, **(CASCADE if "cascade" in name else {}), **options})
 

@@ -17,7 +17,7 @@ from fastdet.nn.streams import lending, parallel_map
 @pytest.fixture(params=["stand-in", "cuda"])
 def device(request):
     if request.param == "stand-in":
-        request.getfixturevalue("card")
+        request.getfixturevalue("stand_in_gpu")
         return torch.device("cpu")
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
@@ -53,7 +53,7 @@ def test_graphs_outlive_other_caches_whatever_their_streams(device, alive):
         assert all(cache(double, x)[0].tolist() == [2, 2] for cache in (*caches, GraphCache(device)))
 
 
-def test_a_failed_capture_leaves_the_other_graphs_whole(card):
+def test_a_failed_capture_leaves_the_other_graphs_whole(stand_in_gpu):
     function = mock.Mock(side_effect=double)
     cache = GraphCache(torch.device("cpu"))
     cache(function, torch.ones(1))
@@ -104,7 +104,7 @@ def test_parallel_branches_give_what_a_loop_gives(device):
         assert cache(branches, x, parallel=True)[0].equal(branches(x)[0])
 
 
-def test_every_stream_forks_before_any_branch_runs_and_is_joined_afterwards(card, monkeypatch):
+def test_every_stream_forks_before_any_branch_runs_and_is_joined_afterwards(stand_in_gpu, monkeypatch):
     log = mock.Mock()
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: log.main)
     monkeypatch.setattr(torch.cuda, "stream", lambda stream: log.enter(stream) and contextlib.nullcontext())

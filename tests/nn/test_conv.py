@@ -8,10 +8,10 @@ from torch.testing import assert_close
 
 from fastdet.nn.conv import Conv, ConvSequence
 from fastdet.nn.folding import fold, fold_batch_norms
-from tests.models.gpu_form import gpu_form
+from tests.models.gpu_path import gpu_path
 
 
-def twins(kernel, stride, padding, dilation):
+def ours_and_plain(kernel, stride, padding, dilation):
     plain = nn.Sequential(nn.Conv2d(16, 18, kernel, stride, padding, dilation), nn.BatchNorm2d(18), nn.ReLU())
     for tensor in [*plain[1].parameters(), plain[1].running_mean, plain[1].running_var]:
         tensor.data.uniform_(0.5, 1.5)
@@ -20,22 +20,30 @@ def twins(kernel, stride, padding, dilation):
     return ours, plain
 
 
-FORMS = [(3, 1, 1, 1), (3, 1, 6, 6), (3, 1, (2, 3), (2, 3)), (3, 2, 1, 1), (3, 1, 0, 1), (1, 1, 0, 1), (5, 1, 2, 1)]
+GEOMETRIES = [
+    (3, 1, 1, 1),
+    (3, 1, 6, 6),
+    (3, 1, (2, 3), (2, 3)),
+    (3, 2, 1, 1),
+    (3, 1, 0, 1),
+    (1, 1, 0, 1),
+    (5, 1, 2, 1),
+]
 
 
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("form", FORMS)
-def test_a_fused_sequence_equals_torchs_layers_forward_and_backward(form, training):
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_a_fused_sequence_equals_torchs_layers_forward_and_backward(geometry, training):
     x, results = torch.randn(2, 16, 19, 14, requires_grad=True), []
-    for layers in twins(*form):
+    for layers in ours_and_plain(*geometry):
         y = layers.train(training)(x)
         results.append((y, torch.autograd.grad(y.square().mean(), [x, *layers.parameters()]), layers.state_dict()))
     assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_folding_and_packing_keep_the_result(form):
-    ours, plain = (layers.eval() for layers in twins(*form))
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_folding_and_packing_keep_the_result(geometry):
+    ours, plain = (layers.eval() for layers in ours_and_plain(*geometry))
     fold(ours, torch.float32, torch.channels_last)
     x = torch.randn(1, 16, 19, 14)
     assert_close(ours(x), plain(x), atol=1e-4, rtol=1e-4)
@@ -43,7 +51,7 @@ def test_folding_and_packing_keep_the_result(form):
 
 
 def test_an_unoptimized_layer_follows_any_change_to_its_weights():
-    ours, plain = (layers.eval() for layers in twins(3, 1, 1, 1))
+    ours, plain = (layers.eval() for layers in ours_and_plain(3, 1, 1, 1))
     x = torch.randn(1, 16, 19, 14)
     before = ours(x)
     for layers in (ours, plain):
@@ -53,16 +61,16 @@ def test_an_unoptimized_layer_follows_any_change_to_its_weights():
     assert_close(ours(x), plain(x), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("form", [contextlib.nullcontext, gpu_form])
+@pytest.mark.parametrize("path", [contextlib.nullcontext, gpu_path])
 @pytest.mark.parametrize("options", [{"padding_mode": "reflect"}, {"groups": 2}, {"padding": "same"}, {"bias": False}])
 @pytest.mark.parametrize("norm", [{}, {"affine": False}, {"track_running_stats": False}])
-def test_any_convolution_norm_and_pool_stay_torchs(form, options, norm):
+def test_any_convolution_norm_and_pool_stay_torchs(path, options, norm):
     rest = nn.BatchNorm2d(32, **norm), nn.ReLU(), nn.MaxPool2d(2, ceil_mode=True), nn.MaxPool2d(2), nn.MaxPool2d(2, 1)
     plain = nn.Sequential(nn.Conv2d(32, 32, 3, **{"padding": 1, **options}), *rest).eval()
     ours = ConvSequence(Conv(32, 32, 3, **{"padding": 1, **options}), *rest).eval()
     ours.load_state_dict(plain.state_dict())
     x = torch.randn(1, 32, 19, 17)
-    with form():
+    with path():
         assert_close(ours(x), plain(x), atol=1e-4, rtol=1e-4)
 
 

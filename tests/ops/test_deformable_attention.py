@@ -58,7 +58,7 @@ def check(backend, value, shapes, locations, weights, **options):
         assert_close(one.double(), other, rtol=0, atol=TOLERANCES[like.dtype] * largest)
 
 
-def test_the_twin_is_the_grid_sample_formula():
+def test_the_reference_is_the_grid_sample_formula():
     arguments = inputs(dtype=torch.float64)
     assert_close(both_ways(reference.deformable_attention, *arguments), both_ways(formula, *arguments))
 
@@ -73,7 +73,9 @@ def test_the_twin_is_the_grid_sample_formula():
     dtype=dtypes,
     view=views,
 )
-def test_results_and_gradients_match_the_twin(backend, seed, view, shapes, queries, heads, channels, points, dtype):
+def test_results_and_gradients_match_the_reference(
+    backend, seed, view, shapes, queries, heads, channels, points, dtype
+):
     torch.manual_seed(seed)
     check(backend, *inputs(shapes, 1 + seed % 2, queries, heads, channels, points, dtype), view=view)
 
@@ -157,9 +159,9 @@ def test_a_bad_pixel_weight_or_gradient_reaches_only_what_depends_on_it(backend,
     reached = both_ways(reference.deformable_attention, value, shapes, locations, weights, grad=grad)
     spoil(bad)
     found = ours(backend, value, shapes, locations, weights, grad=grad)
-    for one, before, twin in zip(found, clean, reached, strict=True):
-        assert 0 < twin.isnan().float().mean() < 0.5
-        assert_same(one[~twin.isnan()], before[~twin.isnan()])
+    for one, before, reference_result in zip(found, clean, reached, strict=True):
+        assert 0 < reference_result.isnan().float().mean() < 0.5
+        assert_same(one[~reference_result.isnan()], before[~reference_result.isnan()])
 
 
 def test_gradients_match_finite_differences(backend):

@@ -62,9 +62,9 @@ def test_bipartite_gives_each_box_its_own_prior(backend):
 
 
 def test_ties_go_to_the_lowest_box_unless_best_forces_the_last(backend):
-    twins = [[0, 0, 10, 10]] * 2
-    assert match_one(backend, PRIORS, twins, **SSD) == [0, -1, -1]
-    assert match_one(backend, PRIORS, twins, force="best", **SSD) == [1, -1, -1]
+    duplicates = [[0, 0, 10, 10]] * 2
+    assert match_one(backend, PRIORS, duplicates, **SSD) == [0, -1, -1]
+    assert match_one(backend, PRIORS, duplicates, force="best", **SSD) == [1, -1, -1]
     assert match_one(backend, PRIORS, [[6, 0, 9, 10]], force="best", **SSD) == [0, 0, -1]
     assert match_one(backend, PRIORS, [[6, 0, 9, 10]], force="bipartite", **SSD) == [0, -1, -1]
 

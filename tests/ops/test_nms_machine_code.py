@@ -12,7 +12,7 @@ def kernels(name):
 @pytest.mark.parametrize("name", ["test_pairs_kernel", "hard_class_kernel"])
 def test_a_rival_is_one_load_from_shared_memory(name):
     (code,) = kernels(name)
-    assert len(re.findall(r"\bLDS\.128\b", code)) >= 16  # two loops, of eight rivals a turn
+    assert len(re.findall(r"\bLDS\.128\b", code)) >= 16  # two loops, of eight boxes per iteration
 
 
 @pytest.mark.parametrize("name", ["hard_class_kernel", "soft_class_kernel"])

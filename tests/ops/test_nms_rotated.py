@@ -145,7 +145,7 @@ def test_only_a_list_waits_for_the_device(emulator):
     assert (emulator.launches, emulator.reads) == (10, 1)
 
 
-def test_both_forms_compile_whole():
+def test_both_functions_compile_whole():
     def both(boxes, scores):
         keep = ops.nms_rotated(boxes[0], scores[0, :, 0], 0.5)
         return keep, *ops.multiclass_nms_rotated(boxes, scores, **BATCH, top_k=20)

@@ -219,7 +219,7 @@ def test_what_onnx_cannot_express_is_refused(function, message):
         export(function, candidates(5)[:2], dynamo=False, opset_version=15)
 
 
-def test_the_forms_are_imported_with_their_exporter_and_no_sooner():
+def test_the_translations_are_imported_with_their_exporter_and_no_sooner():
     program = """
 import sys, torch, fastdet.ops
 assert not {"onnx", "onnxscript", "torch.onnx"} & set(sys.modules)
@@ -230,7 +230,7 @@ assert "fastdet.ops._onnx.torchscript" in sys.modules and not {"onnx", "onnxscri
 
 
 @pytest.mark.parametrize("dynamo", [slow(True), False], ids=["dynamo", "torchscript"])
-def test_ops_that_export_as_their_twins(dynamo):
+def test_ops_that_export_as_their_references(dynamo):
     def compare(boxes, scores, classes):
         others, logits = boxes.flip(0) + 5, (scores[:, None] - boxes / 300) * 4
         value, weights = logits[:6].view(1, 6, 1, 4), logits[None, :, None, None, :2]

@@ -18,7 +18,7 @@ PACKAGE = Path(fastdet.__file__).parent
 # The features that go with a name, and what the user must be told. Without any other name, everything works.
 LOST = {
     "register_builtin": {"script": "_register_builtin", "script overlap": "_register_builtin"},
-    "register_onnx_form": {"export": "onnx_impl"},
+    "register_onnx_translation": {"export": "onnx_impl"},
     "ONNX_OPS_MODULE": {"export": "Exporting fastdet's ops to ONNX"},
 }
 

@@ -29,7 +29,7 @@ def removed(key):
     if key == "ONNX_OPS_MODULE" or PRIVATE["find"](key) is None:
         yield
         return
-    if key == "register_onnx_form":  # the exporter's own forms need it
+    if key == "register_onnx_translation":  # the exporter's own translations need it
         importlib.import_module(PRIVATE["ONNX_OPS_MODULE"])
     path, name = PRIVATE["NAMES"][key].split(":")
     value = vars(sys.modules[path]).pop(name)

@@ -11,9 +11,9 @@ from torchvision.transforms.v2 import functional as transforms
 import fastdet
 from fastdet.data import open_dataset
 from fastdet.evaluation import evaluate
-from tests.patching.watching import calls, require_host
+from tests.patching.watching import calls, require_library
 
-transformers = require_host("transformers")
+transformers = require_library("transformers")
 SHORT_SIDE, STEPS = 384, 8
 
 

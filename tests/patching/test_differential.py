@@ -5,7 +5,7 @@ import pytest
 import fastdet
 from tests.interop.peers import needs_mmdet
 from tests.patching import differential
-from tests.patching.watching import ALLOWS_NEW_RELEASES, require_host
+from tests.patching.watching import ALLOWS_NEW_RELEASES, require_library
 
 DRAWS = 150
 LOSS_DRAWS = 50  # for the routes of whole losses and assigners, whose calls take far longer
@@ -23,7 +23,7 @@ def routes(library, *marks):
 )
 def test_a_route_has_the_originals_outcome(library, route):
     if library in ("ultralytics", "transformers"):
-        require_host(library)
+        require_library(library)
     differential.draws_of(library)
     with fastdet.patch(library) as patch:
         is_new = any(row.kind == "refused" and row.name == route.name for row in patch.usage)

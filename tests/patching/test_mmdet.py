@@ -64,7 +64,7 @@ def model(request):
     return name, MmdetModel(name, generated_image(192, 256), CANDIDATES[name], NARROW[name])
 
 
-def test_detections_equal_the_hosts(model):
+def test_detections_equal_the_librarys(model):
     name, model = model
     found, expected = both_ways("mmdet", model.predict, INFERENCE_OPS[name])
     assert len(expected["scores"]) >= 100
@@ -74,7 +74,7 @@ def test_detections_equal_the_hosts(model):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
-def test_losses_and_gradients_equal_the_hosts(model):
+def test_losses_and_gradients_equal_the_librarys(model):
     name, model = model
     (losses, gradients), (expected_losses, expected_gradients) = both_ways("mmdet", model.train, TRAINING_OPS[name])
     torch.testing.assert_close(losses, expected_losses, rtol=1e-5, atol=1e-6)

@@ -18,14 +18,14 @@ SOFT = {"type": "soft_nms", "iou_threshold": 0.5, "min_score": 0.04}
 
 
 @pytest.fixture
-def host():
+def mmcv_ops():
     import_mmdet()
     torch.manual_seed(0)
     return sys.modules["mmcv.ops"]
 
 
 @pytest.fixture
-def models(host):
+def models(mmcv_ops):
     return sys.modules["mmdet.models"]
 
 
@@ -46,15 +46,15 @@ def candidates():
 
 
 @pytest.mark.parametrize("options", [{}, {"offset": 1}, {"score_threshold": 0.5, "max_num": 20}])
-def test_nms(host, options):
+def test_nms(mmcv_ops, options):
     boxes, scores, _ = candidates()
-    same(lambda: host.nms(boxes, scores, 0.5, **options), "nms")
-    same(lambda: host.nms(boxes.numpy(), scores.numpy(), 0.5, **options), "nms")
+    same(lambda: mmcv_ops.nms(boxes, scores, 0.5, **options), "nms")
+    same(lambda: mmcv_ops.nms(boxes.numpy(), scores.numpy(), 0.5, **options), "nms")
 
 
-def test_soft_nms(host):
+def test_soft_nms(mmcv_ops):
     boxes, scores, _ = candidates()
-    same(lambda: host.soft_nms(boxes, scores, iou_threshold=0.4, method="gaussian"), "soft_nms")
+    same(lambda: mmcv_ops.soft_nms(boxes, scores, iou_threshold=0.4, method="gaussian"), "soft_nms")
 
 
 @pytest.mark.parametrize(
@@ -70,19 +70,19 @@ def test_soft_nms(host):
         (None, []),
     ],
 )
-def test_batched_nms(host, config, ran):
+def test_batched_nms(mmcv_ops, config, ran):
     inputs = candidates()
-    same(lambda: host.batched_nms(*inputs, config), *ran)
+    same(lambda: mmcv_ops.batched_nms(*inputs, config), *ran)
 
 
-def test_batched_nms_takes_the_function_for_its_name(host):
+def test_batched_nms_takes_the_function_for_its_name(mmcv_ops):
     inputs = candidates()
-    same(lambda: host.batched_nms(*inputs, HARD | {"type": host.nms}), "batched_nms")
+    same(lambda: mmcv_ops.batched_nms(*inputs, HARD | {"type": mmcv_ops.nms}), "batched_nms")
 
 
-def test_batched_nms_passes_gradients_on(host):
+def test_batched_nms_passes_gradients_on(mmcv_ops):
     boxes, scores, labels = candidates()
-    same(lambda: with_gradients(lambda *x: host.batched_nms(*x, labels, HARD)[0], boxes, scores), "batched_nms")
+    same(lambda: with_gradients(lambda *x: mmcv_ops.batched_nms(*x, labels, HARD)[0], boxes, scores), "batched_nms")
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_single_roi_extractor(models, layer, levels, scale, ran):
 
 
 @pytest.mark.parametrize("count", [0, 1, 3])
-def test_the_mask_head_gives_the_hosts_logits_and_layout(models, count):
+def test_the_mask_head_gives_the_librarys_logits_and_layout(models, count):
     head, pooled = models.FCNMaskHead(in_channels=4, conv_out_channels=4).eval(), torch.randn(count, 4, 14, 14)
     with torch.no_grad():
         expected = head(pooled)
@@ -162,18 +162,18 @@ def test_a_label_beyond_the_classes_stays_an_error(models):
 
 
 @pytest.mark.parametrize(("reduction", "divisor"), [("sum", 1), ("mean", 50)])
-def test_the_focal_loss_that_a_gpu_calls(host, models, reduction, divisor):
+def test_the_focal_loss_that_a_gpu_calls(mmcv_ops, models, reduction, divisor):
     logits, labels = torch.randn(50, 4) * 3, torch.randint(-1, 6, (50,))
     one_hot = labels[:, None] == torch.arange(4)
     formula = models.losses.focal_loss.py_sigmoid_focal_loss
     expected = with_gradients(lambda x: formula(x, one_hot, None, 1.5, 0.4, "sum") / divisor, logits)
     with fastdet.patch("mmdet"):
-        found = with_gradients(lambda x: host.SigmoidFocalLoss(1.5, 0.4, reduction=reduction)(x, labels), logits)
+        found = with_gradients(lambda x: mmcv_ops.SigmoidFocalLoss(1.5, 0.4, reduction=reduction)(x, labels), logits)
     torch.testing.assert_close(found, expected)
 
 
-def test_the_attention_that_a_gpu_calls(host):
-    attention, shapes = host.multi_scale_deform_attn, torch.tensor([[4, 5], [2, 3]])
+def test_the_attention_that_a_gpu_calls(mmcv_ops):
+    attention, shapes = mmcv_ops.multi_scale_deform_attn, torch.tensor([[4, 5], [2, 3]])
     inputs = torch.randn(2, 26, 2, 8), torch.rand(2, 7, 2, 2, 3, 2) * 1.2 - 0.1, torch.rand(2, 7, 2, 2, 3)
     expected = with_gradients(lambda v, *x: attention.multi_scale_deformable_attn_pytorch(v, shapes, *x), *inputs)
     function, starts = attention.MultiScaleDeformableAttnFunction, torch.tensor([0, 20])
@@ -183,11 +183,11 @@ def test_the_attention_that_a_gpu_calls(host):
 
 
 @pytest.mark.parametrize(("modulated", "size"), [(False, (4, 5)), (True, (4, 5)), (True, (8, 9))])
-def test_torchvisions_deformable_convolution_equals_the_compiled_one(host, monkeypatch, modulated, size):
+def test_torchvisions_deformable_convolution_equals_the_compiled_one(mmcv_ops, monkeypatch, modulated, size):
     """The output is 4 by 5. DyHead passes larger offsets."""
     from fastdet.patching.mmdet import stand_in
 
-    kind = host.ModulatedDeformConv2d if modulated else host.DeformConv2d
+    kind = mmcv_ops.ModulatedDeformConv2d if modulated else mmcv_ops.DeformConv2d
     layer = kind(8, 6, (3, 2), stride=2, padding=1, dilation=2, groups=2, deform_groups=4)
     inputs = [torch.randn(2, 8, 9, 10), torch.randn(2, 48, *size), *[torch.rand(2, 24, *size)] * modulated]
     parameters = {name: torch.randn_like(value) for name, value in layer.named_parameters()}
@@ -215,25 +215,25 @@ def test_ssd_predicts_only_when_patched(models):
         assert len(head.predict_by_feat(*outputs, batch_img_metas=[{"img_shape": (24, 24)}])[0]) == 3
 
 
-def test_a_name_imported_earlier_follows_the_patch_and_backward_may_come_after_its_undoing(host):
+def test_a_name_imported_earlier_follows_the_patch_and_backward_may_come_after_its_undoing(mmcv_ops):
     roi_align, maps, rois = (
-        host.roi_align,
+        mmcv_ops.roi_align,
         torch.randn(1, 2, 6, 6, requires_grad=True),
         torch.tensor([[0.0, 1, 1, 4, 5]]),
     )
     expected = torch.autograd.grad(roi_align(maps, rois, 2).sum(), maps)
     with fastdet.patch("mmdet") as patch:
         pooled = roi_align(maps, rois, 2)
-    assert calls(patch, "RoIAlignFunction.forward") == 1 and host.roi_align is roi_align
+    assert calls(patch, "RoIAlignFunction.forward") == 1 and mmcv_ops.roi_align is roi_align
     torch.testing.assert_close(torch.autograd.grad(pooled.sum(), maps), expected)
 
 
-def test_keywords_get_what_they_get_unpatched(host):
+def test_keywords_get_what_they_get_unpatched(mmcv_ops):
     maps, rois = torch.randn(1, 2, 6, 6), torch.tensor([[0.0, 1, 1, 4, 5]])
 
     def work():
         try:
-            return host.roi_align(maps, rois, output_size=2, spatial_scale=0.5).shape
+            return mmcv_ops.roi_align(maps, rois, output_size=2, spatial_scale=0.5).shape
         except TypeError as error:  # older torch takes no keywords in `apply`
             return str(error)
 
@@ -242,9 +242,9 @@ def test_keywords_get_what_they_get_unpatched(host):
         assert work() == expected
 
 
-def test_roi_align_through_torchvision_stays_aligned_and_leaves_the_rois_alone(host):
+def test_roi_align_through_torchvision_stays_aligned_and_leaves_the_rois_alone(mmcv_ops):
     layer, maps, rois = (
-        host.RoIAlign(2, use_torchvision=True),
+        mmcv_ops.RoIAlign(2, use_torchvision=True),
         torch.randn(1, 2, 6, 6),
         torch.tensor([[0.0, 1, 1, 4, 5]]),
     )
@@ -268,15 +268,15 @@ def test_a_layer_with_its_own_forward_keeps_it(models):
         same(lambda: extractor(maps, torch.tensor([[0.0, 1, 1, 5, 5]])), "roi_align")
 
 
-def test_a_routed_function_compiles(host):
-    layer, maps, rois = host.RoIAlign(2), torch.randn(1, 2, 6, 6), torch.tensor([[0.0, 1, 1, 4, 5]])
+def test_a_routed_function_compiles(mmcv_ops):
+    layer, maps, rois = mmcv_ops.RoIAlign(2), torch.randn(1, 2, 6, 6), torch.tensor([[0.0, 1, 1, 4, 5]])
     expected = with_gradients(lambda x: layer(x, rois), maps)
     with fastdet.patch("mmdet"):
         compiled = torch.compile(layer, backend="aot_eager")
         torch.testing.assert_close(with_gradients(lambda x: compiled(x, rois), maps), expected)
 
 
-def test_a_subclass_of_a_function_keeps_its_forward(host):
+def test_a_subclass_of_a_function_keeps_its_forward(mmcv_ops):
     class Doubled(sys.modules["mmcv.ops.roi_align"].RoIAlignFunction):
         @staticmethod
         def forward(ctx, input):

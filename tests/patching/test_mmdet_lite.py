@@ -14,15 +14,15 @@ import torch
 import fastdet
 from fastdet.interop.reading import read_checkpoint
 from harness.machine import installed
-from tests.patching.watching import require_host
+from tests.patching.watching import require_library
 
 pytestmark = pytest.mark.skipif(installed("mmcv._ext"), reason="needs mmcv-lite in place of compiled mmcv")
 
 
 @pytest.fixture(autouse=True)
 def mmengine():
-    require_host("mmcv")
-    return require_host("mmengine")
+    require_library("mmcv")
+    return require_library("mmengine")
 
 
 def python(*arguments, cwd=None):

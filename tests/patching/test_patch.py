@@ -60,7 +60,7 @@ def test_a_pickle_does_not_depend_on_the_patch():
         assert pickle.dumps(nms) == plain and whose(pickle.loads(plain)) == "fastdet"
 
 
-def test_a_wrong_call_gets_the_hosts_own_error():
+def test_a_wrong_call_gets_the_librarys_own_error():
     fastdet.patch("torchvision")
     with pytest.raises(TypeError, match=r"nms.*missing 1 required positional argument: 'iou_threshold'"):
         nms(BOXES, SCORES)
@@ -70,12 +70,12 @@ def test_a_wrong_call_gets_the_hosts_own_error():
 
 @pytest.mark.parametrize("call", [fastdet.patch, fastdet.unpatch])
 @pytest.mark.parametrize("name", ["detectron2", ["torchvision"], torchvision])
-def test_an_unknown_host_is_an_error(call, name):
+def test_an_unknown_library_is_an_error(call, name):
     with pytest.raises(FastdetError, match="the libraries are mmdet, torchvision"):
         call(name)
 
 
-def test_a_named_host_must_be_installed(monkeypatch):
+def test_a_named_library_must_be_installed(monkeypatch):
     monkeypatch.setitem(LIBRARIES, "absent", "no_such_package")
     with pytest.raises(FastdetError, match="no_such_package is not installed"):
         fastdet.patch("torchvision", "absent")

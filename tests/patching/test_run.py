@@ -17,7 +17,7 @@ PLAIN = """
 import json, os, sys
 from fastdet.patching.libraries import active
 facts = {"argv": sys.argv[1:], "name": __name__, "path": sys.path, "torch": "torch" in sys.modules}
-print(json.dumps({**facts, "hosts": list(active), "site": os.environ.get("OWN_SITE")}))
+print(json.dumps({**facts, "libraries": list(active), "site": os.environ.get("OWN_SITE")}))
 sys.exit(3)
 """
 RANKS = """
@@ -29,10 +29,10 @@ os.write(1, f"rank {os.environ['RANK']} kept {kept.item()}\\n".encode())
 SPAWNING = """
 import multiprocessing
 from fastdet.patching.libraries import active
-def hosts(): return list(active)
+def libraries(): return list(active)
 if __name__ == "__main__":
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        print(pool.apply(hosts))
+        print(pool.apply(libraries))
 """
 WORKERS = """
 import multiprocessing, torch
@@ -65,7 +65,7 @@ def test_the_program_runs_as_under_python(tmp_path, program):
     plain = python(tmp_path, *program, *arguments)
     patched = python(tmp_path, "-m", "fastdet", "run", "--only", "torchvision", *program, *arguments)
     assert (patched.returncode, patched.stderr) == (3, "")
-    assert json.loads(patched.stdout) == json.loads(plain.stdout) | {"hosts": ["torchvision"]}
+    assert json.loads(patched.stdout) == json.loads(plain.stdout) | {"libraries": ["torchvision"]}
     assert json.loads(plain.stdout)["site"] == "ran" and not json.loads(patched.stdout)["torch"]
 
 
@@ -107,7 +107,7 @@ def test_a_shell_script_runs_with_sigpipe_at_its_default(tmp_path, options, firs
 
 def test_a_python_given_by_its_path_runs(tmp_path):
     result = python(tmp_path, "-m", "fastdet", "run", "--only", "torchvision", sys.executable, "-c", PLAIN)
-    assert json.loads(result.stdout)["hosts"] == ["torchvision"]
+    assert json.loads(result.stdout)["libraries"] == ["torchvision"]
 
 
 def test_a_tool_from_an_environment_without_fastdet_is_reported(tmp_path):

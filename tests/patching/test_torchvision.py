@@ -11,7 +11,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 import fastdet
 from fastdet.ops import _native
 from harness.inputs import object_boxes
-from hosted import first_draws
+from libraries import first_draws
 from tests.ops.test_torchvision_detectors import CLASSES, FEW_ROIS, Pyramid, small_faster_rcnn, small_ssd
 from tests.patching.training import SIDE, assert_same_training, batches
 from tests.patching.watching import OpNames, both_ways, calls, gradients
@@ -122,7 +122,7 @@ def test_ssds_detections_keep_their_gradient():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64])
 @pytest.mark.parametrize("name", ["", "generalized_", "distance_", "complete_"])
-def test_overlaps_and_their_losses_keep_the_hosts_dtype(name, dtype):
+def test_overlaps_and_their_losses_keep_the_librarys_dtype(name, dtype):
     first, second = (object_boxes(9, 100, 100).round().to(dtype) for _ in range(2))
     overlap = getattr(ops, f"{name}box_iou")
     expected = overlap(first, second[:4])

@@ -8,15 +8,15 @@ import fastdet
 from fastdet.patching.transformers import CHANGES
 from harness.weights import rescale_layers
 from tests.patching.training import assert_same_training, batches, centred
-from tests.patching.watching import both_ways, calls, gradients, require_host
+from tests.patching.watching import both_ways, calls, gradients, require_library
 
-transformers = require_host("transformers")
+transformers = require_library("transformers")
 from transformers.loss.loss_deformable_detr import DeformableDetrHungarianMatcher  # noqa: E402
 from transformers.loss.loss_for_object_detection import HungarianMatcher  # noqa: E402
 from transformers.loss.loss_rt_detr import RTDetrHungarianMatcher  # noqa: E402
 
 import kernels  # noqa: E402
-from hosted.transformers import small_model  # noqa: E402
+from libraries.transformers import small_model  # noqa: E402
 
 LOSS_OPS = ["box_iou", "linear_assignment", "generalized_box_iou_loss"]
 
@@ -104,7 +104,7 @@ def test_matchers(backend, matcher, counts):
     assert_close(*both_ways("transformers", lambda: matcher(outputs, truth), ["box_iou", "linear_assignment"]))
 
 
-def test_a_diverged_run_still_gets_the_hosts_error():
+def test_a_diverged_run_still_gets_the_librarys_error():
     outputs = {"logits": torch.randn(1, 5, 3), "pred_boxes": torch.full((1, 5, 4), torch.nan)}
     with fastdet.patch("transformers"), pytest.raises(ValueError, match="boxes1 must be in"):
         MATCHERS[1](outputs, targets([2]))

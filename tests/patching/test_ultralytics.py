@@ -15,9 +15,9 @@ from harness.checks import check_close
 from harness.inputs import clustered_boxes, distinct_scores, generated_image, read_ssd_outputs
 from harness.weights import rescale_layers
 from tests.patching.training import SIDE, assert_same_training, batches, centred
-from tests.patching.watching import OpNames, both_ways, gradients, require_host
+from tests.patching.watching import OpNames, both_ways, gradients, require_library
 
-ultralytics = require_host("ultralytics")
+ultralytics = require_library("ultralytics")
 from ultralytics.cfg import get_cfg  # noqa: E402
 from ultralytics.nn import tasks  # noqa: E402
 from ultralytics.nn.modules.transformer import MSDeformAttn  # noqa: E402

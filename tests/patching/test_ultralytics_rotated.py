@@ -9,9 +9,9 @@ from torch.testing import assert_close
 import fastdet
 from harness.inputs import clustered_rotated_boxes, distinct_scores, generated_image
 from harness.weights import rescale_layers
-from tests.patching.watching import both_ways, calls, gradients, require_host
+from tests.patching.watching import both_ways, calls, gradients, require_library
 
-ultralytics = require_host("ultralytics")
+ultralytics = require_library("ultralytics")
 from ultralytics.cfg import get_cfg  # noqa: E402
 from ultralytics.utils.metrics import batch_probiou  # noqa: E402
 from ultralytics.utils.nms import non_max_suppression  # noqa: E402

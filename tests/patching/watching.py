@@ -1,4 +1,4 @@
-"""Runs a host's work unpatched and patched, and sees whose ops did it."""
+"""Runs a library's work unpatched and patched, and sees whose ops did it."""
 
 import importlib
 import os
@@ -16,8 +16,8 @@ import fastdet
 ALLOWS_NEW_RELEASES = bool(os.environ.get("FASTDET_TEST_NEW_RELEASES"))
 
 
-def require_host(name):
-    """Hosts are tested in a process of their own: importing Ultralytics, for one, alters Pillow and torch."""
+def require_library(name):
+    """The libraries are tested in a process of their own: importing Ultralytics, for one, alters Pillow and torch."""
     if not os.environ.get("FASTDET_TEST_HOSTS"):
         pytest.skip("run FASTDET_TEST_HOSTS=1 pytest tests/patching", allow_module_level=True)
     # transformers, which the others may import, would take benchmarks/kernels.py for its package of that name.
@@ -39,13 +39,13 @@ class OpNames(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def both_ways(host, work, ran):
+def both_ways(library, work, ran):
     """The patched and the unpatched result. Patched, exactly fastdet's ops in `ran` run, backward ones aside."""
     torch.manual_seed(1)
     with OpNames() as before:
         expected = work()
     torch.manual_seed(1)
-    with fastdet.patch(host) as patch, OpNames() as after:
+    with fastdet.patch(library) as patch, OpNames() as after:
         found = work()
     assert patch.refused == {}
     assert not any(name.startswith("fastdet") for name in before.names)

@@ -25,8 +25,11 @@ class Machine:
         file.chmod(0o755)
         return str(file)
 
-    def driver(self, *cards, banner="Driver Version: 580.65  CUDA Version: 13.0", folder="bin"):
-        query = "; ".join(f"echo {card}" for card in cards) or "echo 'not a valid field to query'; exit 2"
+    def driver(self, *capabilities, banner="Driver Version: 580.65  CUDA Version: 13.0", folder="bin"):
+        query = (
+            "; ".join(f"echo {capability}" for capability in capabilities)
+            or "echo 'not a valid field to query'; exit 2"
+        )
         self.program(f"{folder}/nvidia-smi", f"""case "$*" in *compute_cap*) {query};; *) echo '| {banner} |';; esac""")
 
     def nvcc(self, release, home=".", error=None):

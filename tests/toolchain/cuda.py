@@ -1,4 +1,4 @@
-"""Compiles the CUDA kernels for real GPUs, which needs nvcc but no card."""
+"""Compiles the CUDA kernels for real architectures, which needs nvcc but no GPU."""
 
 import functools
 import importlib.util

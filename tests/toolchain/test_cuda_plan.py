@@ -30,7 +30,7 @@ def test_no_sign_of_cuda_builds_for_the_cpu(machine):
     assert requirements() == ["torch>=2.10"]
 
 
-def test_the_switch_builds_for_the_cpu_beside_any_card(machine, monkeypatch):
+def test_the_switch_builds_for_the_cpu_beside_any_gpu(machine, monkeypatch):
     machine.driver("6.1")
     machine.nvcc("11.8")
     monkeypatch.setenv("FASTDET_CPU_ONLY", "1")
@@ -52,7 +52,7 @@ def test_the_switch_builds_for_the_cpu_beside_any_card(machine, monkeypatch):
     ],
     ids=["no nvcc", "WSL", "driver 610", "nvcc 11", "GCC too new", "broken nvcc"],
 )
-def test_a_card_without_a_usable_nvcc_gets_pypis(machine, prepare):
+def test_a_gpu_without_a_usable_nvcc_gets_pypis(machine, prepare):
     prepare(machine)
     assert requirements() == [NVCC]
     assert advice(cuda_plan.make, "isolated build") == ["pip install -e ."]  # as under --no-build-isolation
@@ -66,7 +66,7 @@ def test_a_new_glibc_gets_a_newer_nvcc(machine, monkeypatch):
     assert requirements() == ["cuda-toolkit[nvcc,cccl]>=13.2.2,<14"]
 
 
-def test_listed_gpus_get_pypis_nvcc_without_a_card(machine, monkeypatch):
+def test_listed_gpus_get_pypis_nvcc_without_a_gpu(machine, monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
     assert requirements() == [NVCC]
 
@@ -114,9 +114,9 @@ def test_a_gtx_1080_with_a_toolkit_needs_only_torch(machine, monkeypatch):
     assert cuda_plan.make() == Plan(older, [61])
 
 
-@pytest.mark.parametrize(("card", "torch"), [("8.6", cuda_plan.TORCH_CU126), ("12.0", cuda_plan.TORCH_CU128)])
-def test_cuda_13_is_not_used_under_an_older_driver(machine, card, torch):
-    machine.driver(card, banner=DRIVER_12)
+@pytest.mark.parametrize(("capability", "torch"), [("8.6", cuda_plan.TORCH_CU126), ("12.0", cuda_plan.TORCH_CU128)])
+def test_cuda_13_is_not_used_under_an_older_driver(machine, capability, torch):
+    machine.driver(capability, banner=DRIVER_12)
     assert advice(requirements, "driver 580") == [torch, *CUDA_12]
     machine.nvcc("13.0")
     assert advice(cuda_plan.make, "driver is too old") == [torch, *CUDA_12]
@@ -127,7 +127,7 @@ def test_a_driver_before_cuda_12_stops(machine):
     assert advice(requirements, "runs CUDA 11 at most") == ["pip install -e ."]
 
 
-def test_a_failing_nvidia_smi_is_not_taken_for_no_card(machine):
+def test_a_failing_nvidia_smi_is_not_taken_for_no_gpu(machine):
     machine.program("bin/nvidia-smi", "echo 'Driver/library version mismatch'; exit 18")
     assert advice(requirements, "version mismatch") == ["TORCH_CUDA_ARCH_LIST=8.6 pip install -e ."]
     nvcc = machine.nvcc("13.0")
@@ -143,7 +143,7 @@ def test_nvcc_11_is_refused(machine, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("cards", "listed", "expected"),
+    ("capabilities", "listed", "expected"),
     [
         ((), "", [61, 70, 75, 80, 90]),
         (("8.6", "9.0", "8.6"), "", [86, 90]),
@@ -154,15 +154,15 @@ def test_nvcc_11_is_refused(machine, monkeypatch):
         ((), "Turing+PTX;8.9", [75, 89]),
     ],
 )
-def test_architectures_follow_the_list_or_else_the_cards(machine, monkeypatch, cards, listed, expected):
-    if cards:
-        machine.driver(*cards)
+def test_architectures_follow_the_list_or_else_the_gpus(machine, monkeypatch, capabilities, listed, expected):
+    if capabilities:
+        machine.driver(*capabilities)
     nvcc = machine.nvcc("12.0")
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
     assert requirements() == [] and cuda_plan.make() == Plan(nvcc, expected)
 
 
-@pytest.mark.parametrize(("listed", "message"), [("Amper", "'Amper'.*Ampere"), ("native", "shows no card")])
+@pytest.mark.parametrize(("listed", "message"), [("Amper", "'Amper'.*Ampere"), ("native", "shows no GPU")])
 def test_a_list_that_names_nothing_is_refused(machine, monkeypatch, listed, message):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
     with pytest.raises(SystemExit, match=message):

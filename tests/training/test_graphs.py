@@ -13,7 +13,7 @@ from fastdet.training import Collate, Settings, TrainingStep, run, trainer
 from fastdet.training.trainer import Inputs, Trainer
 from harness.traffic import StepTraffic
 from tests.models import small
-from tests.models.gpu_form import gpu_form
+from tests.models.gpu_path import gpu_path
 from tests.training import toy
 
 CASCADE = "hr-cascade-rcnn-w18"
@@ -22,7 +22,7 @@ CASCADE = "hr-cascade-rcnn-w18"
 @pytest.fixture(params=["stand-in", "cuda"])
 def device(request, monkeypatch):
     if request.param == "stand-in":
-        request.getfixturevalue("card")
+        request.getfixturevalue("stand_in_gpu")
         for module in (trainer, run):
             monkeypatch.setattr(module, "has_graphs", lambda _: True)
         return torch.device("cpu")
@@ -155,7 +155,7 @@ def test_weights_that_are_cast_together_train_as_autocasts_do(name, frozen_stage
     if "ssd" in name:  # whose first stages are slow in half precision on a CPU
         part = part._replace(images=model.run_frozen(part.images))
         part.images.maps[:] = [x.bfloat16() for x in part.images.maps]
-    with gpu_form():
+    with gpu_path():
         made = Trainer(copy.deepcopy(model), Settings(9, 1, 1.0, weight_decay=0, precision="bf16"))
         made.step(0, [part])
         torch.manual_seed(trainer.seed_for(0, trainer.Draw.SAMPLING, 0))
@@ -172,7 +172,7 @@ def test_weights_that_are_cast_together_train_as_autocasts_do(name, frozen_stage
 def test_a_whole_step_has_no_wait_or_shape_from_data_and_the_trainer_adds_at_most_40_launches(name, options):
     model = small.create(name, **options)
     guards = {"optimizer": "adamw", "clip_norm": 5, "average_decay": 0.9, "backbone_lr_factor": 0.2}
-    with gpu_form():
+    with gpu_path():
         step = TrainingStep(model, Settings(9, 2, 1e-3, precision="fp16", **guards))
         traffic = StepTraffic.of_step(step, inputs(0, *model.input_size(48, 72), "cpu"))  # on fake tensors
     convolutions = sum(isinstance(layer, torch.nn.Conv2d) for layer in model.modules())

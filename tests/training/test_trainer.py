@@ -42,8 +42,8 @@ def test_steps_equal_plain_torch_with_clipping_groups_and_schedule(optimizer):
     trainer, batches = start(
         optimizer=optimizer, clip_norm=0.5, backbone_lr_factor=0.1, warmup_steps=2, weight_decay=0.1
     )
-    twin = start()[0].model
-    groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in twin.parameters()]
+    plain_model = start()[0].model
+    groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in plain_model.parameters()]
     plain = (
         torch.optim.SGD(groups, momentum=0.9) if optimizer == "sgd" else torch.optim.AdamW(groups, betas=(0.9, 0.99))
     )
@@ -51,12 +51,12 @@ def test_steps_equal_plain_torch_with_clipping_groups_and_schedule(optimizer):
         (batch,) = batches[step]
         trainer.step(step, [batch])
         plain.zero_grad()
-        sum(twin.loss(batch.images(), batch.targets).values()).backward()
-        assert torch.nn.utils.clip_grad_norm_(twin.parameters(), 0.5) > 0.5
-        for group, (name, _) in zip(plain.param_groups, twin.named_parameters(), strict=True):
+        sum(plain_model.loss(batch.images(), batch.targets).values()).backward()
+        assert torch.nn.utils.clip_grad_norm_(plain_model.parameters(), 0.5) > 0.5
+        for group, (name, _) in zip(plain.param_groups, plain_model.named_parameters(), strict=True):
             group["lr"] = lr * (0.1 if name.startswith("backbone") else 1)
         plain.step()
-    assert_close(trainer.model.state_dict(), twin.state_dict(), rtol=1e-4, atol=2e-5)
+    assert_close(trainer.model.state_dict(), plain_model.state_dict(), rtol=1e-4, atol=2e-5)
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])

@@ -45,7 +45,9 @@ class Vocabulary:
         """The first of `standards` that holds every name is the list, so that labels do not depend on the split."""
         uses = Counter(item.label for item in objects if isinstance(item.label, str))
         declared = Counter(_folded(name) for name in {name for names in standards for name in names})
-        self._twins = {name for names in standards for name in names if declared[_folded(name)] > 1}  # MS and ms
+        self._case_sensitive = {
+            name for names in standards for name in names if declared[_folded(name)] > 1
+        }  # MS and ms
         spellings = {self._key(name): name for name in sorted(uses, key=lambda name: (uses[name], name))}
         fitting = (names for names in standards if spellings.keys() <= set(map(self._key, names)))
         self.names = list(next(fitting, ())) or sorted(spellings.values())
@@ -53,7 +55,7 @@ class Vocabulary:
 
     def _key(self, name: str) -> str:
         # In a set of letters, "a" and "A" are two classes.
-        return name if len(name) == 1 or name in self._twins else _folded(name)
+        return name if len(name) == 1 or name in self._case_sensitive else _folded(name)
 
     def label(self, name: str) -> int:
         return self._labels[self._key(name)]

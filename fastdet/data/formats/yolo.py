@@ -9,7 +9,7 @@ from fastdet.data.dataset import Dataset, Note
 from fastdet.data.finding import Finder
 from fastdet.data.folders import image_stem, is_generic, split_kind, split_word
 from fastdet.data.formats.layouts import NAME_FILES, WHOLE, Layout, annotation_files, homes, homes_by_split
-from fastdet.data.formats.yolo_files import YoloReader, label_twin
+from fastdet.data.formats.yolo_files import YoloReader, label_path
 from fastdet.data.formats.yolo_rows import class_number
 from fastdet.data.parsing import parse_name, read_ends, read_lines, read_list, read_text, reading
 from fastdet.errors import FastdetError
@@ -34,8 +34,8 @@ def find_configured(path: Path, finder: Finder) -> Layout | None:
     written = [entry for listed in entries.values() for entry in listed]
     places, notes = finder.places(file, start, written, reader.is_labelled)
     if not any(places.values()):  # exported without the images
-        twins, notes = finder.places(file, start, [label_twin(entry) for entry in written], reader.has_labels)
-        places = {entry: twins[label_twin(entry)] for entry in written}
+        label_places, notes = finder.places(file, start, [label_path(entry) for entry in written], reader.has_labels)
+        places = {entry: label_places[label_path(entry)] for entry in written}
     splits = {}
     for name, listed in entries.items():
         if split_kind(name) == "train" or any(places[entry] for entry in listed):
@@ -75,7 +75,7 @@ def _unconfigured(root: Path, finder: Finder, known: YoloReader | None) -> Layou
     for name, (folder, _, files) in folders.items():
         if not lists or (name != WHOLE and split_kind(name) not in map(split_kind, lists)):
             splits[name] = partial(lambda folder, files: reader(folder).read_labels(folder, files), folder, files)
-    if not splits and label_twin(str(root)) != str(root) and YoloReader(finder, root).is_labelled(root):  # of images
+    if not splits and label_path(str(root)) != str(root) and YoloReader(finder, root).is_labelled(root):  # of images
         places = {folder.name: folder for folder in finder.subfolders(root) if split_kind(folder.name)} or {WHOLE: root}
         splits = {name: partial(reader(root).read_places, [place]) for name, place in places.items()}
     return Layout(splits, notes) if splits else None

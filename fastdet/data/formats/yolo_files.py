@@ -19,7 +19,7 @@ from fastdet.errors import FastdetError
 _Pairs = list[tuple[Path, Path | None]]  # each image, with its label file
 
 
-def label_twin(path: str) -> str:
+def label_path(path: str) -> str:
     """YOLO's rule for where labels are: `labels` takes the place of the last `images` or `JPEGImages`."""
     return re.sub(r"(?i)^(.*[\\/]|)(jpeg)?images(?=[\\/]|$)", r"\1labels", path)
 
@@ -50,7 +50,7 @@ class YoloReader:
         return self._read(pairs, collector)
 
     def read_labels(self, folder: Path, files: list[Path], *, whole: bool = True) -> Dataset:
-        """Label files. If they are their `whole` folder, its twin's images without one are empty."""
+        """Label files. If they are their `whole` folder, any other image in the matching folder has no objects."""
         collector = Collector("YOLO")
         return self._read(self._with_images(folder, files, collector, whole), collector)
 
@@ -58,7 +58,7 @@ class YoloReader:
         images = self.finder.files(folder, IMAGE_SUFFIXES, -1)
         pairs = [(image, self._label_of(image)) for image in images]
         if not images or self.finder.image_folder:
-            home = self.finder.child(Path("/"), *Path(label_twin(str(folder))).parts[1:]) or folder
+            home = self.finder.child(Path("/"), *Path(label_path(str(folder))).parts[1:]) or folder
             return self._with_images(home, annotation_files(self.finder, home, ".txt", -1), collector, False)
         self.finder.claims.append(Claim(folder, [str(image) for image in images], images))
         used = {label for _, label in pairs if label}
@@ -73,11 +73,11 @@ class YoloReader:
         found = self.finder.images(names, file.parent, first=starts, hints=[file.stem])
         labels = [self._label_of(image) for image in found.paths]
         if not any(labels):  # the images are kept apart from what was exported
-            wanted = [f"{label_twin(image_stem(name))}.txt" for name in names]
-            twins = self.finder.labels(wanted, file.parent, starts, [file.stem])
-            collector.notes += twins.notes if twins.home else []
-            labels = [label if label.exists() else None for label in twins.paths]
-            if twins.home and not found.home:
+            wanted = [f"{label_path(image_stem(name))}.txt" for name in names]
+            found_labels = self.finder.labels(wanted, file.parent, starts, [file.stem])
+            collector.notes += found_labels.notes if found_labels.home else []
+            labels = [label if label.exists() else None for label in found_labels.paths]
+            if found_labels.home and not found.home:
                 home = Path(os.path.commonpath([label.parent for label in labels if label]))
                 stems = [
                     os.path.relpath(label.with_suffix(""), home) if label else Path(name).name

@@ -1,4 +1,4 @@
-"""Cascade R-CNN (Cai and Vasconcelos, 2018), and its form with HRNet, CIoU and Soft-NMS (Zhang et al., 2023)."""
+"""Cascade R-CNN (Cai and Vasconcelos, 2018), and a variant with HRNet, CIoU and Soft-NMS (Zhang et al., 2023)."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -64,7 +64,8 @@ class SSD(Detector):
         self.backbone = VGG16(pretrained_backbone)
         self.backbone.freeze(config.frozen_stages)
         self.extras = nn.ModuleList(
-            _extra(_CHANNELS[index + 1], _CHANNELS[index + 2], *form) for index, form in enumerate(_EXTRAS[config.size])
+            _extra(_CHANNELS[index + 1], _CHANNELS[index + 2], *layer)
+            for index, layer in enumerate(_EXTRAS[config.size])
         )
         channels = self._build_neck(list(_CHANNELS[: len(_CELLS[config.size])]))
         self.head = MultiboxHead(channels, config.priors_per_cell, config.num_classes)

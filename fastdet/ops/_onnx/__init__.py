@@ -1,4 +1,4 @@
-"""Gives `torch.onnx.export` the ops' forms in standard ONNX. They are imported only when one of its exporters is."""
+"""Gives `torch.onnx.export` the ops' translations to standard ONNX, once one of its exporters is imported."""
 
 import importlib
 import sys
@@ -8,7 +8,7 @@ from types import ModuleType
 
 from fastdet.ops import private_torch
 
-# A module of each exporter, and ours that registers the forms with it.
+# A module of each exporter, and ours that registers the translations with it.
 _FOLLOWERS = {
     private_torch.ONNX_OPS_MODULE: "fastdet.ops._onnx.dynamo",
     "torch.onnx": "fastdet.ops._onnx.torchscript",

@@ -1,4 +1,4 @@
-"""Registers the forms with the default exporter, which is built on `torch.export` and ONNX Script."""
+"""Registers the translations with the default exporter, which is built on `torch.export` and ONNX Script."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +11,7 @@ from fastdet.ops import private_torch
 from fastdet.ops._onnx import resampling, suppression
 from fastdet.ops._onnx.graph import DOUBLE, Value
 
-FORMS = (
+TRANSLATIONS = (
     suppression.nms,
     suppression.batched_nms,
     suppression.soft_nms,
@@ -37,5 +37,7 @@ class _Graph:
 
 
 def register() -> None:
-    for form in FORMS:
-        private_torch.register_onnx_form(getattr(torch.ops.fastdet, form.__name__).default, partial(form, _Graph()))
+    for translation in TRANSLATIONS:
+        private_torch.register_onnx_translation(
+            getattr(torch.ops.fastdet, translation.__name__).default, partial(translation, _Graph())
+        )

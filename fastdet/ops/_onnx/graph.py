@@ -1,4 +1,4 @@
-"""What the ONNX forms are written with. A form takes a `Graph`, and then its torch op's arguments."""
+"""What the ONNX translations are written with. A translation takes a `Graph`, and then its torch op's arguments."""
 
 from collections.abc import Callable
 from typing import Any, Protocol

@@ -1,4 +1,4 @@
-"""Registers the drop-in ops' forms with the exporter that is built on TorchScript (`dynamo=False`)."""
+"""Registers the drop-in ops' translations with the exporter that is built on TorchScript (`dynamo=False`)."""
 
 import inspect
 import sys
@@ -11,7 +11,7 @@ import torch
 from fastdet.ops._onnx import resampling, suppression
 from fastdet.ops._onnx.graph import DOUBLE, FLOAT, HALF, Value
 
-FORMS = (suppression.nms, suppression.batched_nms, suppression.soft_nms, resampling.roi_align)
+TRANSLATIONS = (suppression.nms, suppression.batched_nms, suppression.soft_nms, resampling.roi_align)
 _OUTPUTS = {"TopK": 2, "Unique": 4}
 _ONNX_TYPES = {"Float": FLOAT, "Double": DOUBLE, "Half": HALF}
 _KINDS = {int: "i", float: "f", str: "s", list: "i"}
@@ -19,7 +19,7 @@ _CONSTANTS: dict[Any, Any] = {int: "i", float: "f", bool: "b"}  # as `parse_args
 
 
 class _Graph:
-    """The forms are written for opset 18. This exporter goes back to 11, where a few operators differ."""
+    """The translations are written for opset 18. This exporter goes back to 11, where a few operators differ."""
 
     def __init__(self, context: Any) -> None:
         self.context, self.opset = context, context.opset
@@ -48,15 +48,15 @@ class _Graph:
         return value if isinstance(value, torch.Value) else self.context.op("Constant", value_t=torch.tensor(value))
 
 
-def _translate(form: Callable[..., Any], context: Any, *values: Value) -> Value:
-    """Gives `form` a Python constant for each parameter that it declares as a number, and None for a missing value."""
-    _, *parameters = inspect.signature(form).parameters.values()
+def _translate(translation: Callable[..., Any], context: Any, *values: Value) -> Value:
+    """Gives `translation` a Python constant for each of its numeric parameters, and None for a missing value."""
+    _, *parameters = inspect.signature(translation).parameters.values()
 
     @torch.onnx.symbolic_helper.parse_args(*(_CONSTANTS.get(each.annotation, "v") for each in parameters))
-    @wraps(form)  # `parse_args` reads the parameters' names
+    @wraps(translation)  # `parse_args` reads the parameters' names
     def translate(context: Any, *arguments: Any) -> Value:
         given = [None if isinstance(each, torch.Value) and each.node().mustBeNone() else each for each in arguments]
-        return form(_Graph(context), *given)
+        return translation(_Graph(context), *given)
 
     return translate(context, *values)
 
@@ -66,5 +66,5 @@ def register() -> None:
     onnx = sys.modules["torch.onnx"]  # while it is being imported, it is not yet an attribute of torch
     if not hasattr(onnx, "register_custom_op_symbolic"):
         return
-    for form in FORMS:
-        onnx.register_custom_op_symbolic(f"fastdet::{form.__name__}", partial(_translate, form), 11)
+    for translation in TRANSLATIONS:
+        onnx.register_custom_op_symbolic(f"fastdet::{translation.__name__}", partial(_translate, translation), 11)

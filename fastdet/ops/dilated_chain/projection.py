@@ -59,7 +59,7 @@ def _as_filters(matrix: Tensor) -> Tensor:
 
 
 def _convolve(input: Tensor, filters: Tensor) -> Tensor:
-    """A convolution, not a matmul, so that it has TF32 exactly when the unfused form does.
+    """A convolution, not a matmul, so that it has TF32 exactly when the unfused chain does.
 
     It serves the backward too, since cuDNN's backward convolutions may add with atomics and its forward ones do not.
     """

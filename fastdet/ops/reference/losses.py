@@ -1,4 +1,4 @@
-"""What the losses and their twins share."""
+"""What the losses and their reference implementations share."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""Non-maximum suppression as its sequential definition: pick the best box, punish its neighbours, repeat."""
+"""Non-maximum suppression as its sequential definition: pick the best box, lower its neighbours' scores, repeat."""
 
 from typing import Literal
 
@@ -119,9 +119,9 @@ def _pick(
         best = int(left[scores[left].argmax()])  # the first of equal scores
         keep.append(best)
         left = left[left != best]
-        rivals = left if labels is None else left[labels[left] == labels[best]]
-        overlap = iou(boxes[best], boxes[rivals], offset)
-        scores[rivals] *= _decay(overlap, method, iou_threshold, sigma).to(scores.dtype)
+        others = left if labels is None else left[labels[left] == labels[best]]
+        overlap = iou(boxes[best], boxes[others], offset)
+        scores[others] *= _decay(overlap, method, iou_threshold, sigma).to(scores.dtype)
         left = left[scores[left] >= floor]
     indices = torch.tensor(keep, dtype=torch.int64, device=boxes.device)
     return scores[indices], indices

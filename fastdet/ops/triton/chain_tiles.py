@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastdet.ops.triton import allows_tf32
 
-MULTIPROCESSORS = 132  # an H100's. Grids depend on shapes alone, so that every card adds in the same order
+MULTIPROCESSORS = 132  # an H100's. Grids depend on shapes alone, so that every GPU adds in the same order
 _OPERANDS = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
 

@@ -1,4 +1,4 @@
-"""MMDetection's layers that have a faster form than their calls of mmcv's ops."""
+"""MMDetection's layers that have a faster implementation than their calls of mmcv's ops."""
 
 import contextlib
 import sys

@@ -1,4 +1,4 @@
-"""transformers' three forms of deformable attention. Each model's file has its own copy of one."""
+"""transformers' three variants of deformable attention. Each model's file has its own copy of one."""
 
 from typing import Any
 

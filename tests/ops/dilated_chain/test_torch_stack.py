@@ -75,16 +75,16 @@ def test_inference_mode_and_deterministic_mode(backend):
 def test_compile_with_dynamic_shapes(training, layout):
     torch.compiler.reset()
     eager = random_chain(training=training)
-    twin = copy.deepcopy(eager)
-    compiled = torch.compile(twin, fullgraph=True, dynamic=True, backend="aot_eager")
+    copied = copy.deepcopy(eager)
+    compiled = torch.compile(copied, fullgraph=True, dynamic=True, backend="aot_eager")
     for stance, shape in (("default", (2, 8, 5, 6)), ("fail_on_recompile", (3, 8, 9, 7))):
         input = random_map(*shape, layout=layout).requires_grad_()
         with torch.compiler.set_stance(stance):
             outputs = eager(input), compiled(input)
         torch.testing.assert_close(*outputs)
-        pairs = zip(outputs, (eager, twin), strict=True)
+        pairs = zip(outputs, (eager, copied), strict=True)
         torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), (input, *m.parameters())) for y, m in pairs))
-        torch.testing.assert_close(twin.state_dict(), eager.state_dict())
+        torch.testing.assert_close(copied.state_dict(), eager.state_dict())
 
 
 @pytest.mark.parametrize("implementation", ["auto", "reference"])

@@ -1,4 +1,4 @@
-"""The tensor-core kernels: interpreted, compiled for real cards, and run on one where there is one."""
+"""The tensor-core kernels: interpreted, compiled for real GPUs, and run on one where there is one."""
 
 import os
 import re
@@ -192,7 +192,7 @@ def test_compiles_to_tensor_core_code_without_spills(architecture, tile, dtype, 
             kernel.name
         )
         assert not re.search(r"\b(atom|red)\.", kernel.asm["ptx"]), kernel.name
-        assert kernel.metadata.shared <= 99 * 1024, kernel.name  # the least that a card from sm_80 on gives a block
+        assert kernel.metadata.shared <= 99 * 1024, kernel.name  # the least that a GPU from sm_80 on gives a block
         (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"])
         assert re.search(rb"STACK:(\d+)", usage)[1] == b"0", kernel.name

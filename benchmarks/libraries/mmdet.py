@@ -8,7 +8,7 @@ from harness.case import Setting
 from harness.checks import check_close
 from harness.inputs import generated_image
 from harness.workload import CANDIDATES
-from hosted import OBJECTS, Load, batch_size, same_detections
+from libraries import OBJECTS, Load, batch_size, same_detections
 
 # Each model's name, input and scores above its threshold. That is 0.001 for RTMDet, and 0.05 for the first two.
 MODELS = {

@@ -21,14 +21,14 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
-class StandInCard:
+class StandInGpu:
     """A graph records ops, and replays them into the same tensors. An op takes a millisecond on its clock.
 
     As in torch 2.14, there are 32 streams, and destroying a graph breaks the others that were captured on its stream.
     """
 
     def __init__(self, monkeypatch):
-        card, streams = self, itertools.cycle([mock.Mock(destroyed=0) for _ in range(32)])
+        gpu, streams = self, itertools.cycle([mock.Mock(destroyed=0) for _ in range(32)])
         self.clock, self.replays_stale, self.searched = 0, False, []
 
         class Graph:
@@ -40,8 +40,8 @@ class StandInCard:
             @torch.no_grad()
             def replay(self):
                 assert self.stream.destroyed == self.destroyed, "cuBLAS's workspace was freed"
-                card.clock += len(self.steps)
-                for op, args, kwargs, result in [] if card.replays_stale else self.steps:
+                gpu.clock += len(self.steps)
+                for op, args, kwargs, result in [] if gpu.replays_stale else self.steps:
                     for old, new in zip(tree_leaves(result), tree_leaves(op(*args, **kwargs)), strict=True):
                         if isinstance(old, torch.Tensor):
                             old.copy_(new)
@@ -52,7 +52,7 @@ class StandInCard:
 
         class Event(mock.Mock):
             def record(self, stream=None):
-                self.time = card.clock
+                self.time = gpu.clock
 
             def elapsed_time(self, end):
                 return end.time - self.time

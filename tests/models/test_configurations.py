@@ -1,4 +1,4 @@
-"""The forms that a GPU runs, on the emulator."""
+"""The configurations that a GPU runs, on the emulator."""
 
 import copy
 
@@ -8,11 +8,11 @@ from torch import nn
 from torch.testing import assert_close
 
 from fastdet.inference.batching import View, frames_of, pixels_of
-from fastdet.inference.forms import LAYOUTS, Folded, Form
+from fastdet.inference.configuration import LAYOUTS, Folded, InferenceConfig
 from fastdet.nn import Conv
 from fastdet.nn.streams import lending
 from tests.models import small
-from tests.models.gpu_form import gpu_form
+from tests.models.gpu_path import gpu_path
 
 CPU = torch.device("cpu")
 CASCADE = "hr-cascade-rcnn-w18"
@@ -36,11 +36,11 @@ def with_biases(name):
         for turn, layout in enumerate(LAYOUTS)
     ],
 )
-def test_the_gpu_form_detects_as_the_model_does(name, layout, emulated):
+def test_the_gpu_path_detects_as_the_model_does(name, layout, emulated):
     model = with_biases(name)
     batch, sizes = small.batch_for(model), torch.tensor([[60, 250]])
-    with gpu_form(), emulated() as emulator, torch.no_grad():
-        found = Folded(model, CPU, torch.float32, Form(layout)).model(batch, sizes)
+    with gpu_path(), emulated() as emulator, torch.no_grad():
+        found = Folded(model, CPU, torch.float32, InferenceConfig(layout)).model(batch, sizes)
         assert emulator.launches > 30 and emulator.reads == 0
     small.assert_same_detections(found, model(batch, sizes))
 
@@ -48,12 +48,12 @@ def test_the_gpu_form_detects_as_the_model_does(name, layout, emulated):
 @pytest.mark.parametrize(
     ("name", "chain"), [("afe-ssd300", "cuDNN"), *((name, None) for name in NAMES if name != "afe-ssd300")]
 )
-def test_the_padded_and_parallel_form_detects_the_same_from_bytes(name, chain, emulated, card):
+def test_the_padded_and_parallel_configuration_detects_the_same_from_bytes(name, chain, emulated, stand_in_gpu):
     model, image = with_biases(name), torch.randint(0, 256, (3, 48, 70), dtype=torch.uint8)
     views = [View(image, model.input_size(48, 70), (0, 0, 70, 48))]
-    form = Form("channels_last", padded=True, parallel=True, chain=chain)
-    with gpu_form(), emulated() as emulator, torch.no_grad(), lending([torch.cuda.Stream() for _ in range(3)]):
-        folded = Folded(model, CPU, torch.float32, form)
+    config = InferenceConfig("channels_last", padded=True, parallel=True, chain=chain)
+    with gpu_path(), emulated() as emulator, torch.no_grad(), lending([torch.cuda.Stream() for _ in range(3)]):
+        folded = Folded(model, CPU, torch.float32, config)
         pixels = pixels_of(views, model.padded_size(*views[0].size), CPU, **folded.pixel_format)
         ((rows,),) = folded.detect_in_frames(pixels, frames_of(views, CPU))
         assert emulator.reads == 0 and pixels.shape[1] == 8
@@ -67,11 +67,11 @@ def test_the_padded_and_parallel_form_detects_the_same_from_bytes(name, chain, e
     assert all(key.startswith("attentions.") for key in unpadded)
 
 
-def test_a_padded_form_also_takes_an_ordinary_batch():
+def test_a_padded_configuration_also_takes_an_ordinary_batch():
     model = with_biases(CASCADE)
     batch = small.batch_for(model, images=2)
-    with gpu_form(), torch.no_grad():
-        found = Folded(model, CPU, torch.float32, Form("NCHW", padded=True)).model(batch)
+    with gpu_path(), torch.no_grad():
+        found = Folded(model, CPU, torch.float32, InferenceConfig("NCHW", padded=True)).model(batch)
     small.assert_same_detections(found, model(batch))
 
 
@@ -79,7 +79,7 @@ def test_a_padded_form_also_takes_an_ordinary_batch():
     ("name", "layout"),
     [pytest.param(name, layout, marks=[pytest.mark.slow] * ("ssd" in name)) for name in NAMES for layout in LAYOUTS],
 )
-def test_the_gpu_form_has_the_same_losses_and_gradients(name, layout, emulated):
+def test_the_gpu_path_has_the_same_losses_and_gradients(name, layout, emulated):
     """In float64, where rounding flips no ReLU and picks no other box."""
 
     def step(model):
@@ -89,5 +89,5 @@ def test_the_gpu_form_has_the_same_losses_and_gradients(name, layout, emulated):
 
     model = with_biases(name).double()
     wanted, model.layout = step(copy.deepcopy(model)), LAYOUTS[layout]
-    with gpu_form(), emulated():
+    with gpu_path(), emulated():
         assert_close(step(model), wanted, rtol=1e-6, atol=1e-8)

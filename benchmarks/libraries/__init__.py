@@ -43,7 +43,7 @@ def installed_libraries(names: Iterable[str]) -> Iterator[tuple[str, ModuleType]
     sys.modules["kernels"] = None  # type: ignore[assignment]  # transformers would take kernels.py for its own
     for name in names:
         try:
-            yield name, importlib.import_module(f"hosted.{name}")
+            yield name, importlib.import_module(f"libraries.{name}")
         except ImportError as error:
             options.note(f"Leaving out {name}: {error}")
 

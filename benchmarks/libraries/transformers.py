@@ -12,7 +12,7 @@ from harness.case import Setting
 from harness.checks import Mismatch, check_close
 from harness.inputs import generated_image, object_boxes
 from harness.weights import rescale_layers
-from hosted import COUNTED_IMAGES, OBJECTS, Forward, Load, batch_size, inference, training_step
+from libraries import COUNTED_IMAGES, OBJECTS, Forward, Load, batch_size, inference, training_step
 
 CLASSES = 80
 

@@ -23,7 +23,7 @@ def _convolve(input, weight, residual, alpha, bias, stride, padding, dilation, g
 
 
 @contextlib.contextmanager
-def gpu_form():
+def gpu_path():
     with (
         as_on_a_gpu(),
         mock.patch.object(torch, "cudnn_convolution_add_relu", _convolve),

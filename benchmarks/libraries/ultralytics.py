@@ -22,7 +22,7 @@ from harness.inputs import (
     object_boxes,
 )
 from harness.weights import rescale_layers
-from hosted import (
+from libraries import (
     COUNTED_IMAGES,
     OBJECTS,
     Forward,

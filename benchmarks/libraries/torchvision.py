@@ -12,7 +12,7 @@ from baselines.shipped import TorchvisionSsd
 from harness.case import LAYOUTS, Setting
 from harness.inputs import generated_image, object_boxes
 from harness.weights import background_shift, rescale_layers
-from hosted import (
+from libraries import (
     COUNTED_IMAGES,
     OBJECTS,
     Forward,

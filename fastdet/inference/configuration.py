@@ -1,4 +1,4 @@
-"""The forms that an optimized detector can take, and a copy of a model in one of them."""
+"""The configurations in which an optimized detector can run, and a copy of a model prepared for one of them."""
 
 import copy
 from collections.abc import Iterator
@@ -22,7 +22,9 @@ Chain = Literal["native", "triton", "cuDNN"]
 
 
 @dataclass(frozen=True)
-class Form:
+class InferenceConfig:
+    """How an optimized detector runs: the layout of its feature maps, and which optimisations are on."""
+
     layout: Literal["NCHW", "channels_last"]
     padded: bool = False  # channels to multiples of 8
     fused: bool = False  # each convolution runs the fastest of its kernels
@@ -39,25 +41,30 @@ class Form:
         return ", ".join([self.layout, *(name for name, present in traits.items() if present)])
 
 
-def default_form(model: Network, device: torch.device, dtype: torch.dtype) -> Form:
+def default_config(model: Network, device: torch.device, dtype: torch.dtype) -> InferenceConfig:
     layout = model.layout or preferred_layout(device, dtype)
-    return Form("channels_last" if layout == torch.channels_last else "NCHW")
+    return InferenceConfig("channels_last" if layout == torch.channels_last else "NCHW")
 
 
 class Folded:
-    """A folded copy of `source` in one `form`. `choices` are the kernels of a fused form's convolutions."""
+    """A folded copy of `source` that runs as `config` says. `choices` are the kernels of its fused convolutions."""
 
     def __init__(
-        self, source: Network, device: torch.device, dtype: torch.dtype, form: Form, choices: Choices | None = None
+        self,
+        source: Network,
+        device: torch.device,
+        dtype: torch.dtype,
+        config: InferenceConfig,
+        choices: Choices | None = None,
     ) -> None:
         model: Any = cast(nn.Module, copy.deepcopy(source)).to(device).eval().requires_grad_(False)
-        model.layout = LAYOUTS[form.layout]
-        for chain in chains_of(model) if form.chain in ("native", "triton") else ():
-            chain.implementation = cast(Any, form.chain)
-        fold(model, dtype, model.layout, padded=form.padded, plain_chains=form.chain == "cuDNN")
+        model.layout = LAYOUTS[config.layout]
+        for chain in chains_of(model) if config.chain in ("native", "triton") else ():
+            chain.implementation = cast(Any, config.chain)
+        fold(model, dtype, model.layout, padded=config.padded, plain_chains=config.chain == "cuDNN")
         self.model: Network = model
-        self.form, self.kernels = form, ChosenKernels({} if choices is None else choices)
-        for layer in model.modules() if form.fused else ():
+        self.config, self.kernels = config, ChosenKernels({} if choices is None else choices)
+        for layer in model.modules() if config.fused else ():
             if isinstance(layer, Conv):
                 layer._chosen_kernels = self.kernels
         # A model with a forward pass or hooks of its own gets the batch that it expects, and normalises that itself.
