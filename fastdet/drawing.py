@@ -49,8 +49,9 @@ def draw_detections(
 ) -> Tensor:
     """A uint8 `[3, H, W]` image with the boxes of one `predict` result that score at least `threshold`.
 
-    Best first, a box gets its name and score, or its score alone, where that covers no label and little of any box.
-    In a crowd only the best are labelled, with scores. If a name is left out, a legend gives the colours.
+    Boxes are labelled in order of score. Each gets its class name and score, or only its score, wherever that covers no
+    other label and little of any box. In a crowded image only the best boxes are labelled, with their scores. If any
+    name is left out, a legend shows the classes' colours.
     """
     boxes, scores, labels = (found[name].detach().cpu().numpy() for name in ("boxes", "scores", "labels"))
     shown = np.flatnonzero(scores >= threshold)

@@ -1,4 +1,4 @@
-"""The error that stands for a mistake in what the user gave us."""
+"""The error that is raised for invalid input from the user."""
 
 
 class FastdetError(ValueError):

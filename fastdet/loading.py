@@ -25,9 +25,9 @@ def load(source: str | Path, device: str | torch.device | None = "cpu") -> Detec
     """Reads a detector, and returns it in eval mode.
 
     Args:
-        source: A checkpoint of fastdet, torchvision or MMDetection. A run's folder stands for its best checkpoint, or
-            with the paper recipe for its last. A short name such as `ssd300-coco` downloads its publisher's file.
-        device: Where to put it. None is the GPU, if there is one.
+        source: A checkpoint of fastdet, torchvision or MMDetection. A run's folder means its best checkpoint, or its
+            last one if it used the paper recipe. A short name such as `ssd300-coco` downloads its publisher's file.
+        device: The device to load it on. None means the GPU, if there is one.
     """
     target, path = pick_device(device), _locate(source)
     model = load_model(path) if path and read_header(path) else interop.load_foreign(path or source)

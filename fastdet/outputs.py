@@ -1,4 +1,4 @@
-"""The files that commands write. None replaces another file, and a mark keeps them from being taken for inputs."""
+"""The files that commands write. They never replace a file, and are marked so that no command reads them as input."""
 
 import io
 import json

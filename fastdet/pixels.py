@@ -1,6 +1,6 @@
-"""The one rule that takes deep pixels, of more than 8 bits, to the bytes that a detector sees.
+"""Scales deep pixels, meaning those of more than 8 bits, to the bytes that a detector sees.
 
-A model's option `pixel_range` is the rule's parameter. An image that was read without one keeps its deep values beside
+A model's option `pixel_range` controls the scaling. An image that was read without one keeps its deep values beside
 its bytes, so that the model which gets it can apply its own.
 """
 

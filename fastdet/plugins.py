@@ -1,4 +1,4 @@
-"""Families of detectors that other installed packages offer."""
+"""Loads the families of detectors that other installed packages provide."""
 
 import warnings
 from importlib.metadata import entry_points

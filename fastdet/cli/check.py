@@ -6,10 +6,12 @@ import typer
 
 
 def check(
-    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default the CPU and every GPU.")] = None,
-    graphs: Annotated[bool, typer.Option(help="Replays CUDA graphs, which needs torch's caching allocator.")] = True,
+    device: Annotated[
+        str | None, typer.Option(help="The device to check: cpu, cuda or cuda:N. By default the CPU and every GPU.")
+    ] = None,
+    graphs: Annotated[bool, typer.Option(help="Also checks CUDA graphs, which need torch's caching allocator.")] = True,
 ) -> None:
-    """Check every op, a training step and CUDA graphs on this machine, and fail on a mismatch."""
+    """Checks every op, a training step and CUDA graphs on this machine, and fails on a mismatch."""
     import torch
 
     from fastdet.devices import pick_device

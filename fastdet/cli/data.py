@@ -21,7 +21,9 @@ _NAMED_FILES = 5
 
 def data(
     path: Annotated[str, typer.Argument(help="A data set's folder, one annotation file, or demo.")],
-    split: Annotated[str | None, typer.Option(help="By default each split in turn; all is every image.")] = None,
+    split: Annotated[
+        str | None, typer.Option(help="The split to summarise, or all for every image. By default each split in turn.")
+    ] = None,
     classes: options.Classes = None,
     rename: options.Rename = None,
     subset: options.Subset = None,
@@ -31,7 +33,9 @@ def data(
     format: options.Format = None,
     skip_bad_images: options.SkipBadImages = False,
     check_images: Annotated[bool, typer.Option(help="Decodes every image, and fails if any cannot be used.")] = True,
-    as_json: Annotated[bool, typer.Option("--json", help="Prints JSON, which names every file.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Prints the summary as JSON, with full lists of files.")
+    ] = False,
 ) -> None:
     """Summarises a data set: its images, its boxes per class, and what was left out and why."""
     from fastdet.data import DataSource, summarize

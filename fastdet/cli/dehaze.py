@@ -18,7 +18,11 @@ def dehaze(
     images: options.Images,
     out: Annotated[Path, typer.Option(help="The folder for the dehazed images.")],
     method: Annotated[
-        str, typer.Option(metavar="dcp|WEIGHTS", help="The dark channel prior, or AOD-Net weights from train-dehazer.")
+        str,
+        typer.Option(
+            metavar="dcp|WEIGHTS",
+            help="dcp for the dark channel prior, or a file of AOD-Net weights from train-dehazer.",
+        ),
     ] = "dcp",
     device: options.Device = None,
 ) -> None:
@@ -33,14 +37,18 @@ def dehaze(
 def train_dehazer(
     images: options.Images,
     out: Annotated[Path, typer.Option(help="The file for the weights, such as aod.safetensors.")],
-    steps: Annotated[int, typer.Option(min=1, help="Each takes 8 crops.")] = 1000,
+    steps: Annotated[int, typer.Option(min=1, help="The number of training steps. Each uses 8 crops.")] = 1000,
     published: Annotated[
         bool,
-        typer.Option("--published", help="The network exactly as published, which does not divide by the airlight."),
+        typer.Option(
+            "--published", help="Trains the network exactly as published, which does not divide by the airlight."
+        ),
     ] = False,
     beta: options.FogBeta = None,
     depth: options.DepthMaps = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Fixes the initial weights, crops and fog.")] = 0,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**63 - 1, help="The random seed for the initial weights, the crops and the fog.")
+    ] = 0,
     device: options.Device = None,
 ) -> None:
     """Trains AOD-Net to undo synthetic fog on clear photographs."""

@@ -17,8 +17,10 @@ def detect(
     checkpoint: options.Checkpoint,
     images: Annotated[list[Path], typer.Argument(help="Images, videos, folders of them, or demo.", show_default=False)],
     out: Annotated[Path, typer.Option(help="The folder for the pictures, videos and detections.json.")],
-    threshold: Annotated[float, typer.Option(min=0, max=1, help="The least score drawn. The JSON holds all.")] = 0.5,
-    draw: Annotated[bool, typer.Option(help="Writes the pictures and videos.")] = True,
+    threshold: Annotated[
+        float, typer.Option(min=0, max=1, help="The lowest score that is drawn. It does not filter detections.json.")
+    ] = 0.5,
+    draw: Annotated[bool, typer.Option(help="Writes pictures and videos with the boxes drawn on them.")] = True,
     assignments: options.Set = None,
     dehaze: options.Dehaze = None,
     data: Annotated[

@@ -113,7 +113,7 @@ class Detection:
 
 
 def _expected_frames(video: Path) -> int | None:
-    """What its header leads one to expect, for the progress bar."""
+    """The number of frames according to the header, for the progress bar."""
     require_pyav(video)
     from fastdet.data.video.reading import stated_frames
 

@@ -30,17 +30,18 @@ def eval_command(
     data: options.Data,
     checkpoint: Annotated[str | None, typer.Argument(help=options.CHECKPOINT_HELP, show_default=False)] = None,
     split: Annotated[
-        str | None, typer.Option(help="By default val, test or all, without the images that a run trained on.")
+        str | None,
+        typer.Option(help="The split to score. By default val, test or all, without the model's training images."),
     ] = None,
     detections: Annotated[
         Path | None, typer.Option(help="Scores these COCO-style results instead of a checkpoint; needs no images.")
     ] = None,
     assignments: options.Set = None,
-    iou: Annotated[float, typer.Option(help="The overlap that the two VOC figures ask for.")] = 0.5,
+    iou: Annotated[float, typer.Option(help="The IoU threshold of the two VOC metrics.")] = 0.5,
     as_json: Annotated[bool, typer.Option("--json", help="Prints JSON instead of the table.")] = False,
     plots: Annotated[Path | None, typer.Option(help="A folder for precision-recall curves and AP bars.")] = None,
     fog: Annotated[bool, typer.Option("--fog", help="Adds synthetic fog to every image.")] = False,
-    seed: Annotated[int, typer.Option(help="With an image's name, fixes its fog.")] = 0,
+    seed: Annotated[int, typer.Option(help="The random seed of the fog, combined with each image's name.")] = 0,
     fog_beta: options.FogBeta = None,
     depth: options.DepthMaps = None,
     dehaze: options.Dehaze = None,

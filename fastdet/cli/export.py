@@ -16,11 +16,13 @@ def export(
     out: Annotated[Path, typer.Argument(help="The .onnx file to write.", show_default=False)],
     size: Annotated[
         tuple[int, int] | None,
-        typer.Option(metavar="HEIGHT WIDTH", help="A Cascade R-CNN's input. By default its largest in landscape."),
+        typer.Option(
+            metavar="HEIGHT WIDTH", help="The input size of a Cascade R-CNN. By default its largest landscape size."
+        ),
     ] = None,
     batch: Annotated[int | None, typer.Option(min=1, help="Images per call. By default 1.")] = None,
     dynamic_batch: Annotated[
-        bool, typer.Option("--dynamic-batch", help="Takes any number of images per call.")
+        bool, typer.Option("--dynamic-batch", help="Lets the exported model take any number of images per call.")
     ] = False,
     assignments: Set = None,
 ) -> None:

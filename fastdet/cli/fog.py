@@ -15,9 +15,11 @@ def fog(
     images: options.Images,
     out: Annotated[Path, typer.Option(help="The folder for the foggy images.")],
     beta: options.FogBeta = None,
-    airlight: Annotated[float | None, typer.Option(help="The fog's brightness. By default 0.7 to 1.")] = None,
+    airlight: Annotated[
+        float | None, typer.Option(help="The fog's brightness. By default random for each image, from 0.7 to 1.")
+    ] = None,
     depth: options.DepthMaps = None,
-    seed: Annotated[int, typer.Option(help="With an image's name, fixes what is drawn for it.")] = 0,
+    seed: Annotated[int, typer.Option(help="The random seed of the fog, combined with each image's name.")] = 0,
 ) -> None:
     """Adds fog to images by the atmospheric scattering model."""
     from fastdet.data import Fog

@@ -17,9 +17,12 @@ def heatmap(
     out: Annotated[Path, typer.Option(help="The folder for the pictures, named IMAGE-LAYER.")],
     layer: Annotated[
         list[str] | None,
-        typer.Option(help="A backbone's stageN, HRNet's branchN or a pyramid's levelN. Repeatable. By default all."),
+        typer.Option(
+            help="The layer to draw: a backbone's stageN, HRNet's branchN or a pyramid's levelN. Repeatable. By "
+            "default all."
+        ),
     ] = None,
-    opacity: Annotated[float, typer.Option(min=0, max=1, help="How much the colours cover the image.")] = 0.5,
+    opacity: Annotated[float, typer.Option(min=0, max=1, help="The opacity of the heat map, from 0 to 1.")] = 0.5,
     device: options.Device = None,
 ) -> None:
     """Draws the activations of backbone stages and pyramid levels over images. No existing file is overwritten."""

@@ -4,7 +4,7 @@ import typer
 
 
 def info() -> None:
-    """Print what was built and what will run."""
+    """Prints which kernels were built, and which will run on this machine."""
     from fastdet.diagnostics import describe_installation
 
     for topic, text in describe_installation().items():

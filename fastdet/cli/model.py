@@ -31,7 +31,7 @@ def load_with_options(checkpoint: str, assignments: list[str] | None, device: st
 
 
 class Finder:
-    """An optimised model, and the dehazer before it."""
+    """An optimised model, and the dehazer that runs before it."""
 
     def __init__(
         self,

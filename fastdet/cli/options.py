@@ -15,9 +15,14 @@ if TYPE_CHECKING:
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 Dtype = Annotated[
-    str, typer.Option(metavar="float32|float16|bfloat16", help="The model's precision. Also fp32, fp16 and bf16.")
+    str,
+    typer.Option(
+        metavar="float32|float16|bfloat16", help="The model's precision. fp32, fp16 and bf16 are accepted too."
+    ),
 ]
-Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")]
+Device = Annotated[
+    str | None, typer.Option(help="The device: cpu, cuda or cuda:N. By default the GPU, if there is one.")
+]
 CHECKPOINT_HELP = "A run's folder, a checkpoint file, or a short name such as ssd300-coco."
 
 Checkpoint = Annotated[str, typer.Argument(help=CHECKPOINT_HELP, show_default=False)]
@@ -25,31 +30,40 @@ Data = Annotated[str, typer.Option("--data", metavar="PATH", help="A data set's 
 Images = Annotated[list[Path], typer.Argument(help="Image files or folders, or demo.", show_default=False)]
 Set = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="NAME=VALUE", help="Such as nms=linear, nms_iou=0.6 or tile=640. Repeatable."),
+    typer.Option(
+        "--set",
+        metavar="NAME=VALUE",
+        help="Sets a model option, such as nms=linear, nms_iou=0.6 or tile=640. Repeatable.",
+    ),
 ]
 
 Classes = Annotated[
     list[str] | None,
-    typer.Option("--classes", metavar="A,B", help="The classes to keep, in label order; rtts maps to RTTS's five."),
+    typer.Option(
+        "--classes",
+        metavar="A,B",
+        help="The classes to keep, in label order. rtts selects the five classes of the RTTS data set.",
+    ),
 ]
 Rename = Annotated[
     list[str] | None,
     typer.Option("--rename", metavar="OLD=NEW", help="Renames a class, or merges it into another. Repeatable."),
 ]
-Subset = Annotated[int | None, typer.Option("--subset", min=1, help="Draws this many images.")]
+Subset = Annotated[int | None, typer.Option("--subset", min=1, help="Uses a random subset of this many images.")]
 ValFraction = Annotated[
     float | None,
-    typer.Option("--val-fraction", help="Holds out this share of the training images as val."),
+    typer.Option("--val-fraction", help="Holds out this fraction of the training images for validation."),
 ]
-DataSeed = Annotated[int, typer.Option("--data-seed", help="The seed of --subset and --val-fraction.")]
+DataSeed = Annotated[int, typer.Option("--data-seed", help="The random seed of --subset and --val-fraction.")]
 ImageFolder = Annotated[
-    Path | None, typer.Option("--image-folder", help="Where the images are, if not near the annotations.")
+    Path | None, typer.Option("--image-folder", help="The folder of images, if it is not near the annotations.")
 ]
 Format = Annotated[
     str | None,
     typer.Option(
         "--format",
-        help="bdd100k, cityscapes, coco, cvat, kitti, labelme, visdrone, voc or yolo. By default recognised.",
+        help="The annotation format: bdd100k, cityscapes, coco, cvat, kitti, labelme, visdrone, voc or yolo. By "
+        "default it is detected.",
     ),
 ]
 SkipBadImages = Annotated[
@@ -58,12 +72,18 @@ SkipBadImages = Annotated[
 
 FogBeta = Annotated[
     float | None,
-    typer.Option("--fog-beta", help="The fog's attenuation per metre. By default each image draws 0.005 to 0.02."),
+    typer.Option(
+        "--fog-beta", help="The fog's attenuation per metre. By default random for each image, from 0.005 to 0.02."
+    ),
 ]
-DepthMaps = Annotated[Path | None, typer.Option("--depth", help="A folder of depth maps, named as the images.")]
+DepthMaps = Annotated[Path | None, typer.Option("--depth", help="A folder of depth maps, each named like its image.")]
 Dehaze = Annotated[
     str | None,
-    typer.Option("--dehaze", metavar="dcp|WEIGHTS", help="Dehazes first, by the dark channel prior or with AOD-Net."),
+    typer.Option(
+        "--dehaze",
+        metavar="dcp|WEIGHTS",
+        help="Dehazes each image first, by the dark channel prior (dcp) or with AOD-Net weights.",
+    ),
 ]
 
 

@@ -21,21 +21,30 @@ _FORWARDED = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, sign
 
 def run(
     program: Annotated[str, typer.Argument(help="A script, or a command such as yolo or torchrun.")],
-    arguments: Annotated[list[str] | None, typer.Argument(help="The program's own.", show_default=False)] = None,
-    module: Annotated[bool, typer.Option("-m", help="The program is a module, as for python -m.")] = False,
+    arguments: Annotated[
+        list[str] | None, typer.Argument(help="The program's own arguments.", show_default=False)
+    ] = None,
+    module: Annotated[bool, typer.Option("-m", help="Runs the program as a module, like python -m.")] = False,
     only: Annotated[
         list[str] | None,
-        typer.Option(metavar="LIBRARY", help="mmdet, torchvision, transformers or ultralytics. Repeatable."),
+        typer.Option(
+            metavar="LIBRARY",
+            help="Patches only this library: mmdet, torchvision, transformers or ultralytics. Repeatable.",
+        ),
     ] = None,
     report: Annotated[
         bool, typer.Option("--report", help="At the end, tells which calls ran on fastdet, and why the others did not.")
     ] = False,
     verify: Annotated[
         bool,
-        typer.Option("--verify", help="Runs both sides of each call, uses the original's result, and reports on both."),
+        typer.Option(
+            "--verify",
+            help="Runs each call on both fastdet and the library, uses the library's result, and reports how they "
+            "compare.",
+        ),
     ] = False,
 ) -> None:
-    """Runs a program with the hot calls of torchvision, MMDetection, Ultralytics and transformers sent to fastdet."""
+    """Runs a program with fastdet's ops patched into torchvision, MMDetection, Ultralytics and transformers."""
     from fastdet.patching import LIBRARIES, installed, startup
     from fastdet.patching.report import describe_folder
     from fastdet.patching.usage import FOLDER_VARIABLE

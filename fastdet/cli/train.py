@@ -13,30 +13,55 @@ from fastdet.errors import FastdetError
 
 
 def train(
-    model: Annotated[str, typer.Argument(help="Such as afe-ssd300, rmfe-ssd300 or hr-cascade-rcnn-w18.")],
+    model: Annotated[str, typer.Argument(help="The model, such as afe-ssd300, rmfe-ssd300 or hr-cascade-rcnn-w18.")],
     data: options.Data,
-    out: Annotated[Path, typer.Option(help="The run's folder. One that holds a run is never overwritten.")],
+    out: Annotated[Path, typer.Option(help="The run's folder. An existing run is never overwritten.")],
     recipe: Annotated[
         str | None,
-        typer.Option(metavar="quick|full|paper", help="By default full on a GPU or a large set, and else quick."),
+        typer.Option(
+            metavar="quick|full|paper",
+            help="The training recipe. By default full on a GPU or for a large data set, and otherwise quick.",
+        ),
     ] = None,
-    weights: Annotated[str | None, typer.Option(help=f"Fine-tunes this. {options.CHECKPOINT_HELP}")] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Continues the run in --out exactly.")] = False,
+    weights: Annotated[str | None, typer.Option(help=f"The detector to fine-tune. {options.CHECKPOINT_HELP}")] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Resumes the run in --out from its last checkpoint.")
+    ] = False,
     steps: Annotated[int | None, typer.Option(help="The run's length in optimiser steps.")] = None,
     epochs: Annotated[float | None, typer.Option(help="The run's length in passes over the data.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Images per step, over all processes.")] = None,
-    accumulate: Annotated[int | None, typer.Option(help="Splits each batch into so many passes.")] = None,
+    accumulate: Annotated[
+        int | None, typer.Option(help="Gradient accumulation: splits each batch into this many passes.")
+    ] = None,
     lr: Annotated[float | None, typer.Option(help="The learning rate.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Fixes the new weights, the order and the augmentation.")] = None,
-    pretrained: Annotated[bool | None, typer.Option(help="Starts from an ImageNet backbone, by default.")] = None,
-    precision: Annotated[str | None, typer.Option(metavar="auto|fp32|bf16|fp16", help="By default auto.")] = None,
-    fog: Annotated[float | None, typer.Option(metavar="SHARE", help="Fogs this share of the training images.")] = None,
-    workers: Annotated[int | None, typer.Option(help="Loader processes.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(help="The random seed for the initial weights, the data order and the augmentation.")
+    ] = None,
+    pretrained: Annotated[
+        bool | None, typer.Option(help="Starts the backbone from ImageNet weights. On by default.")
+    ] = None,
+    precision: Annotated[
+        str | None,
+        typer.Option(
+            metavar="auto|fp32|bf16|fp16",
+            help="The training precision. The default, auto, uses half precision only on tensor cores.",
+        ),
+    ] = None,
+    fog: Annotated[
+        float | None, typer.Option(metavar="SHARE", help="Adds synthetic fog to this fraction of the training images.")
+    ] = None,
+    workers: Annotated[int | None, typer.Option(help="The number of data loader processes.")] = None,
     assignments: Annotated[
-        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Any setting or model option. Repeatable.")
+        list[str] | None,
+        typer.Option("--set", metavar="NAME=VALUE", help="Sets any training setting or model option. Repeatable."),
     ] = None,
     split: Annotated[str | None, typer.Option(help="The split to train on. By default train.")] = None,
-    val_split: Annotated[str | None, typer.Option(help="By default val, or else a tenth of the images.")] = None,
+    val_split: Annotated[
+        str | None,
+        typer.Option(
+            help="The split to validate on. By default val, or a held-out tenth of the images if there is none."
+        ),
+    ] = None,
     val_data: Annotated[str | None, typer.Option(metavar="PATH", help="Validates on another data set.")] = None,
     classes: options.Classes = None,
     rename: options.Rename = None,

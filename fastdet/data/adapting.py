@@ -17,12 +17,12 @@ from fastdet.errors import FastdetError
 
 
 def as_dataset(dataset: Any, class_names: Sequence[str] | None = None) -> Dataset:
-    """`dataset` as `train` and `evaluate` see it.
+    """Wraps any map-style `dataset` as the `Dataset` that `train` and `evaluate` use.
 
     Args:
         dataset: Has a length, and gives `(image, {"boxes": [N, 4], "labels": [N]})` by index. Each item is read once
             here, and again whenever it is used. A `Subset` or `ConcatDataset` of fastdet's own sets is not read.
-        class_names: One for each label, from 0. A set with a `class_names` attribute needs none.
+        class_names: The name of each class, in label order from 0. A set with a `class_names` attribute needs none.
     """
     if (own := _own(dataset)) is not None:
         if class_names is not None and list(class_names) != own.class_names:

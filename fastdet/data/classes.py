@@ -65,10 +65,10 @@ def align_classes(dataset: Dataset, class_names: Sequence[str]) -> Dataset:
 
 
 def match_classes(names: Sequence[str], dataset: Dataset) -> list[int]:
-    """The label in `dataset` for each of a model's class `names`, or -1 where it has none.
+    """For each of a model's class `names`, the matching label in `dataset`, or -1 if there is none.
 
     The exact name wins, then the name apart from case and separators, then a common synonym. A class that was renamed
-    also answers to its name in the annotation files. It is an error if no name is found.
+    also matches its name in the annotation files. It is an error if no name is found.
     """
     labels = _find(names, dataset.class_names, synonyms=True)
     originals = _find(names, [category.name for category in dataset.categories], synonyms=True)

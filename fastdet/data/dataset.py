@@ -33,7 +33,7 @@ class Record:
     """One image's annotations, without its pixels. Arrays are NumPy's, which cross to loader workers cheaply.
 
     Attributes:
-        id: The annotation file's own, or else the image's name without its suffix.
+        id: The id in the annotation file, or else the image's name without its suffix.
         image: The image's file. With `fetch`, it is only a name.
         source: The annotation file.
         stated_size: `(height, width)`, where the annotation gives one.
@@ -44,9 +44,9 @@ class Record:
         area: Float `[N]`: COCO's mask area where there is one, else the box's.
         ignored: Float `[M, 4]`: regions in which nothing was annotated.
         clip: A name shared by the frames of a video, and by other near copies of one picture.
-        fetch: For an image that is no file: gives its pixels and objects for a seed.
-        digest: Of such an image's pixels.
-        excluded: Those of `ignored` in which a detection is dropped even if it finds an object, as in VisDrone.
+        fetch: For an image that is not a file, a function that returns its pixels and objects for a seed.
+        digest: A hash of such an image's pixels.
+        excluded: The regions of `ignored` in which a detection is dropped even if it finds an object, as in VisDrone.
     """
 
     id: Id
@@ -68,7 +68,7 @@ class Record:
     def in_memory(
         cls, number: int, pixels: Tensor, columns: Mapping[str, Any], fetch: Callable[[int], Any] | None = None
     ) -> "Record":
-        """The record of an image that is no file.
+        """The record of an image that is not a file.
 
         Args:
             number: Its id.
@@ -140,14 +140,14 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
 
     Attributes:
         format: One of `FORMATS`, or `"records"`.
-        class_names: One for each label, from 0.
-        records: One for each image.
+        class_names: The name of each class, in label order from 0.
+        records: The annotations of each image.
         categories: The classes as the annotation files have them.
         notes: What was left out, or read in a particular way.
-        undrawn: The images that a subset or a split left behind.
-        effect: Is applied to each image, given with its path.
-        bad_images: Those that were left out, each with what is wrong.
-        pixel_range: As for `read_image`. Training and scoring put in the model's.
+        undrawn: The images that were left out when a random subset or split was drawn.
+        effect: A function of an image and its path, such as `Fog`, that is applied to each image.
+        bad_images: The unusable images that were left out, each with the reason.
+        pixel_range: As for `read_image`. Training and evaluation set it to the model's.
     """
 
     format: str
@@ -168,7 +168,7 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
             records: A dict for each image. `image` is a file's path, which is read when it is used, or pixels: a PIL
                 image, a NumPy `[H, W, 3]` or a tensor `[3, H, W]`. `boxes` are `[N, 4]` as `(x1, y1, x2, y2)` in its
                 pixels, and `labels` are `[N]`, from 0. `iscrowd`, `difficult` and `area`, each `[N]`, are optional.
-            class_names: One for each label.
+            class_names: The name of each class, in label order.
         """
         if isinstance(class_names, str) or not class_names or not all(isinstance(name, str) for name in class_names):
             raise FastdetError(f"class_names must be a list of names, got {class_names!r}")
@@ -184,7 +184,7 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
         return self.sample(index)
 
     def sample(self, index: int, seed: int = 0) -> tuple[Tensor, Target]:
-        """Item `index`. Where that comes from a user's data set that draws random numbers, `seed` fixes them."""
+        """Item `index`. If it comes from a user's data set that draws random numbers, they are seeded with `seed`."""
         image, target = self._sample(index, seed)
         return image if self.records[index].fetch else contiguous(image), target
 
@@ -199,7 +199,7 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
         return (self.effect(image, record.image) if self.effect else image), target
 
     def image(self, index: int) -> Tensor:
-        """The image of item `index` alone, uint8 `[3, H, W]`, with whatever strides cost no copy."""
+        """The image of item `index` alone, uint8 `[3, H, W]`, not necessarily contiguous."""
         record = self.records[index]
         image = record.fetch(0)[0] if record.fetch else self._read(record)
         return self.effect(image, record.image) if self.effect else image
@@ -228,8 +228,8 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
         """The set with other classes.
 
         Args:
-            class_names: One for each new label.
-            new_labels: Old label to new. Objects whose label is not a key are left out, and noted.
+            class_names: The name of each new class, in label order.
+            new_labels: Maps old labels to new ones. Objects whose label is not a key are left out, and noted.
         """
         table = np.array([new_labels.get(label, LEFT_OUT) for label in range(len(self.class_names))], np.int64)
         records, notes = [], list(self.notes)
@@ -244,7 +244,7 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
         return replace(self, class_names=list(class_names), records=records, categories=categories, notes=notes)
 
     def subset(self, count: int, seed: int = 0) -> "Dataset":
-        """`count` images drawn by `seed`, in their original order."""
+        """A random subset of `count` images, chosen by `seed` and kept in their original order."""
         if not 1 <= count <= len(self):
             raise FastdetError(f"cannot draw a subset of {count} images from a set of {len(self)}")
         return self.take(_shuffled(range(len(self)), f"subset {seed}")[:count])
@@ -253,8 +253,8 @@ class Dataset(torch.utils.data.Dataset[tuple[Tensor, Target]]):
         """Disjoint training and validation parts, each with at least one image. Clips stay whole.
 
         Args:
-            val_fraction: The validation part's share of the images, between 0 and 1.
-            seed: Fixes the draw.
+            val_fraction: The fraction of the images for validation, between 0 and 1.
+            seed: The random seed of the split.
         """
         if not 0 < val_fraction < 1:
             raise FastdetError(f"the validation fraction must lie between 0 and 1, not {val_fraction}")

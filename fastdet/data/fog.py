@@ -36,11 +36,12 @@ class Fog:
     """Random fog on an `image`, `[3, H, W]`, given with its `path`: the effect to pass to `Dataset.with_effect`.
 
     Args:
-        beta: As for `add_fog`. None draws each image's from 0.005 to 0.02.
-        airlight: As for `add_fog`. None draws each image's from 0.7 to 1.
-        probability: The share of images that are fogged.
-        seed: Fixes each image's fog by its name, whatever the order. None draws from torch's global generator.
-        depth: A folder of depth maps. An image without one gets the stand-in.
+        beta: As for `add_fog`. None picks a random value for each image, from 0.005 to 0.02.
+        airlight: As for `add_fog`. None picks a random value for each image, from 0.7 to 1.
+        probability: The probability that an image is fogged.
+        seed: Seeds each image's fog together with its name, so the order of the images does not matter. None draws from
+            torch's global generator.
+        depth: A folder of depth maps. An image without one gets the default depth of `add_fog`.
     """
 
     def __init__(
@@ -72,7 +73,7 @@ class Fog:
         return add_fog(image, beta, airlight, read_depth(file, *image.shape[-2:]) if file else None)
 
     def count_depth_maps(self, images: Iterable[Path]) -> int:
-        """How many of the `images` have a depth map. A folder that has none of theirs is a mistake, and raises."""
+        """How many of the `images` have a depth map. Raises if the folder has a map for none of them."""
         if self._maps is None:
             return 0
         if not (count := sum(self._maps.find(image) is not None for image in images)):

@@ -30,9 +30,10 @@ def read_image(path: str | Path, pixel_range: PixelRange | None = None) -> Tenso
 
     Args:
         path: The image's file.
-        pixel_range: What becomes 0 to 255 in an image of more than 8 bits: `(low, high)`; `used`, its own darkest to
-            brightest value; or `full`, 0 to 65,535 or 0 to 1 for floats. None looks like `used`, and leaves the
-            choice to the model whose `predict` gets the tensor.
+        pixel_range: For an image of more than 8 bits, the range of values that is scaled to 0 to 255. It is a pair
+            `(low, high)`, or `used` for the image's own minimum and maximum, or `full` for 0 to 65,535 (0 to 1 for
+            floats). None scales as `used` does, but keeps the original values with the tensor, so that a model's
+            `predict` can apply its own range.
     """
     return contiguous(read_interleaved(Path(path), pixel_range))
 
@@ -57,7 +58,7 @@ def read_size(path: Path, *, verify: bool = False) -> tuple[int, int]:
 
 
 def is_deep(path: Path) -> bool:
-    """Whether the header leads one to expect values of more than 8 bits."""
+    """Whether the header indicates values of more than 8 bits."""
     with open_pages(path) as pages:
         page = next(pages)
         if isinstance(page, Image.Image):

@@ -58,14 +58,15 @@ def open_dataset(
 
     Args:
         path: A folder, or one annotation file, which needs no split.
-        split: Such as `"val"`, `"VOC2007/test"` or `"train+val"`. None is every image.
-        classes: The classes to keep, in label order, after renaming. `"rtts"` maps to RTTS's five.
-        rename: Old class name to new. Classes that get the same name merge.
-        subset: Draws this many images.
-        val_fraction: Makes `"val"` this share of the training images (of their subset), and `"train"` the rest.
-        seed: Fixes both draws.
+        split: Such as `"val"`, `"VOC2007/test"` or `"train+val"`. None means every image.
+        classes: The classes to keep, in label order, after renaming. `"rtts"` selects RTTS's five classes.
+        rename: Maps old class names to new ones. Classes that get the same name merge.
+        subset: Uses a random subset of this many images.
+        val_fraction: Holds out this fraction of the training images as `"val"`, and leaves the rest as `"train"`. It
+            applies after `subset`.
+        seed: The random seed of `subset` and `val_fraction`.
         images: The images' folder, if it is not near the annotations.
-        format: One of `FORMATS`. By default it is recognised.
+        format: One of `FORMATS`. By default it is detected.
         skip_bad_images: Decodes every image, and leaves out those that cannot be used. `bad_images` names them.
     """
     classes, folder = [classes] if isinstance(classes, str) else classes, str(images) if images else None
@@ -92,7 +93,7 @@ def open_training_sets(
     Args:
         path: As for `open_dataset`.
         train_split: By default `train`, else `trainval`, else the only split there is.
-        val_split: By default `val`, which then loses the images that are in the training set too.
+        val_split: By default `val`, without any images that are also in the training set.
         options: The other arguments of `open_dataset`.
     """
     source = DataSource(path, options)
@@ -118,7 +119,7 @@ def without_images_of(val: Dataset, train: Dataset) -> Dataset:
 
 
 def open_evaluation_set(path: str | Path, split: str | None = None, options: DataOptions | None = None) -> Dataset:
-    """The set to score on.
+    """Opens the split of a data set on which to evaluate a model.
 
     Args:
         path: As for `open_dataset`.
@@ -157,7 +158,7 @@ class DataSource:
         self.is_file = location.is_file() and not self.splits
 
     def evaluation_splits(self) -> list[str]:
-        """The splits to score on, best first."""
+        """The splits to evaluate on, in order of preference."""
         if self.options.val_fraction is not None:
             return ["val"]
         val = self.find_split("val")
@@ -174,7 +175,7 @@ class DataSource:
         return WHOLE
 
     def overview_splits(self) -> list[str]:
-        """The splits that describe the set: the drawn ones, else its usual ones, else the whole."""
+        """The splits to summarise: those that `val_fraction` makes, else the standard ones, else the whole set."""
         if self.options.val_fraction is not None:
             return ["train", "val"]
         usual = sorted(filter(split_kind, self.splits), key=lambda name: _ORDER.index(split_kind(name)))

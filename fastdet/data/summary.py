@@ -42,10 +42,10 @@ class Summary:
     """What a data set holds, and what is wrong with it.
 
     Attributes:
-        format: The one that it was read from.
-        images: How many it has.
-        empty_images: How many of them have no box.
-        boxes: How many it has.
+        format: The annotation format that it was read from.
+        images: The number of images.
+        empty_images: The number of images with no box.
+        boxes: The number of boxes.
         classes: Each class's name and id, and its numbers of images, boxes, difficult boxes and crowds.
         remarks: What was left out or read in a particular way: each reason, how often, and in which files.
         problems: One message for each image that is missing, unreadable or of another size than its annotation says.

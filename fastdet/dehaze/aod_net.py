@@ -20,8 +20,9 @@ class AODNet(nn.Module):
     """Dehazes `[B, 3, H, W]` RGB in 0 to 1 as `K · (hazy - 1) + 1`, with five convolutions of three filters each.
 
     Args:
-        published: The network exactly as its authors published it. That one learns the brightness of the synthetic
-            fog, and darkens real fog, which is often dimmer. By default it works in units of the image's airlight.
+        published: Builds the network exactly as its authors published it. That version learns the brightness of the
+            synthetic fog, and darkens real fog, which is often dimmer. By default the image is divided by its airlight
+            first, which avoids this.
     """
 
     def __init__(self, published: bool = False) -> None:
@@ -41,7 +42,8 @@ class AODNet(nn.Module):
 
         Args:
             images: Float `[B, 3, H, W]` RGB in 0 to 1.
-            airlight: `[B, 3, 1, 1]`, for crops, which are too small to estimate it from. The published one needs none.
+            airlight: `[B, 3, 1, 1]`. Pass it for crops, which are too small to estimate it from. The published network
+                does not use it.
 
         Returns:
             The same shape and dtype as `images`. In eval mode it is clamped to 0 to 1.

@@ -19,8 +19,8 @@ class DarkChannelPrior(nn.Module):
     """Dehazes `[B, 3, H, W]` RGB in 0 to 1. It has no weights.
 
     Args:
-        patch: The odd side of the dark channel's window.
-        strength: The share of the haze to remove. Leaving a little keeps a sense of depth.
+        patch: The side of the dark channel's window, which must be odd.
+        strength: The fraction of the haze to remove. Leaving a little keeps a sense of depth.
         min_transmission: Limits how far noise in the thickest fog is amplified.
     """
 

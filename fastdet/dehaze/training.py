@@ -37,12 +37,12 @@ def train_aod_net(
 
     Args:
         images: The files of clear photographs.
-        steps: Each takes 8 crops of 64×64 pixels.
+        steps: The number of training steps. Each uses 8 crops of 64×64 pixels.
         published: Trains the network as its authors published it; see `AODNet`.
         fog: The fog to learn. By default `Fog()`.
-        seed: Fixes the first weights, the crops, and any fog with no seed of its own.
+        seed: The random seed for the initial weights, the crops, and any fog with no seed of its own.
         device: Where to train.
-        on_step: Is told each step's loss.
+        on_step: Is called with each step's loss.
         stop: Once this is set, training ends after the step.
     """
     if steps < 1 or not images:

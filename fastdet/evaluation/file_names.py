@@ -34,7 +34,7 @@ def match_files(names: Sequence[str], records: Sequence[Record]) -> dict[str, in
 
 
 def _fit(name: str, record: Record) -> float:
-    """How surely the name means the record's image; 0 if it does not."""
+    """How well the name matches the record's image. It is 0 for no match."""
     if os.path.isfile(name) and record.image.is_file():
         if os.path.samefile(name, record.image):
             return float("inf")

@@ -36,12 +36,12 @@ class ClassScores(_CocoScores):
     `ap`, `ap50`, `ap75`, `ap_small`, `ap_medium` and `ap_large` are COCO's figures, as in `Evaluation`.
 
     Attributes:
-        name: The class's, in the data set.
-        objects: How many there are to find, without difficult ones and crowds.
-        detections: How many the class has.
+        name: The class's name in the data set.
+        objects: The number of ground-truth objects, not counting difficult ones and crowds.
+        detections: The number of detections of the class.
         voc07_ap: VOC's 11-point average precision.
         voc12_ap: VOC's all-point average precision.
-        curve: The precision and recall behind those two.
+        curve: The precision-recall curve from which the two VOC figures come.
     """
 
     name: str
@@ -65,9 +65,9 @@ class Evaluation(_CocoScores):
         ap_large: `ap` of objects from 96² pixels.
         voc07_map: VOC's 11-point average precision.
         voc12_map: VOC's all-point average precision.
-        iou: The threshold of the two VOC figures.
-        images: How many were scored.
-        max_detections: How many detections of a class in an image COCO's figures count.
+        iou: The IoU threshold of the two VOC figures.
+        images: The number of images that were scored.
+        max_detections: The maximum number of detections per class and image that COCO's figures count.
         unknown_classes: Classes with objects that the model has no name for. They score 0.
         classes: Each class's scores, by label.
     """
@@ -107,10 +107,11 @@ def evaluate(
     """COCO's and the VOC devkit's average precisions.
 
     Args:
-        dataset: One of fastdet's, whose images are not read for this, or any that `fastdet.data.as_dataset` takes.
-        detections: A dict of `boxes [N, 4]`, `scores [N]` and `labels [N]` for each image, in the data set's order. Or
-            a detector, which is run on the images, and brings its `class_names`.
-        iou: The overlap that the VOC figures ask for. COCO's figures have their own.
+        dataset: A fastdet `Dataset`, or any data set that `fastdet.data.as_dataset` accepts. Scoring given detections
+            against a fastdet `Dataset` reads no images.
+        detections: A dict of `boxes [N, 4]`, `scores [N]` and `labels [N]` for each image, in the data set's order. It
+            may also be a detector, which is then run on the images, and supplies `class_names`.
+        iou: The IoU threshold of the VOC figures. COCO's figures have their own thresholds.
         class_names: The model's classes, which are matched to the set's by name. By default the labels are the set's.
             A set that does not name its classes takes these.
         by_size: Also scores small, medium and large objects.

@@ -27,14 +27,17 @@ def coco_results(
     category_ids: Sequence[Id] | None = None,
     dataset: Dataset | None = None,
 ) -> list[dict[str, Any]]:
-    """Rows for `json.dump`. Each also has a `file_name` and a `category_name`, so they can be scored on any set.
+    """Converts detections to COCO-style result rows for `json.dump`.
+
+    Each row also has a `file_name` and a `category_name`, so that it can be scored against any data set.
 
     Args:
         detections: A dict of `boxes [N, 4]`, `scores [N]` and `labels [N]` for each image, as `predict` returns them.
-        images: Their files. An image's id is its name without the suffix, as a number if it is one.
-        class_names: The model's, one for each label.
-        category_ids: One for each label. By default the label itself.
-        dataset: Gives both kinds of id instead, from its annotation files. Classes that it lacks are left out.
+        images: The images' files. An image's id is its name without the suffix, as a number if it is one.
+        class_names: The model's class names, in label order.
+        category_ids: The category id of each label. By default the label itself.
+        dataset: A data set whose annotation files supply the image ids and category ids instead. Classes that it lacks
+            are left out.
     """
     rows = ResultRows(images, class_names, category_ids, dataset)
     return [row for found, image in zip(detections, images, strict=True) for row in rows.of(found, image)]
@@ -89,12 +92,13 @@ class ResultRows:
 def read_results(file: str | Path, dataset: Dataset) -> list[dict[str, Tensor]]:
     """Reads COCO-style results, ready for `evaluate`.
 
-    A row's `file_name` and `category_name` come before its ids. Names that the set lacks are skipped, since a model may
-    have seen more images and know more classes, but an unknown id means that the file is for another set, and raises.
+    A row's `file_name` and `category_name` take precedence over its ids. Names that the set lacks are skipped, since a
+    model may have seen more images and know more classes, but an unknown id means that the file is for another set, and
+    raises.
 
     Args:
         file: A JSON list with an `image_id`, `category_id`, `bbox` and `score` for each detection.
-        dataset: The set that they are for.
+        dataset: The data set that the results are for.
 
     Returns:
         A dict for each of its images: float64 `boxes [N, 4]` as `(x1, y1, x2, y2)` and `scores [N]`, and int64

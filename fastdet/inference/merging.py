@@ -1,9 +1,9 @@
 """Makes one list of an image's objects from what was found in its overlapping windows.
 
 Two windows saw the same object if their boxes agree on the pixels that both hold. Unlike plain IoU, that also
-recognises the two halves of a cut object. Boxes so linked form groups, and each becomes one box, after those members
-have left it that lie where its most trusted one saw the object end. Only boxes of windows that overlap are compared, so
-the work is in proportion to the image.
+recognises the two halves of a cut object. Linked boxes make a group, and each group becomes one box. Before that, a
+group loses the members that lie beyond where its most trusted member saw the object end. Only boxes of windows that
+overlap are compared, so the work is in proportion to the image.
 
 Below, `V` counts windows and `K` the boxes of each. `frames`, `[V, 4]`, are the windows as boxes.
 """
@@ -143,7 +143,8 @@ def _groups(links: Tensor, scores: Tensor) -> Tensor:
     """A number for each box, shared by those of one object.
 
     Following every link would let a chain of faint boxes tie confident objects together. So each box joins only its
-    best partner, and two such families unite only over a link between boxes that are peers of both their heads.
+    best partner, and two such clusters merge only over a link whose boxes score at least `_PEER` times the best of each
+    cluster.
     """
     ranked = scores.argsort(descending=True, stable=True)
     ranks, scores = ranked.argsort(), scores[ranked]

@@ -32,7 +32,9 @@ class _Plan(NamedTuple):
 
 
 class OptimizedDetector:
-    """What `Detector.optimize()` returns. It detects as the model did at that moment, in `dtype`, on its device.
+    """An inference-only snapshot of a detector, as `Detector.optimize()` returns it.
+
+    It runs in `dtype`, on the model's device.
 
     Its call takes the `batch` and `image_sizes` of `Detector.forward`, and returns `Detections`.
 
@@ -82,7 +84,7 @@ class OptimizedDetector:
         return "\n  ".join([heading, *map(str, self.trials), *(tuning.problems if tuning else [])])
 
     def __call__(self, batch: Tensor, image_sizes: Tensor | None = None) -> Detections:
-        """As the model's own call. The result is the caller's to keep: later calls do not overwrite it."""
+        """Detects as the model's own call does. Later calls do not overwrite the result."""
         check_batch(batch, image_sizes, self.device)
         inputs = (batch,) if image_sizes is None else (batch, image_sizes)
         with self._inference():

@@ -1,4 +1,4 @@
-"""Finds out whether a function can be a CUDA graph. Trying to capture it is no way to, as that can break torch."""
+"""Finds out whether a function can be a CUDA graph. It does not try a capture, since a failed one can break torch."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any

@@ -84,7 +84,7 @@ def tuning_for(model: Network, device: torch.device, dtype: torch.dtype, shape: 
 
 
 def _file_for(model: Network, device: torch.device, dtype: torch.dtype, shape: Shape) -> Path:
-    """Its name stands for all that the timings depend on. The weights' values are not among that."""
+    """The cache file. Its name is a hash of all that the timings depend on, which excludes the weights' values."""
     software = __version__, torch.__version__, torch.backends.cudnn.version(), triton.obstacle(device, dtype)
     hardware = torch.cuda.get_device_name(device), uses_tensor_cores(device, dtype), torch.backends.cudnn.enabled
     network = repr(model), model.layout, [chain.implementation for chain in chains_of(model)]
@@ -150,7 +150,7 @@ class _Tuner:
         return model.fit_pixels(pixels).contiguous(memory_format=cast(torch.memory_format, model.layout))
 
     def _tolerance(self) -> float:
-        """Of a map's relative error. Hundreds of layers that round to half precision or TF32 stay well within it."""
+        """The relative error allowed in a feature map. Hundreds of layers in half precision or TF32 stay within it."""
         if self.dtype == torch.bfloat16:
             return 0.15
         return 0.02 if self.dtype == torch.float16 or uses_tensor_cores(self.device, self.dtype) else 1e-3

@@ -43,7 +43,7 @@ def save_model(model: Detector, path: str | Path, state: Mapping[str, Tensor] | 
     """Writes a checkpoint atomically. A model that `fastdet.load` could not rebuild is refused.
 
     Args:
-        model: Of a registered name, with the layers that its options give it.
+        model: A registered model, whose layers must still be those that its options build.
         path: The file, which is replaced if it exists.
         state: A run's tensors, such as the optimiser's, by name.
         **facts: JSON values for the header, such as `step` and `category_ids`.

@@ -23,24 +23,24 @@ _SMALLEST_TILE = 32
 class DetectorConfig:
     """Everything needed to rebuild a detector. A family adds its own fields, whose annotations are checked.
 
-    It survives JSON: lists become tuples again.
+    It can be stored as JSON: lists are converted back to tuples.
 
     Attributes:
-        num_classes: Without the background.
-        mean: Is subtracted from RGB in 0 to 1.
-        std: Divides what is left.
-        pixel_range: The values that are black and white in images of over 8 bits, which training fits to its data.
-            `fastdet.data.read_image` describes the choices.
-        frozen_stages: Leading stages of the backbone that do not train.
+        num_classes: The number of classes, not counting the background.
+        mean: The mean that is subtracted from RGB values in 0 to 1.
+        std: The standard deviation that the result is divided by.
+        pixel_range: The values that become black and white in images of more than 8 bits. Training fits them to its
+            data. `fastdet.data.read_image` describes the choices.
+        frozen_stages: The number of the backbone's first stages that are not trained.
         score_threshold: Only scores above this are candidates for suppression.
         nms: `hard`, or Soft-NMS: `linear` or `gaussian`.
         nms_iou: The IoU threshold of suppression.
-        nms_sigma: The width of gaussian Soft-NMS.
-        nms_min_score: Soft-NMS drops what decays below both this and `score_threshold`.
+        nms_sigma: The σ of gaussian Soft-NMS.
+        nms_min_score: Soft-NMS drops a box whose score decays below both this and `score_threshold`.
         class_agnostic: Boxes of different classes suppress each other too.
-        max_detections: Kept in each image, or with `tile` in each tile.
-        tile: `predict` cuts a larger image into tiles of this side, in the image's own pixels. 0 is off.
-        tile_overlap: The least share of their side that neighbouring tiles have in common.
+        max_detections: The maximum number of detections per image, or per tile if `tile` is set.
+        tile: `predict` cuts a larger image into tiles of this side, in the image's own pixels. 0 turns tiling off.
+        tile_overlap: The minimum overlap of neighbouring tiles, as a fraction of their side.
         detection_options: The names of the options that may change after training. A family adds its own.
     """
 
@@ -85,7 +85,7 @@ class DetectorConfig:
         return None if wide == self.input_size(1, 1) else self.padded_size(*wide)
 
     def updated(self: Config, options: Mapping[str, Any]) -> Config:
-        """A checked copy with the values of `options`, by name. An unknown name is an error."""
+        """A validated copy in which the fields named in `options` have new values. An unknown name is an error."""
         known = [field.name for field in fields(self)]
         for name in options:
             if name not in known:

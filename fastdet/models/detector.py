@@ -24,7 +24,7 @@ from fastdet.ops.private_torch import may_have_hooks
 
 
 class Frozen(NamedTuple):
-    """What the backbone's frozen stages make of a batch.
+    """The output of the backbone's frozen stages for a batch.
 
     Attributes:
         maps: Each `[B, C, h, w]`.
@@ -46,14 +46,14 @@ class Detector(nn.Module):
     `fit_priors` and `coder`.
 
     Args:
-        name: The one that it is registered under.
-        config: Its options.
+        name: The name that the model is registered under.
+        config: The model's options.
         pretrained_backbone: Asks the family to load ImageNet weights.
 
     Attributes:
         coder: Decodes what `network` returns.
-        top_k: The candidates of each class that suppression looks at. By default all.
-        layout: Of the feature maps. By default what suits the device and dtype.
+        top_k: How many of each class's best candidates go into NMS. By default all.
+        layout: The memory format of the feature maps. By default the one that suits the device and dtype.
         capturable: False keeps the model out of CUDA graphs, which replay its kernels and skip its Python.
     """
 
@@ -74,7 +74,7 @@ class Detector(nn.Module):
 
     @property
     def class_names(self) -> list[str]:
-        """One for each label, from 0. It can be set."""
+        """The name of each class, in label order from 0. It can be assigned to."""
         return self._class_names
 
     @class_names.setter
@@ -85,12 +85,12 @@ class Detector(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        """Where the model is."""
+        """The device that the model is on."""
         return self.mean.value.device
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the backbone's weights."""
+        """The dtype of the backbone's weights."""
         return next(self.backbone.parameters()).dtype
 
     def forward(
@@ -152,14 +152,15 @@ class Detector(nn.Module):
         Args:
             images: One image or several. Each is a uint8 RGB tensor `[3, H, W]` on any device, a file's path, a PIL
                 image, or a NumPy array `[H, W]` or `[H, W, C]` with colours in the order RGB. Rotation, grey and alpha
-                are treated as by `fastdet.data.read_image`, and deep values are scaled by the option `pixel_range`.
-            batch_size: How many images or tiles run at a time. By default up to 8, and fewer of large inputs or on
+                are treated as by `fastdet.data.read_image`, and values of more than 8 bits are scaled by the option
+                `pixel_range`.
+            batch_size: How many images or tiles run at a time. By default up to 8, and fewer for large inputs or with
                 few CPU threads.
 
         Returns:
             A list with a dict for each image: `boxes [N, 4]` in its own upright pixels, `scores [N]` and int64
-            `labels [N]`, best first. They are on a tensor's device, and otherwise on the CPU. Boxes and scores are
-            fp32, or fp64 from an fp64 model.
+            `labels [N]`, best first. They are on the image's device if it is a tensor, and otherwise on the CPU. Boxes
+            and scores are fp32, or fp64 from an fp64 model.
         """
         with evaluating(self):
             return predict_eagerly(self, images, batch_size)
@@ -176,10 +177,12 @@ class Detector(nn.Module):
 
         Args:
             batch: As for `forward`, or the result of `run_frozen`.
-            targets: Padded, or a dict of `boxes [N, 4]` and `labels [N]` for each image, in the batch's pixels.
+            targets: Padded `Targets`, or a dict of `boxes [N, 4]` and `labels [N]` for each image, in the batch's
+                pixels.
             image_sizes: As for `forward`.
-            normalizer: Each term is a sum over samples, divided by this function of their count. For several processes
-                to get the gradient of one, return the count over all of them, at least 1, divided by their number.
+            normalizer: Each term is a sum over samples, divided by this function of their count. In distributed
+                training, return the count summed over all processes, clamped to at least 1, and divided by the number
+                of processes. The gradient then equals that of a single process.
 
         Returns:
             A scalar for each term, by name.
@@ -218,9 +221,9 @@ class Detector(nn.Module):
 
         Args:
             dtype: The snapshot's floating-point dtype. By default the model's.
-            tune: On a GPU, times the forms that the model can take when a new size of batch first comes, and remembers
-                the fastest on disk. cuDNN times its algorithms too. Timings vary, so the last bits of the results may
-                then differ from one process to the next.
+            tune: On a GPU, times the model's possible configurations the first time that it meets a new size of batch,
+                and caches the fastest on disk. cuDNN times its algorithms too. Timings vary, so the last bits of the
+                results may then differ from one process to the next.
         """
         return OptimizedDetector(self, dtype, tune)
 
@@ -230,7 +233,7 @@ class Detector(nn.Module):
         Only the predictors may change shape. They keep their box rows and the rows of classes that keep their name.
 
         Args:
-            class_names: One for each label, from 0. They imply `num_classes`.
+            class_names: The name of each class, in label order from 0. They imply `num_classes`.
             **options: Fields of its configuration.
         """
         if class_names is not None:
@@ -252,7 +255,7 @@ class Detector(nn.Module):
         return self.config.padded_size(height, width)
 
     def fit_priors(self, box_sizes: Tensor, labels: Tensor | None = None) -> dict[str, Any]:
-        """The options, by name, that suit the priors to a data set. The base class has none.
+        """Returns the options that fit the priors (anchors) to a data set. The base class returns none.
 
         Args:
             box_sizes: `[N, 2]`: each box's `(width, height)`, measured after resizing.
@@ -293,7 +296,7 @@ class Detector(nn.Module):
         raise NotImplementedError(f"{type(self).__name__} must define losses")
 
     def _has_stock_forward(self) -> bool:
-        """Whether no override or hook would miss the batch, were `_detect_normalized` to run in place of a call."""
+        """Whether `_detect_normalized` can run in place of a call without bypassing an override or a hook."""
         steps = ("forward", "network", "levels", "normalize")
         stock = all(getattr(getattr(self, name), "__func__", None) is getattr(Detector, name) for name in steps)
         return stock and not may_have_hooks(self)

@@ -15,7 +15,7 @@ from fastdet.nn.enhancement import L2Norm
 
 
 def feature_maps(model: Detector, batch: Tensor, image_sizes: Tensor | None = None) -> dict[str, Tensor]:
-    """Every map by name, from the input onwards.
+    """Every feature map of a model by name, in the order in which they are computed.
 
     `stageN` is the map that the backbone's Nth stage adds, `branchN` one of HRNet's outputs, finest first, and
     `levelN` one of the maps that the heads read, finest first.
@@ -38,7 +38,7 @@ def feature_maps(model: Detector, batch: Tensor, image_sizes: Tensor | None = No
 
 
 def heat_maps(model: Detector, image: Tensor, layers: Sequence[str] | None = None) -> dict[str, Tensor]:
-    """Where a model's maps are active: the length of their activations over the channels.
+    """Heat maps of a model's feature maps: the L2 norm over the channels at each position.
 
     Args:
         model: The detector, in either mode.
@@ -88,7 +88,7 @@ def draw_heat_map(image: Tensor, heat: Tensor, opacity: float = 0.5) -> Tensor:
     Args:
         image: uint8 `[3, H, W]`.
         heat: Float `[H, W]` in 0 to 1.
-        opacity: The heat map's share of each pixel.
+        opacity: The opacity of the heat map, from 0 to 1.
 
     Returns:
         uint8 `[3, H, W]`, on the CPU.

@@ -1,4 +1,4 @@
-"""How a family of detectors wants to be trained."""
+"""The training recipes of a family of detectors."""
 
 import functools
 import math
@@ -25,13 +25,13 @@ _SMALLEST_TILE = 256
 
 @dataclass(frozen=True)
 class Survey:
-    """What a recipe knows of the training set. The tensors have a row for each box of a sample.
+    """Statistics of the training set, for a recipe. The tensors have one row per box in a sample of the set.
 
     Attributes:
-        images: How many the set has.
-        boxes_per_image: Their mean number of boxes.
+        images: The number of images in the set.
+        boxes_per_image: The mean number of boxes in an image.
         image_sizes: `[N, 2]`, the `(height, width)` of the box's image.
-        box_sizes: `[N, 2]`, its own `(height, width)`.
+        box_sizes: `[N, 2]`, the box's own `(height, width)`.
         labels: `[N]` int64.
     """
 
@@ -42,20 +42,20 @@ class Survey:
     labels: Tensor
 
     def resized_boxes(self, config: DetectorConfig) -> Tensor:
-        """`box_sizes` in the input of the model with `config`."""
+        """`box_sizes` after the images are resized for the model with `config`."""
         input_size = functools.cache(config.input_size)
         resized = torch.tensor([input_size(*size) for size in self.image_sizes.tolist()])
         return self.box_sizes * resized / self.image_sizes
 
     def quantile(self, values: Tensor, share: float) -> float:
-        """What a `share` of the `values`, one for each box, stay below. Each class counts alike, as in mAP."""
+        """The `share` quantile of `values`, which has one entry per box. Each class has equal weight, as in mAP."""
         order = values.argsort()
         weights = (1 / self.labels.bincount()[self.labels])[order].cumsum(0)
         return float(values[order[torch.searchsorted(weights, weights[-1] * share)]])
 
 
 class Recipes:
-    """A family's `quick`, `full` and `paper` recipes. As it is, it suits a small network with nothing pretrained.
+    """A family's `quick`, `full` and `paper` recipes. The defaults suit a small network with nothing pretrained.
 
     Methods return either options of the model, or fields of `fastdet.training.Settings`, by name.
     """
@@ -67,19 +67,22 @@ class Recipes:
     quick_options: ClassVar[dict[str, Any]] = {}
     """Options that make a step of the quick recipe cheap."""
     quick_optimizer: ClassVar[dict[str, Any]] = {"batch_size": 4, "lr": 1e-3}
-    """Its `batch_size`, its `lr` and any other settings."""
+    """The quick recipe's `batch_size`, `lr` and any other settings."""
     boxes_per_class: ClassVar[int] = 9000
-    """How many it aims to see, so that sets with few objects in an image train longer."""
+    """How many boxes per class the quick recipe aims to train on, so that sets with few objects train longer."""
     full_options: ClassVar[dict[str, Any]] = {"frozen_stages": 0}
     """Options for the full recipe."""
     full_optimizer: ClassVar[dict[str, Any]] = {}
-    """Where it differs from `quick_optimizer`. Its `batch_size` and `lr` are those for one process."""
+    """The full recipe's changes to `quick_optimizer`. `batch_size` and `lr` are for one process."""
     full_epochs: ClassVar[int] = 24
-    """Its length on a GPU for 100,000 images. A set of a sixteenth of that size gets twice as many."""
+    """The full recipe's epochs on a GPU for 100,000 images. A set a sixteenth of that size gets twice as many."""
     paper_variants: ClassVar[dict[str, dict[str, Any]]] = {}
-    """The paper's other schedules, by names that begin with `paper-`: where each differs from `paper_settings`."""
+    """The paper's other schedules, as changes to `paper_settings`. Their names begin with `paper-`."""
     box_limits: ClassVar[dict[str, int]] = {"max_detections": 1}
-    """Options that limit an image's boxes, each with its multiple of the detections that a dense set needs."""
+    """Options that cap the boxes per image.
+
+    For a dense set, each is raised to this multiple of the detections needed.
+    """
 
     def paper_settings(self, config: Any, images: int) -> dict[str, Any]:
         """The published schedule of the model with `config`, for a training set of `images`."""
@@ -124,7 +127,10 @@ class Recipes:
         }
 
     def cost(self, config: Any) -> float:
-        """The work for an image with `config`, relative to the family's cheapest. A quick run shrinks as it grows."""
+        """The cost of one image with `config`, relative to the family's cheapest model.
+
+        A higher cost makes a quick run shorter.
+        """
         return 1
 
     def fit_image_size(self, survey: Survey, options: dict[str, Any]) -> dict[str, Any]:

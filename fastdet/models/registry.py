@@ -22,10 +22,11 @@ def register(name: str, network: type[Detector], config: DetectorConfig, recipes
     """Makes a model known to `create`, to checkpoints and to the trainer.
 
     Args:
-        name: What users and checkpoints call it. Only a class of the same name and module may take it again.
+        name: The model's name, for `create` and in checkpoints. It can be registered again only by a class with the
+            same name and module.
         network: A subclass of `Detector`, which is built as `network(name, config, pretrained_backbone)`.
         config: Its options, with their defaults.
-        recipes: How it trains. By default `Recipes()`.
+        recipes: Its training recipes. By default `Recipes()`.
     """
     if not (isinstance(name, str) and isinstance(network, type) and issubclass(network, Detector)):
         raise FastdetError(f"register takes a name and a subclass of Detector, got {name!r} and {network!r}")
@@ -43,7 +44,7 @@ def entry_of(name: str) -> Entry:
 
 
 def configure(name: str, **options: Any) -> DetectorConfig:
-    """The checked configuration that `create` would build from this `name` and these `options`, at no cost."""
+    """The validated configuration that `create` would use for `name` and `options`. No model is built."""
     return entry_of(name).config.updated(options)
 
 
@@ -59,9 +60,9 @@ def create(
 
     Args:
         name: One of `NAMES`.
-        num_classes: Without the background.
+        num_classes: The number of classes, not counting the background.
         pretrained_backbone: Downloads ImageNet weights.
-        class_names: One for each label, from 0. They imply `num_classes`.
+        class_names: The name of each class, in label order from 0. They imply `num_classes`.
         **options: The other fields of its configuration.
     """
     if num_classes is not None:

@@ -25,9 +25,9 @@ class Backbone(nn.Module):
     `stage_layers` and defines `run_stage`.
 
     Attributes:
-        channels: Of the last stage's maps.
+        channels: The number of channels in each of the last stage's maps.
         stage_layers: For each stage, the names of the children that make it up.
-        has_branches: Whether every stage renews all of its maps, as HRNet's do.
+        has_branches: Whether every stage recomputes all of its maps, as HRNet's do.
     """
 
     channels: tuple[int, ...]
@@ -37,7 +37,7 @@ class Backbone(nn.Module):
     frozen_bn = False
 
     def run_stage(self, index: int, maps: list[Tensor]) -> list[Tensor]:
-        """The maps that stage `index`, from 0, makes of the `maps` before it. Each is `[B, C, h, w]`, finest first."""
+        """Runs stage `index`, from 0, on the previous stage's `maps`. Each map is `[B, C, h, w]`, finest first."""
         raise NotImplementedError
 
     def forward(self, maps: list[Tensor], start: int = 0, stop: int | None = None) -> list[Tensor]:
@@ -56,7 +56,7 @@ class Backbone(nn.Module):
         return maps
 
     def freeze(self, stages: int, batch_norm: bool = False) -> None:
-        """Fixes the first `stages` stages and, with `batch_norm`, the running statistics of the others."""
+        """Freezes the first `stages` stages and, with `batch_norm`, the running statistics of the others."""
         self.frozen_stages, self.frozen_bn = stages, batch_norm
         self.requires_grad_(True)
         for layer in self._frozen_layers():
@@ -64,7 +64,7 @@ class Backbone(nn.Module):
         self.train(self.training)
 
     def train(self, mode: bool = True) -> "Backbone":
-        """Sets the `mode` and returns the backbone. What `freeze` fixed stays in eval mode."""
+        """Sets the `mode` and returns the backbone. Frozen layers stay in eval mode."""
         super().train(mode)
         for layer in self.children() if self.frozen_bn else self._frozen_layers():
             layer.eval()
@@ -84,7 +84,7 @@ class Stages(Backbone):
             self.add_module(name, stage)
 
     def run_stage(self, index: int, maps: list[Tensor]) -> list[Tensor]:
-        """The earlier stages' `maps`, and what stage `index` makes of the last of them."""
+        """Runs stage `index` on the last of `maps`, and returns `maps` with its output appended."""
         return [*(maps if index else []), getattr(self, f"stage{index + 1}")(maps[-1])]
 
 

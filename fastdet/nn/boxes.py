@@ -57,7 +57,7 @@ class Candidates(NamedTuple):
 
     Attributes:
         priors: `[N, 4]` or `[B, N, 4]`: the boxes that `deltas` move, in the batch's pixels.
-        deltas: `[B, N, 4]`, float, as the model's `coder` writes them.
+        deltas: `[B, N, 4]`, float, as the model's `coder` encodes them.
         logits: `[B, N, 1 + classes]`, float, with the background first.
         image_sizes: `[B, 2]` int64: each image's `(height, width)`.
     """
@@ -70,11 +70,11 @@ class Candidates(NamedTuple):
 
 @dataclass(frozen=True)
 class BoxCoder:
-    """Writes a box as its offset from a prior's centre and the log of its relative size, each over a deviation.
+    """Encodes a box as its centre's offset from a prior's and the log of its relative size.
 
     Attributes:
-        centre_std: Divides the offsets, which are in prior sizes.
-        size_std: Divides the logs.
+        centre_std: The standard deviation that divides the offsets, which are in units of the prior's size.
+        size_std: The standard deviation that divides the log sizes.
         limit_shrink: Decoding grows a side by at most 62.5 times. With this it also shrinks one by at most that much.
     """
 
@@ -106,7 +106,7 @@ def _centres_and_sizes(boxes: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def at_least_float(tensor: Tensor) -> Tensor:
-    """Half precision resolves a pixel only up to 2,048 (256 in bf16), so boxes and scores leave it."""
+    """Half precision resolves a pixel only up to 2,048 (256 in bf16), so boxes and scores use at least fp32."""
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 

@@ -1,4 +1,4 @@
-"""Convolutions that take along what follows them: batch norm, residuals, ReLU and pooling cost one pass together."""
+"""Convolutions with a fused epilogue: batch norm, residuals, ReLU and pooling cost one pass together."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeGuard
@@ -13,7 +13,7 @@ from fastdet.ops.conv3x3 import kernel_pays, suits_kernel, winograd
 
 
 def takes_cpu_path(tensor: Tensor) -> bool:
-    """A CPU's convolutions add their bias for nothing. cuDNN's take another pass for it, so there the epilogue does."""
+    """A CPU's convolutions add their bias at no cost. cuDNN's need another pass, so on a GPU the epilogue adds it."""
     return tensor.is_cpu
 
 
@@ -25,7 +25,7 @@ class Conv(nn.Conv2d):
     _chosen_kernels: Callable[..., Tensor] | None = None
 
     def reset_parameters(self) -> None:
-        """Draws weights by He's rule for a ReLU, and zeroes the bias."""
+        """Initialises the weights by He (Kaiming) initialisation for a ReLU, and zeroes the bias."""
         nn.init.kaiming_uniform_(self.weight, nonlinearity="relu")
         if self.bias is not None:
             nn.init.zeros_(self.bias)
@@ -44,12 +44,12 @@ class Conv(nn.Conv2d):
         residuals: Sequence[Tensor] = (),
         pool: nn.MaxPool2d | None = None,
     ) -> Tensor:
-        """Convolves, then normalises, adds the residuals, rectifies and pools, each if asked.
+        """Convolves, and then optionally normalises, adds the residuals, applies a ReLU and pools.
 
         Args:
             input: `[B, in_channels, H, W]`, float.
             norm: Any module. A `BatchNorm2d` in eval mode is fused where possible.
-            relu: Rectifies the sum.
+            relu: Applies a ReLU to the sum.
             residuals: As for `fastdet.ops.conv_epilogue`.
             pool: A 2×2 max-pool at stride 2.
 
@@ -139,7 +139,7 @@ def _merge_grids(grids: Tensor, dilation: tuple[int, ...], like: Tensor) -> Tens
 
 
 class ConvSequence(nn.Sequential):
-    """An `nn.Sequential` that hands each `Conv` the batch norm, the ReLU and the 2×2 pool that follow it."""
+    """An `nn.Sequential` that fuses each `Conv` with the batch norm, the ReLU and the 2×2 pool that follow it."""
 
     def forward(self, input: Tensor) -> Tensor:
         """Runs the layers over `input`, `[B, C, H, W]`, and returns the last one's output."""
@@ -171,10 +171,10 @@ def conv_block(
     """A convolution that keeps the map's size, then batch norm and ReLU as asked.
 
     Args:
-        inputs: The channels that it reads.
-        outputs: The channels that it writes.
-        kernel: The odd side of its window.
-        dilation: The step between the window's pixels.
+        inputs: The number of input channels.
+        outputs: The number of output channels.
+        kernel: The kernel size, which must be odd.
+        dilation: The kernel's dilation.
         norm: Adds a `BatchNorm2d`, in place of the bias.
         relu: Adds a ReLU.
     """

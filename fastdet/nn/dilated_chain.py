@@ -17,10 +17,10 @@ class DilatedConvChain(nn.Module):
     reads them, so their own `forward` and hooks never run.
 
     Args:
-        channels: Of the input and the output.
+        channels: The number of input and output channels.
         growth: The channels that each layer appends.
         bottleneck: The channels between a layer's 1×1 and 3×3 convolutions.
-        dilations: One for each layer.
+        dilations: The dilation of each layer.
         implementation: As for `fastdet.ops.dilated_conv_chain`.
     """
 

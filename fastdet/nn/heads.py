@@ -29,9 +29,9 @@ class MultiboxHead(nn.Module):
     """SSD's head: one 3×3 convolution for each level, which predicts deltas and logits.
 
     Args:
-        channels: Of each level.
-        priors_per_cell: Of each level.
-        num_classes: Without the background.
+        channels: The number of channels of each level.
+        priors_per_cell: The number of priors at each position, for each level.
+        num_classes: The number of classes, not counting the background.
     """
 
     def __init__(self, channels: Sequence[int], priors_per_cell: Sequence[int], num_classes: int) -> None:

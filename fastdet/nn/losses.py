@@ -35,7 +35,7 @@ def multibox_loss(
         logits: `[B, P, 1 + classes]`, float, with the background first.
         priors: `[P, 4]`, in the pixels of `targets`. They are matched at IoU 0.5, and each box gets one of its own.
         targets: The batch's ground truth.
-        coder: How `deltas` are written.
+        coder: The encoding of `deltas`.
         normalizer: Turns the number of positives into the divisor of both sums.
 
     Returns:

@@ -1,4 +1,4 @@
-"""The way from Python to a torch op: a short one for eager calls, and what the dispatcher does not do for it."""
+"""Calls torch ops from Python, with a fast path for eager calls, and adds what the dispatcher does not provide."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -15,8 +15,8 @@ class Op:
     """Calls the op `torch.ops.fastdet.<name>` of a `schema`, and raises torch's own error when memory runs out.
 
     Its gradient is defined once and reached in three ways. Tracers and compilers find it registered with the op. That
-    costs more than the kernel on small tensors, so eager calls go through an `autograd.Function`. It fails under
-    `torch.func`, and in forward mode passes for zero, so transformed calls go through another.
+    costs more than the kernel on small tensors, so eager calls go through an `autograd.Function`. That one fails under
+    `torch.func` and silently gives zero in forward mode, so those calls go through a second `autograd.Function`.
     """
 
     def __init__(self, schema: str) -> None:

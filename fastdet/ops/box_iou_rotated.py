@@ -70,7 +70,7 @@ def probiou_loss(
 
     Args:
         boxes1: `[..., 5]` as `(cx, cy, w, h, angle)`, float or integer.
-        boxes2: The same. The two broadcast.
+        boxes2: Boxes in the same format. The two broadcast.
         reduction: `"none"`, `"sum"`, or `"mean"`, which divides by the number of pairs whatever their weights. With no
             pairs it is 0.
         eps: As for `box_iou_rotated`.

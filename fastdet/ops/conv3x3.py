@@ -1,4 +1,4 @@
-"""The 3×3 convolution that bounds every detector on a CPU, by Winograd's algorithm."""
+"""The 3×3 convolution that dominates every detector's time on a CPU, by Winograd's algorithm."""
 
 from typing import Any
 
@@ -38,7 +38,7 @@ def conv3x3(
         input: `[B, C, H, W]`, float, with any strides. channels_last saves a copy.
         weight: `[K, C, 3, 3]`.
         bias: `[K]`.
-        relu: Rectifies the result.
+        relu: Applies a ReLU to the result.
         packed: `pack_conv3x3(weight)`, which saves reordering constant weights on each call. The kernel refuses one
             that does not hold `weight`'s values.
 

@@ -1,4 +1,4 @@
-"""From a network's deltas to boxes clipped to their image, as one kernel each way."""
+"""Decodes a network's deltas to boxes clipped to their image, with one kernel forward and one backward."""
 
 import math
 from typing import Any
@@ -36,7 +36,7 @@ def decode_boxes(
         priors: `[N, 4]` or `[B, N, 4]` as `(x1, y1, x2, y2)`, float.
         image_sizes: `[B, 2]` integers, the `(height, width)` that each image's boxes are clipped to. None does not
             clip.
-        stds: What the offsets and the logs are multiplied by.
+        stds: The standard deviations by which the offsets and the log sizes are multiplied.
         limit_shrink: A side grows by at most 62.5 times. With this it also shrinks by at most that much.
 
     Returns:

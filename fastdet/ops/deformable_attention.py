@@ -1,4 +1,4 @@
-"""Multi-scale deformable attention, with a backward that repeats bit for bit."""
+"""Multi-scale deformable attention, with a deterministic backward pass."""
 
 from collections.abc import Sequence
 from typing import Any

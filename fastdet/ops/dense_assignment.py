@@ -1,4 +1,4 @@
-"""The assigners of anchor-free heads, which choose each point's true box by what the network predicts there."""
+"""The assigners of anchor-free heads, which choose each point's ground-truth box by the prediction there."""
 
 from typing import Any
 
@@ -39,7 +39,7 @@ def task_aligned_assign(
     min_size: float = 0.0,
     keep: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Gives each true box the points inside it with the highest alignment, `score^alpha × CIoU^beta`, as YOLO does.
+    """YOLO's assigner: gives each ground-truth box the points inside it with the highest `score^alpha × CIoU^beta`.
 
     Args:
         scores: `[B, P, C]` probabilities, float, with any strides.
@@ -48,11 +48,12 @@ def task_aligned_assign(
         gt_boxes: `[B, G, 4]`, float. Rows past an image's count are padding.
         gt_labels: `[B, G]` integers from 0 to `C - 1`.
         gt_counts: `[B]` integers from 0 to `G`.
-        top_k: The points that each box claims, from 1 to 32.
+        top_k: The number of candidate points for each box, from 1 to 32.
         alpha: The score's exponent.
         beta: The overlap's exponent.
-        min_size: A narrower or lower box looks for its points as if it had this width or height.
-        keep: The most points that a box keeps once contested points are settled, from 1 to 32. By default all.
+        min_size: A box with a smaller width or height selects its points as if that side had this length.
+        keep: The maximum number of points that a box keeps after each point that several boxes chose has gone to one of
+            them, from 1 to 32. By default all.
 
     Returns:
         `matches [B, P]` int64, a row of `gt_boxes` or `BACKGROUND` (-1), and `quality [B, P]`, the target for the score
@@ -80,7 +81,7 @@ def dynamic_k_assign(
     iou_weight: float = 3.0,
     class_weight: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """SimOTA: gives each true box its k cheapest points, where k is the sum of its `top_k` highest IoUs.
+    """SimOTA: gives each ground-truth box its k lowest-cost points, where k is the sum of its `top_k` highest IoUs.
 
     Args:
         scores: `[B, P, C]`, float, with any strides: probabilities for `"yolox"`, and logits for `"rtmdet"`.
@@ -91,8 +92,8 @@ def dynamic_k_assign(
         gt_labels: `[B, G]` integers from 0 to `C - 1`.
         gt_counts: `[B]` integers from 0 to `G`.
         cost: `"yolox"` or `"rtmdet"`.
-        top_k: From 1 to 32. RTMDet uses 13.
-        radius: Of a box's centre, in strides. RTMDet uses 3.
+        top_k: The number of IoUs that are summed to give k, from 1 to 32. RTMDet uses 13.
+        radius: The radius of a box's centre region, in strides. RTMDet uses 3.
         iou_weight: The weight of `-log IoU` in the cost.
         class_weight: The weight of the class cost.
 

@@ -1,4 +1,4 @@
-"""From true boxes to the deltas that a network should predict."""
+"""Encodes ground-truth boxes as the deltas that a network should predict."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def encode_boxes(boxes: Tensor, priors: Tensor, *, stds: tuple[float, float] = (
     Args:
         boxes: `[B, N, 4]` or `[N, 4]` as `(x1, y1, x2, y2)`, float or integer.
         priors: `[N, 4]`, or the shape of `boxes`.
-        stds: What the offsets and the logs are divided by. Both are positive.
+        stds: The standard deviations by which the offsets and the log sizes are divided. Both are positive.
 
     Returns:
         The shape of `boxes`: the centre's offset in prior sizes, then the log of the relative size. It is fp32, or fp64

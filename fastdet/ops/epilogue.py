@@ -1,4 +1,4 @@
-"""All that follows a convolution, in one pass over its output."""
+"""A convolution's fused epilogue: all that follows it, in one pass over its output."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -34,15 +34,15 @@ def conv_epilogue(
     pool: bool = False,
     ceil_mode: bool = False,
 ) -> Tensor:
-    """A bias or a frozen batch norm, then residuals, a ReLU and a 2×2 max-pool, each if asked.
+    """Applies a bias or a frozen batch norm, then residuals, a ReLU and a 2×2 max-pool. Each is optional.
 
     Args:
         input: `[N, C, H, W]`, float: the output of a convolution that ran without its bias.
-        bias: `[C]`. It may be fp32 beside a half-precision `input`, and so may `norm`.
-        norm: In place of `bias`. Gradients reach its weight and bias.
+        bias: `[C]`. It may be fp32 when `input` is in half precision, and so may `norm`.
+        norm: A frozen batch norm, in place of `bias`. Gradients reach its weight and bias.
         residuals: Any number of `[N, C, H / 2ᵏ, W / 2ᵏ]`. One with k > 0 is upsampled by repeating its pixels.
-        relu: Rectifies the sum.
-        pool: Halves the height and width.
+        relu: Applies a ReLU to the sum.
+        pool: Applies a 2×2 max-pool, which halves the height and width.
         ceil_mode: Pools an odd last row or column alone. Without this it is dropped.
 
     Returns:

@@ -1,4 +1,4 @@
-"""The sigmoid focal loss, as one kernel each way."""
+"""The sigmoid focal loss, with one kernel forward and one backward."""
 
 from typing import Any
 
@@ -31,12 +31,12 @@ def sigmoid_focal_loss(
     """The focal loss, `α_t (1 - p_t)^γ` times the cross-entropy, of each logit. Gradients reach all float tensors.
 
     Args:
-        inputs: Float logits of any shape. With labels or rows' weights, `[..., C]`.
+        inputs: Float logits of any shape. They must be `[..., C]` if `targets` are labels or `weight` is per row.
         targets: Values from 0 to 1 in the shape of `inputs`, of any dtype. Or integer labels `[...]`, where `C` means
             the background. Any label outside 0 to `C` makes its row NaN.
         alpha: From 0 to 1, the weight of positives. Negatives get `1 - alpha`. With -1, both get 1.
-        gamma: The exponent, not negative. With 0 and targets that are not labels, the loss is torch's own
-            cross-entropy, balanced, and torch computes it.
+        gamma: The exponent, not negative. If it is 0 and `targets` are not labels, torch's own binary cross-entropy
+            computes the loss, weighted by `alpha`.
         reduction: `"none"`, `"sum"`, or `"mean"`, which divides by the number of logits whatever their weights. With no
             logits it is 0.
         weight: Float or bool: `[...]` for each row, or with as many dimensions as `inputs`, and broadcast to it. Where

@@ -33,7 +33,7 @@ def gpu_problem(device: torch.device | int | None = None) -> str | None:
 
 
 def _covers(architectures: Iterable[str], capability: int) -> bool:
-    """Machine code runs on later GPUs of its own generation, and PTX on any later GPU."""
+    """Machine code (SASS) runs on later GPUs of its own generation, and PTX on any later GPU."""
     targets = re.findall(r"(sm|compute)_(\d+)", " ".join(architectures))
     return any(
         int(code) <= capability and (kind == "compute" or int(code) // 10 == capability // 10) for kind, code in targets

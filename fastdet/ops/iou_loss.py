@@ -1,4 +1,4 @@
-"""The GIoU, DIoU and CIoU losses, as one kernel each way."""
+"""The GIoU, DIoU and CIoU losses, with one kernel forward and one backward."""
 
 from typing import Any
 
@@ -23,10 +23,10 @@ def generalized_box_iou_loss(
 
     Args:
         boxes1: `[..., 4]` as `(x1, y1, x2, y2)`, float or integer.
-        boxes2: The same. One of the two may broadcast to the other's shape.
+        boxes2: Boxes in the same format. One of the two may broadcast to the other's shape.
         reduction: `"none"`, `"sum"`, or `"mean"`, which divides by the number of pairs whatever their weights. With no
             pairs it is 0.
-        eps: A floor under each denominator.
+        eps: The minimum value of each denominator.
         weight: `[...]`, float or bool, broadcast to the pairs. It multiplies each pair's loss. Where it is 0, loss and
             gradient are 0 whatever the boxes hold.
 
@@ -52,10 +52,10 @@ def distance_box_iou_loss(
 
     Args:
         boxes1: `[..., 4]` as `(x1, y1, x2, y2)`, float or integer.
-        boxes2: The same. One of the two may broadcast to the other's shape.
+        boxes2: Boxes in the same format. One of the two may broadcast to the other's shape.
         reduction: `"none"`, `"sum"`, or `"mean"`, which divides by the number of pairs whatever their weights. With no
             pairs it is 0.
-        eps: A floor under each denominator.
+        eps: The minimum value of each denominator.
         weight: `[...]`, float or bool, broadcast to the pairs. It multiplies each pair's loss. Where it is 0, loss and
             gradient are 0 whatever the boxes hold.
 
@@ -81,10 +81,10 @@ def complete_box_iou_loss(
 
     Args:
         boxes1: `[..., 4]` as `(x1, y1, x2, y2)`, float or integer.
-        boxes2: The same. One of the two may broadcast to the other's shape.
+        boxes2: Boxes in the same format. One of the two may broadcast to the other's shape.
         reduction: `"none"`, `"sum"`, or `"mean"`, which divides by the number of pairs whatever their weights. With no
             pairs it is 0.
-        eps: A floor under each denominator.
+        eps: The minimum value of each denominator.
         weight: `[...]`, float or bool, broadcast to the pairs. It multiplies each pair's loss. Where it is 0, loss and
             gradient are 0 whatever the boxes hold.
 

@@ -1,4 +1,4 @@
-"""The matching of detection transformers: the cheapest way to give each true box a query of its own."""
+"""Hungarian matching for detection transformers: gives each ground-truth box its own query at the least cost."""
 
 import torch
 from torch import Tensor

@@ -27,7 +27,7 @@ def match_priors(
     force: Force = "none",
     min_iou: float = 0.0,
 ) -> Tensor:
-    """Finds the true box that each prior learns from.
+    """Matches each prior (anchor) to a ground-truth box by IoU.
 
     Args:
         priors: `[P, 4]` or `[B, P, 4]` as `(x1, y1, x2, y2)`, float.
@@ -37,7 +37,7 @@ def match_priors(
         negative_iou: A prior whose best IoU is below this is background. At most `positive_iou`.
         force: `"bipartite"` (SSD) also gives each box a prior of its own, greedily by IoU. `"best"` (RPN) gives each
             box every prior that ties for its best IoU. `"none"` does neither.
-        min_iou: Forcing needs an IoU above 0 and at least this.
+        min_iou: A forced match needs an IoU that is above 0 and at least this.
 
     Returns:
         `[B, P]` int64: a row of `gt_boxes`, `BACKGROUND` (-1), or between the thresholds `IGNORED` (-2).
@@ -62,8 +62,8 @@ def hard_negative_mask(losses: Tensor, matches: Tensor, ratio: float = 3, min_ne
     Args:
         losses: `[B, P]`, float. Equal losses go by index, and NaN is the largest.
         matches: `[B, P]` integers, from `match_priors`.
-        ratio: Background priors for each prior that has a box.
-        min_negatives: The fewest to mark in an image, if it has that many.
+        ratio: The number of background priors to mark for each positive prior.
+        min_negatives: The minimum number to mark in an image, if it has that many.
 
     Returns:
         `[B, P]` bool.
@@ -74,7 +74,7 @@ def hard_negative_mask(losses: Tensor, matches: Tensor, ratio: float = 3, min_ne
 
 
 def sample_matches(matches: Tensor, count: int, positive_fraction: float, *, keys: Tensor | None = None) -> Tensor:
-    """Draws each image's balanced sample of priors, as the R-CNNs do.
+    """Samples a balanced set of positive and background priors from each image, as the R-CNNs do.
 
     Args:
         matches: `[B, P]` integers, from `match_priors`.

@@ -1,4 +1,4 @@
-"""SSD's class and box losses for each prior, as one kernel each way."""
+"""SSD's class and box losses for each prior, with one kernel forward and one backward."""
 
 from typing import Any
 
@@ -38,7 +38,7 @@ def multibox_losses(
         gt_boxes: `[B, G, 4]`, float. Rows that nothing matches are never read.
         gt_labels: `[B, G]` integers, from 0.
         matches: `[B, P]` integers, from `match_priors`: a row of `gt_boxes`, or negative for none.
-        stds: What the true offsets and the true logs are divided by.
+        stds: The standard deviations by which the target offsets and log sizes are divided.
 
     Returns:
         The cross-entropy and the Smooth L1, each `[B, P]` in fp32, or fp64 if `deltas` or `logits` is. A prior with no

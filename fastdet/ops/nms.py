@@ -44,14 +44,14 @@ library.impl("multiclass_nms_with_indices", torch.library.fallthrough_kernel, "A
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    """Keeps the boxes that no better kept box overlaps by more than `iou_threshold`.
+    """Greedy NMS: keeps each box unless a kept box with a higher score overlaps it by more than `iou_threshold`.
 
     A box with a NaN score or a non-finite coordinate is never kept and suppresses nothing.
 
     Args:
         boxes: `[N, 4]` as `(x1, y1, x2, y2)`, float or integer, with any strides.
         scores: `[N]`, float or integer. Its dtype need not be that of `boxes`.
-        iou_threshold: A kept box removes the worse ones whose IoU with it is above this.
+        iou_threshold: A kept box suppresses the lower-scoring boxes whose IoU with it is above this.
 
     Returns:
         `[K]` int64 indices, best first. Equal scores go by index.
@@ -68,7 +68,7 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
         boxes: `[N, 4]` as `(x1, y1, x2, y2)`, float or integer, with any strides.
         scores: `[N]`, float or integer.
         idxs: `[N]` classes, of any real dtype and value.
-        iou_threshold: A kept box removes the worse ones of its class whose IoU with it is above this.
+        iou_threshold: A kept box suppresses the lower-scoring boxes of its class whose IoU with it is above this.
 
     Returns:
         `[K]` int64 indices, best first over all classes. Equal scores go by index.
@@ -98,14 +98,14 @@ def soft_nms(
     Args:
         boxes: `[N, 4]` as `(x1, y1, x2, y2)`, float or integer. NumPy boxes give NumPy results.
         scores: `[N]`, float or integer.
-        iou_threshold: The least IoU at which `"linear"` and `"naive"` act.
-        sigma: The width of `"gaussian"`.
-        min_score: A box goes once its score is below this.
-        method: A pick multiplies a score by `1 - IoU` (`"linear"`), 0 (`"naive"`) or `exp(-IoU² / sigma)`
-            (`"gaussian"`).
+        iou_threshold: The minimum IoU at which `"linear"` and `"naive"` lower a score.
+        sigma: The σ of `"gaussian"`.
+        min_score: A box is dropped once its score falls below this.
+        method: Each picked box multiplies the other boxes' scores by `1 - IoU` (`"linear"`), 0 (`"naive"`) or
+            `exp(-IoU² / sigma)` (`"gaussian"`).
         offset: 1 adds a pixel to every width and height.
         idxs: `[N]` classes, of any real dtype and value. A pick then affects only its own class.
-        max_output: Stops after this many picks, which are the first of the full result.
+        max_output: Stops after this many boxes are picked. They are the first rows of the full result.
 
     Returns:
         `dets` and `keep`, in the order picked. `dets` is `[K, 5]`, each box and its score when it was picked, with no
@@ -167,14 +167,14 @@ def multiclass_nms(
         scores: `[B, N, C]`, with no background column. A slice such as `probabilities[..., 1:]` is read in place.
         score_threshold: Only scores above this take part.
         iou_threshold: As for `nms` or `soft_nms`.
-        max_detections: `M`, the rows that each image returns.
+        max_detections: `M`, the number of rows returned for each image.
         method: `"hard"` for `nms`, or one of the methods of `soft_nms`.
         sigma: As for `soft_nms`.
         min_score: As for `soft_nms`. `"hard"` ignores it.
-        top_k: Only each class's best so many take part. By default all do.
-        class_agnostic: Candidates of different classes suppress each other too, even two of one row.
+        top_k: Only this many of each class's highest scores take part. By default all do.
+        class_agnostic: Candidates of different classes suppress each other too, even two from the same row of `scores`.
         return_indices: Also returns `indices [B, M]`, int64: each detection's row of the input, or -1 past the count.
-            They pick the detections' masks or keypoints.
+            Use them to gather the detections' masks or keypoints.
 
     Returns:
         `boxes [B, M, 4]`, `scores [B, M]` after any decay, int64 `labels [B, M]` from 0, and int64 `counts [B]`. Rows

@@ -27,7 +27,7 @@ def nms_rotated(
     kind: OverlapKind = "polygon",
     rule: Rule = "greedy",
 ) -> Tensor:
-    """Keeps the rotated boxes that no better box overlaps by more than `iou_threshold`.
+    """NMS of rotated boxes: keeps each box unless a higher-scoring one overlaps it by more than `iou_threshold`.
 
     A box with a NaN score or a value that is not finite is never kept and suppresses nothing.
 
@@ -35,11 +35,11 @@ def nms_rotated(
         boxes: `[N, 5]` as `(cx, cy, w, h, angle)`, float or integer. The angle is in radians, and turns the x axis
             towards the y axis.
         scores: `[N]`, float or integer.
-        iou_threshold: A box removes the worse ones whose overlap with it is above this.
+        iou_threshold: A box suppresses the lower-scoring boxes whose overlap with it is above this.
         idxs: `[N]` classes, of any real dtype and value. Boxes then suppress each other only within their class.
         kind: The overlap, as for `box_iou_rotated`.
-        rule: Under `"greedy"` only a kept box removes others. Under `"fast"`, which is Ultralytics' rule, a box does so
-            even if it has been removed itself.
+        rule: Under `"greedy"` only a kept box suppresses others. Under `"fast"`, which is Ultralytics' rule, a box does
+            so even if it has been suppressed itself.
 
     Returns:
         `[K]` int64 indices, best first. Equal scores go by index.
@@ -71,11 +71,11 @@ def multiclass_nms_rotated(
         scores: `[B, N, C]`, with no background column.
         score_threshold: Only scores above this take part.
         iou_threshold: As for `nms_rotated`.
-        max_detections: `M`, the rows that each image returns.
+        max_detections: `M`, the number of rows returned for each image.
         kind: As for `nms_rotated`.
         rule: As for `nms_rotated`.
-        top_k: Only each class's best so many take part. By default all do.
-        class_agnostic: Candidates of different classes suppress each other too, even two of one row.
+        top_k: Only this many of each class's highest scores take part. By default all do.
+        class_agnostic: Candidates of different classes suppress each other too, even two from the same row of `scores`.
         return_indices: Also returns each detection's row.
 
     Returns:

@@ -38,12 +38,12 @@ def prepare_images(
         padded_size: The batch's `(height, width)`. By default the smallest that holds every image.
         mean: Subtracted from each colour, after scaling it to 0 to 1.
         std: Divides each colour afterwards.
-        dtype: The batch's, float.
-        memory_format: The batch's: `torch.contiguous_format` or `torch.channels_last`.
-        channels: The batch's. Those past the third are zero. Tensor cores want a multiple of 8.
+        dtype: The batch's floating-point dtype.
+        memory_format: The batch's layout: `torch.contiguous_format` or `torch.channels_last`.
+        channels: The number of channels in the batch. Those past the third are zero. Tensor cores want a multiple of 8.
         color_steps: `[len(images), S, 13]`, float: colour augmentation between the resizing and the normalising. Each
-            step is a 3×4 affine map of RGB in 0 to 1, row by row, whose result is clamped to that range, and then a
-            turn of the hue from -0.5 to 0.5.
+            step is a 3×4 affine map of RGB in 0 to 1, row by row, whose result is clamped to that range, and then a hue
+            shift from -0.5 to 0.5.
         color_regions: `[len(images), 4]` integers: the `(x1, y1, x2, y2)` in the batch's pixels within which the steps
             apply. By default everywhere.
 

@@ -44,8 +44,8 @@ def roi_align(
         input: `[N, C, H, W]`, float, with any strides.
         boxes: `[K, 5]` float rows of `(batch index, x1, y1, x2, y2)`, or one `[L, 4]` tensor for each image. Batch
             index -1 marks padding, which gives zeros.
-        output_size: The bins: an int or `(height, width)`.
-        spatial_scale: Map coordinates are box coordinates times this.
+        output_size: The number of bins: an int or `(height, width)`.
+        spatial_scale: The factor that scales box coordinates to the feature map's.
         sampling_ratio: Samples along each side of a bin. If not positive, the bin's side in pixels, rounded up.
         aligned: Subtracts 0.5 from map coordinates, which puts pixel centres at halves. Without it, a box is at least
             one pixel wide and high.
@@ -88,7 +88,7 @@ def multiscale_roi_align(
     Args:
         features: The levels from fine to coarse, each `[N, C, Hᵢ, Wᵢ]`, float. Dtypes are promoted as by `torch.cat`.
         rois: As the `boxes` of `roi_align`.
-        output_size: The bins: an int or `(height, width)`.
+        output_size: The number of bins: an int or `(height, width)`.
         strides: For each level, the side of its pixels in the boxes' coordinates.
         sampling_ratio: As for `roi_align`.
         aligned: As for `roi_align`, but on by default.

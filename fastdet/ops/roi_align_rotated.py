@@ -37,8 +37,8 @@ def roi_align_rotated(
         rois: `[K, 6]` float rows of `(batch index, cx, cy, w, h, angle)`, or one `[L, 5]` tensor for each image. The
             angle is in radians, and turns the x axis towards the y axis. Batch index -1 marks padding, which gives
             zeros.
-        output_size: The bins: an int or `(height, width)`, along the box's own `h` and `w`.
-        spatial_scale: Map coordinates are box coordinates times this.
+        output_size: The number of bins: an int or `(height, width)`, along the box's own `h` and `w`.
+        spatial_scale: The factor that scales box coordinates to the feature map's.
         sampling_ratio: Samples along each side of a bin. If not positive, the bin's side in pixels, rounded up.
         aligned: Subtracts 0.5 from map coordinates, which puts pixel centres at halves. Without it, a box is at least
             one pixel wide and high.

@@ -1,4 +1,4 @@
-"""Routes the hot calls of torchvision, MMDetection, Ultralytics and transformers to fastdet's ops."""
+"""Routes the performance-critical calls of torchvision, MMDetection, Ultralytics and transformers to fastdet's ops."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ class Patch:
 
     @property
     def usage(self) -> list[Row]:
-        """What became of this process's calls since their library was patched."""
+        """Where this process's routed calls have run since their library was patched, and how often."""
         return [row for library in self._libraries for row in library.usage()]
 
     def report(self) -> str:
@@ -47,7 +47,7 @@ class Patch:
         return describe(self.usage)
 
     def undo(self) -> None:
-        """Restores the libraries that this call patched. Those that an earlier call patched stay so."""
+        """Restores the libraries that this call patched. Those that an earlier call patched stay patched."""
         _libraries.stop(self._started)
 
     def __enter__(self) -> "Patch":
@@ -61,7 +61,9 @@ class Patch:
 
 
 def patch(*libraries: str, verify: bool = False) -> Patch:
-    """Routes other libraries' hot calls to fastdet, before or after they are imported. A repeated call adds nothing.
+    """Routes other libraries' detection ops to fastdet, before or after the libraries are imported.
+
+    Calling it again changes nothing.
 
     A call that fastdet does not cover goes to the original. A function whose code fastdet was not checked against is
     left as it is, with a warning.
@@ -69,10 +71,11 @@ def patch(*libraries: str, verify: bool = False) -> Patch:
     Args:
         *libraries: Any of `"mmdet"`, `"torchvision"`, `"transformers"` and `"ultralytics"`. These are imported at once.
             By default every installed one is patched, each when the program imports it.
-        verify: Runs both sides of each routed call, returns the original's result, and records how they compare.
+        verify: Runs each routed call on both fastdet and the original, returns the original's result, and records how
+            they compare.
 
     Returns:
-        What was replaced and what has run, with the means to undo it.
+        A `Patch`, which lists what was replaced and what has run, and can undo the changes.
     """
     result = Patch(installed(libraries), verify)
     for name in libraries:

@@ -1,4 +1,4 @@
-"""The words in which a route states the calls that it covers. Each check raises `Uncovered` with the reason.
+"""The checks with which a route states which calls it covers. Each check raises `Uncovered` with the reason.
 
 `torch.compile` traces these checks, so they read no tensor's values. A size that depends on data counts as a mismatch,
 which sends the call to the original.

@@ -18,7 +18,7 @@ Kind = Literal["routed", "refused", "note", "fastdet", "original", "compiled", "
 
 @dataclass
 class Row:
-    """One thing that happened to a route, and how often.
+    """One kind of event for a route (a patched function), and its count.
 
     Attributes:
         name: The route's name.

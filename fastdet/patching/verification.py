@@ -1,4 +1,4 @@
-"""`--verify`: runs both sides of a call, times them and compares their results."""
+"""`--verify`: runs a call on both fastdet and the original, times them and compares their results."""
 
 import contextlib
 import math

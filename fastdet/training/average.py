@@ -1,4 +1,4 @@
-"""A moving average of the weights, which detects better than those of any one step."""
+"""An exponential moving average (EMA) of the weights, which detects better than those of any one step."""
 
 import copy
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class WeightAverage:
         self.tensors = [self.flat.values, *map(self.model.get_buffer, self._others)]
 
     def weight_at(self, step: int) -> float:
-        """Until it reaches `decay`, it remembers about a ninth of the steps so far, and so forgets the start."""
+        """The decay warms up to `decay`. Until then the average spans about the last ninth of the steps so far."""
         return 1 - min(self._decay, step / (step + 9))
 
     def update(self, live: FlatModel, weight: Tensor) -> None:

@@ -19,7 +19,7 @@ Sample = tuple[Tensor, Mapping[str, Tensor]]
 class Collate:
     """A `DataLoader`'s `collate_fn` for the model with this `config`.
 
-    It takes a list of `items` of any data set that `fastdet.data.as_dataset` does. It returns the arguments of the
+    It takes a list of `items` from any data set that `fastdet.data.as_dataset` accepts. It returns the arguments of the
     model's call: fp32 `batch [B, 3, H, W]` in 0 to 1, int64 `image_sizes [B, 2]` and `Targets`, without crowds.
     """
 
@@ -45,7 +45,7 @@ def _resized(config: DetectorConfig, image: Tensor, target: Mapping[str, Tensor]
 
 
 def padded_targets(targets: Sequence[Mapping[str, Tensor]], rows: int = 1) -> Targets:
-    """With at least `rows` rows."""
+    """Pads the targets to at least `rows` rows."""
     boxes, labels, counts = Targets.pad(targets)
     spare = max(0, rows - labels.shape[1])
     return Targets(F.pad(boxes, (0, 0, 0, spare)), F.pad(labels, (0, spare)), counts)

@@ -1,4 +1,4 @@
-"""Keeps what the frozen stages made of each view, since on a CPU they cost as much as all that trains."""
+"""Caches the frozen stages' outputs for each view, since on a CPU they cost as much as the layers that train."""
 
 import time
 

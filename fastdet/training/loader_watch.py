@@ -1,4 +1,4 @@
-"""Tells a user whose run is waiting for its loader."""
+"""Warns when the data loader is the bottleneck of a run."""
 
 import os
 import time

@@ -28,11 +28,12 @@ class TrainingStep:
 
     Args:
         model: A detector on its device, which trains in place. Do not move or cast it afterwards.
-        settings: Its optimiser, schedule, precision, `accumulate`, `seed` and `average_decay` apply.
+        settings: The training settings. Only the optimiser, schedule, precision, `accumulate`, `seed` and
+            `average_decay` are used.
         graphs: False runs every step eagerly.
 
     Attributes:
-        steps_done: The place in the schedule.
+        steps_done: The number of steps taken, which is the position in the learning rate's schedule.
     """
 
     def __init__(self, model: Detector, settings: Settings, *, graphs: bool = True) -> None:

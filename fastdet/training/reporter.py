@@ -1,4 +1,4 @@
-"""What a run tells whoever watches it."""
+"""Callbacks that report a run's progress."""
 
 from collections.abc import Mapping
 
@@ -7,7 +7,10 @@ from fastdet.training.settings import Settings
 
 
 class Reporter:
-    """Says nothing. A subclass shows what it overrides; only the first process calls it."""
+    """Callbacks for a run's progress, which do nothing until a subclass overrides them.
+
+    Only the first process (rank 0) calls them.
+    """
 
     def checked(self, title: str, summary: Summary) -> None:
         """The data set called `title` has passed its check, and has this `summary`."""
@@ -28,4 +31,4 @@ class Reporter:
         """`score` is a new row of `validation.json`, and `best` says whether it is the best so far."""
 
     def note(self, text: str) -> None:
-        """`text` tells of something that the user should know."""
+        """`text` is a message that the user should see."""

@@ -50,24 +50,26 @@ def train(
     origin: Mapping[str, Any] | None = None,
     inherited: Iterable[str] = (),
 ) -> Detector:
-    """Trains a model into a run's folder, and returns it as its last checkpoint holds it, in eval mode.
+    """Trains a model, writes the run to a folder, and returns the model of the last checkpoint in eval mode.
 
     Args:
         model: A registered name, whose options the recipe fits to the data. Or a `Detector`, which trains in place,
             from its own weights and with its own options.
         train_set: Any map-style data set of `(image, {"boxes": [N, 4], "labels": [N]})`; see `fastdet.data.as_dataset`.
-        val_set: The same, with the same classes.
+        val_set: The validation set, of the same kind and with the same classes.
         out: The run's folder.
         recipe: `quick`, `full`, `paper` or a model's variant of that. By default `full` on a GPU or for a large set,
             and else `quick`. On `resume`, the run's own.
         overrides: Values for any of `Settings`, for `epochs`, or for a named model's options.
         class_names: One for each label, from 0. By default the training set's, or else those of `model` or `weights`.
-        augmentation: In place of the recipe's: a `torchvision.transforms.v2` transform, or any such callable.
-        weights: A detector to fine-tune as the named model. For other classes, only its class predictions start afresh.
+        augmentation: Replaces the recipe's augmentation. It is a `torchvision.transforms.v2` transform, or any such
+            callable.
+        weights: A detector to fine-tune as the named model. If its classes differ, only the class predictions are
+            reinitialised.
         resume: Continues the run in `out`, or starts it if there is none yet.
         device: By default the GPU, if there is one.
-        reporter: Is told of progress.
-        origin: JSON facts for the run's record, such as where the data came from.
+        reporter: Receives the run's progress.
+        origin: JSON values for the run's record, such as where the data came from.
         inherited: The digests of the images that `weights` were trained on, which count as this run's too.
     """
     folder, overrides = RunFolder(out), dict(overrides or {})
@@ -252,7 +254,7 @@ def _has_objects(dataset: Dataset) -> bool:
 
 
 def _machine(plan: Plan, device: torch.device) -> dict[str, Any]:
-    """What, beside the plan and the data, decides the last bits of the weights."""
+    """What affects the weights' rounding, other than the plan and the data."""
     kind = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()}-thread CPU"
     precision = choose_precision(plan.settings.precision, device)
     return {

@@ -26,31 +26,33 @@ class Settings:
 
     Attributes:
         steps: The run's length, in optimiser steps.
-        batch_size: Images per step, over all processes and accumulated parts.
+        batch_size: Images per step, summed over all processes and accumulation passes.
         lr: The learning rate.
-        accumulate: The passes that each batch is split into.
+        accumulate: Gradient accumulation: the number of passes that each batch is split into.
         optimizer: `sgd` or `adamw`.
         backbone_lr_factor: Multiplies the learning rate of the pretrained layers.
-        momentum: SGD's, or AdamW's β₁.
-        weight_decay: It spares biases and normalisation scales.
-        clip_norm: The largest gradient norm. 0 does not clip.
-        schedule: `cosine`, or `steps`.
-        warmup_steps: The length of the learning rate's linear rise.
+        momentum: SGD's momentum, or AdamW's β₁.
+        weight_decay: The weight decay. It is not applied to biases or normalisation scales.
+        clip_norm: The norm to which the gradient is clipped. 0 turns clipping off.
+        schedule: The learning rate's schedule: `cosine` decay, or `steps` for drops at `drop_steps`.
+        warmup_steps: The number of steps of linear warm-up.
         warmup_lr_factor: The warm-up ends at this multiple of `lr`.
-        drop_steps: Where the `steps` schedule divides by 10.
+        drop_steps: The steps at which the `steps` schedule divides the learning rate by 10.
         pretrained: Starts the backbone from ImageNet weights.
         augmentation: A name that `fastdet.data.Augmentation` takes, or `custom` for a transform passed to `train`.
-        views: Augmented versions of each image, repeated in turn. 0 draws a new one every epoch.
-        fog: The share of the training images that get synthetic fog.
-        precision: `auto` is half precision only on tensor cores.
-        seed: Fixes the new weights, the order, the augmentation and the sampling.
-        validations: How many. They are evenly spaced, the last at the end.
-        val_images: Validates on at most so many. 0 is all.
-        workers: Loader processes.
-        save_seconds: The time between checkpoints, beside those at validations.
-        cache_gb: On a CPU with `views`, memory for the frozen stages' outputs.
-        scratch_gb: With tiles, the space in the temporary folder for decoded images.
-        average_decay: Of a moving average of the weights, which is then what is validated and saved. 0 keeps none.
+        views: The number of fixed augmented versions of each image, which the epochs cycle through. With 0, every epoch
+            augments afresh.
+        fog: The fraction of the training images that get synthetic fog.
+        precision: `fp32`, `bf16`, `fp16`, or `auto`, which uses half precision only on tensor cores.
+        seed: The random seed for the initial weights, the data order, the augmentation and the sampling.
+        validations: The number of validations. They are evenly spaced, and the last is at the end of the run.
+        val_images: The maximum number of images to validate on. 0 means all.
+        workers: The number of data loader processes.
+        save_seconds: The seconds between checkpoints. Each validation saves one too.
+        cache_gb: The memory, in GB, for caching the frozen stages' outputs. It is used on a CPU when `views` is set.
+        scratch_gb: The temporary disk space, in GB, for decoded images when training on tiles.
+        average_decay: The decay of the weights' exponential moving average (EMA), which is then validated and saved in
+            place of the weights. 0 turns it off.
         best_by: The validation score that picks the best checkpoint: `ap50` or `ap`.
     """
 
@@ -86,7 +88,7 @@ class Settings:
         check_fields(self)
 
     def lr_at(self, step: int) -> float:
-        """The learning rate of the step that follows `step` finished ones."""
+        """The learning rate of step number `step`, counted from 0."""
         if step < self.warmup_steps:
             return self.lr * self.warmup_lr_factor * (step + 1) / self.warmup_steps
         if self.schedule == "cosine":

@@ -11,7 +11,7 @@ class Frame(NamedTuple):
     Attributes:
         image: RGB, uint8 `[3, H, W]`, as a player shows it: upright, and with square pixels.
         time: When it appears, in seconds from the clip's start. None for a TIFF's page or a photograph.
-        duration: The seconds for which the file says that it stays, or 0 where there is no `time`.
+        duration: How long it is shown according to the file, in seconds, or 0 where there is no `time`.
     """
 
     image: Tensor

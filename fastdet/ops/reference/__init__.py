@@ -1,4 +1,4 @@
-"""Each op in plain PyTorch: its definition, and the oracle of the tests."""
+"""The reference implementation of each op, in plain PyTorch. It defines the op, and the tests compare with it."""
 
 from fastdet.ops.reference.box_iou import box_iou as box_iou
 from fastdet.ops.reference.box_iou import complete_box_iou as complete_box_iou

@@ -17,7 +17,7 @@ class FrozenNorm(NamedTuple):
         running_var: `[C]`.
         weight: `[C]`.
         bias: `[C]`.
-        eps: Is added to the variance.
+        eps: A constant that is added to the variance.
     """
 
     running_mean: Tensor
