@@ -17,8 +17,8 @@ from fastdet.training.folder import RunFolder
 from fastdet.training.images import Seen
 from fastdet.training.migration import seen_by
 
-_FAR_LARGER = 2.5  # times, along a side
-_USUAL_SIZE = (480, 640)  # of COCO's images
+_FAR_LARGER = 2.5  # the ratio of sides above which an image counts as far larger than the training images
+_USUAL_SIZE = (480, 640)  # the typical size of COCO's images
 
 
 def load(source: str | Path, device: str | torch.device | None = "cpu") -> Detector:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_IMAGES_AHEAD, _PIXELS_AHEAD = 16, 8_000_000  # the first besides one for each thread, and the second for each thread
+_IMAGES_AHEAD, _PIXELS_AHEAD = 16, 8_000_000  # images beyond one per thread, and pixels per thread
 
 
 def decoded_ahead(

@@ -14,8 +14,8 @@ from fastdet.data.video.frame import Frame
 from fastdet.data.video.opening import local, open_video
 from fastdet.errors import FastdetError
 
-_TICKS = 120_000  # a second; a frame is a whole number of them at every usual rate
-_LONGEST_FRAME = 2**31 - 1  # ticks, in an MP4
+_TICKS = 120_000  # per second, so that a frame lasts a whole number of ticks at every usual rate
+_LONGEST_FRAME = 2**31 - 1  # the longest duration that an MP4 can store, in ticks
 # In fragments of a second, so that it plays wherever the writing stops. Closing it makes it an ordinary MP4.
 _MP4 = {"movflags": "hybrid_fragmented+delay_moov", "frag_duration": "1000000", "flush_packets": "1"}
 # At 1080p a frame takes 8 ms of a core, against 15 with superfast and 18 with veryfast.

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastdet.evaluation.pairs import Found, Truth
 
-_PAIRS = 1 << 17  # in a batch, unless one detection has more
+_PAIRS = 1 << 17  # the most pairs in a batch, unless one detection has more
 
 
 def candidate_pairs(truth: Truth, found: Found, least_iou: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -19,13 +19,13 @@ from fastdet.nn.boxes import Detections, has_area, is_filled, take_rows
 
 # On mosaics of BCCD's validation split, AP50 stays within 0.005 for margins of 0.01 to 0.04 and IoUs of 0.3 to 0.7.
 # An IoU of 0.2 costs 0.01, and one of 0.4 leaves more pieces of large objects behind.
-_MARGIN = 0.02  # of a window's side: a box that comes this near to its border may be cut
+_MARGIN = 0.02  # a box within this fraction of a window's side from its border may be cut
 _AGREEMENT = 0.3
 _PEER = 0.25  # the least share of a box's score that its peers have. From 0.1 to 0.5, AP50 moves by under 0.002
 _LEAST_SHARE = 0.1  # of a coarse view's side. What is larger than a window of the level below has at least 1/8
-_MIDDLE = 0.15  # of a box's length: how far others may move its cut side inwards
-_ROUNDS = 2  # of matching. The second pairs off runners-up, about 5% of the boxes; further ones add little
-_COMPARISONS = 1 << 20  # of box with box at a time, which bounds the memory
+_MIDDLE = 0.15  # how far other boxes may move a box's cut side inwards, as a fraction of its length
+_ROUNDS = 2  # rounds of matching. The second pairs off runners-up, about 5% of the boxes; further ones add little
+_COMPARISONS = 1 << 20  # the pairs of boxes that are compared at a time, which bounds the memory
 
 
 def merge(found: Detections, windows: Sequence[Window], class_agnostic: bool) -> tuple[Tensor, Tensor, Tensor]:

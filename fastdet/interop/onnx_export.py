@@ -20,7 +20,7 @@ from fastdet.nn import DilatedConvChain
 from fastdet.nn.folding import fold_batch_norms
 
 OPSET = 18
-MAX_PIXELS = 1 << 28  # in a batch
+MAX_PIXELS = 1 << 28  # the most pixels in a batch
 
 
 def export_onnx(

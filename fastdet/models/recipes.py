@@ -14,7 +14,7 @@ from fastdet.models.config import DetectorConfig
 _FEWEST_IMAGES, MOST_QUICK_IMAGES = 600, 3000
 _MOST_EPOCHS = 40
 _FULL_IMAGES = 100_000  # the size of set for which `full_epochs` holds
-_CPU_SHARE = 0.25  # of a GPU's epochs
+_CPU_SHARE = 0.25  # a CPU trains for this fraction of a GPU's epochs
 _ADAMW = {"optimizer": "adamw", "weight_decay": 0.05, "clip_norm": 5.0, "schedule": "cosine"}
 
 # Sides of boxes in the network's pixels. The finest priors lie 8 apart in an SSD.

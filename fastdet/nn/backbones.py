@@ -32,7 +32,7 @@ class Backbone(nn.Module):
 
     channels: tuple[int, ...]
     stage_layers: tuple[tuple[str, ...], ...]
-    has_branches = False  # whether every stage renews all of its maps, as HRNet's do
+    has_branches = False  # whether every stage recomputes all of its maps, as HRNet's do
     frozen_stages = 0
     frozen_bn = False
 

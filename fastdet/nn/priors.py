@@ -13,7 +13,7 @@ Sizes = tuple[float, ...]
 Shapes = list[list[tuple[float, float]]]  # the (width, height) of each prior of a cell, level by level
 
 _FITTED_BOXES = 2000
-_MIN_GROWTH = 1.15  # from one level's size to the next
+_MIN_GROWTH = 1.15  # the least ratio of one level's size to the previous one's
 _JITTER = (0.8, 1.0, 1.25)  # stands for the augmentation, and for boxes that the sample lacks
 
 

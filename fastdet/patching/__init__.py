@@ -63,7 +63,7 @@ class Patch:
 def patch(*libraries: str, verify: bool = False) -> Patch:
     """Routes other libraries' detection ops to fastdet, before or after the libraries are imported.
 
-    Calling it again changes nothing.
+    A library that is already patched stays as it is.
 
     A call that fastdet does not cover goes to the original. A function whose code fastdet was not checked against is
     left as it is, with a warning.

@@ -16,7 +16,7 @@ from fastdet.patching.coverage import (
     same_under_autocast,
 )
 
-MAX_LEVELS, MAX_SIDE, MAX_ELEMENTS = 16, 2**22, 2**30  # of `ops.deformable_attention`
+MAX_LEVELS, MAX_SIDE, MAX_ELEMENTS = 16, 2**22, 2**30  # the limits of `ops.deformable_attention`
 
 
 def covers_attention(value: Any, value_spatial_shapes: Any, sampling_locations: Any, attention_weights: Any) -> None:

@@ -19,7 +19,7 @@ FULL = (torch.float32, torch.float64)
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*FULL, *HALF)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-MAX_BOXES = 2**24  # of the suppression ops
+MAX_BOXES = 2**24  # the limit of the suppression ops
 OWN_CODE = "has code of its own"  # a reason that ends so is also given as a warning
 
 

@@ -13,7 +13,7 @@ from fastdet.data.dataset import Record, Target
 from fastdet.inference.windows import Window, grid, level_sides
 
 _OCCUPIED_PER_EMPTY = 4  # most tiles of an aerial image show nothing, and would take most of the steps
-_LEAST_SHOWN = 0.25  # of a box that the crop cuts
+_LEAST_SHOWN = 0.25  # the fraction of a cut box that a crop must show
 _LEAST_COARSE_SIDE = 1 / 32  # of a coarse view's. Smaller objects cannot be seen in it, and are the tiles' to find
 
 

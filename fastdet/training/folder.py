@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from fastdet.errors import FastdetError
 from fastdet.files import write_json
 
-RUN_FORMAT = 3  # of run.json. It rises whenever an older release could not resume a new run
+RUN_FORMAT = 3  # the version of run.json. It rises whenever an older release could not resume a new run
 
 # A killed run's loader workers share its lock, and take up to five seconds to notice.
 _LOCK_SECONDS = 8.0

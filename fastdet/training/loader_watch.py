@@ -10,7 +10,7 @@ import torch
 from fastdet.training import distributed
 
 _STEPS = 40  # which are judged together
-_WAITING_SHARE = 0.2  # of a step's time
+_WAITING_SHARE = 0.2  # the fraction of a step's time that counts as a long wait
 
 
 class LoaderWatch:

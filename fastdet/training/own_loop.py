@@ -13,7 +13,7 @@ from fastdet.models import Detector, Targets
 from fastdet.training.settings import Settings
 from fastdet.training.trainer import Inputs, Trainer
 
-_FEWEST_ROWS = 32  # of targets. More are rounded up to a power of 4 times this, so that few graphs serve a run
+_FEWEST_ROWS = 32  # targets are padded to this many rows times a power of 4, so that few graphs serve a run
 
 
 class TrainingStep:

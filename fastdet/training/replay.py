@@ -10,7 +10,7 @@ from fastdet.inference.checks import first_line
 from fastdet.inference.cuda_graph import Function, GraphCache
 
 _MAX_GRAPHS = 32
-_TOLERANCE = 0.1  # of what a pass changes. With cuDNN's deterministic algorithms the two agree bit for bit
+_TOLERANCE = 0.1  # relative to what a pass changes. With cuDNN's deterministic algorithms, the error is 0
 
 
 class CheckedGraphs:

@@ -19,7 +19,7 @@ from fastdet.data.images import read_image
 from fastdet.data.parsing import each, parse_name, parse_number, parse_size, read_json, reading
 from fastdet.files import fold
 
-_ALIKE = 4  # levels between two thumbnails of one picture, which LabelMe encodes anew
+_ALIKE = 4  # how far two thumbnails of one picture may differ in value, since LabelMe re-encodes it
 _NO_AREA = ("point", "points", "line", "linestrip")
 
 is_own = re.compile(rb'"shapes"\s*:\s*\[|"(shape_type|imagedata)"\s*:').search
