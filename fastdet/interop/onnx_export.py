@@ -20,7 +20,7 @@ from fastdet.nn import DilatedConvChain
 from fastdet.nn.folding import fold_batch_norms
 
 OPSET = 18
-MAX_PIXELS = 1 << 28  # in a batch
+MAX_PIXELS = 1 << 28  # the most pixels in a batch
 
 
 def export_onnx(
@@ -111,7 +111,7 @@ def _for_tracing(model: Detector) -> Detector:
     fold_batch_norms(plain)
     for layer in plain.modules():
         if isinstance(layer, DilatedConvChain):
-            layer.implementation = "reference"  # its definition in plain layers is its ONNX form
+            layer.implementation = "reference"  # it is exported as its reference implementation
     return plain
 
 

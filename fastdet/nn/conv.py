@@ -1,4 +1,4 @@
-"""Convolutions that take along what follows them: batch norm, residuals, ReLU and pooling cost one pass together."""
+"""Convolutions with a fused epilogue: batch norm, residuals, ReLU and pooling cost one pass together."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeGuard
@@ -12,27 +12,27 @@ from fastdet.nn.boxes import at_least_float
 from fastdet.ops.conv3x3 import kernel_pays, suits_kernel, winograd
 
 
-def takes_cpu_form(tensor: Tensor) -> bool:
-    """A CPU's convolutions add their bias for nothing. cuDNN's take another pass for it, so there the epilogue does."""
+def takes_cpu_path(tensor: Tensor) -> bool:
+    """A CPU's convolutions add their bias at no cost. cuDNN's need another pass, so on a GPU the epilogue adds it."""
     return tensor.is_cpu
 
 
 class Conv(nn.Conv2d):
-    """An `nn.Conv2d` with the same state dict. On a CPU its 3×3 form at stride 1 runs on `fastdet.ops.conv3x3`."""
+    """An `nn.Conv2d` with the same state dict. On a CPU a 3×3 layer at stride 1 runs on `fastdet.ops.conv3x3`."""
 
     # `optimize()` sets these two, on weights that never change again.
     _packed: Tensor | None = None
     _chosen_kernels: Callable[..., Tensor] | None = None
 
     def reset_parameters(self) -> None:
-        """Draws weights by He's rule for a ReLU, and zeroes the bias."""
+        """Initialises the weights by He (Kaiming) initialisation for a ReLU, and zeroes the bias."""
         nn.init.kaiming_uniform_(self.weight, nonlinearity="relu")
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
     @property
     def suits_winograd(self) -> bool:
-        """Whether the layer's form and weights allow the CPU kernel of `fastdet.ops.conv3x3`."""
+        """Whether the layer's settings and weights allow the CPU kernel of `fastdet.ops.conv3x3`."""
         keeps_size = self.kernel_size == (3, 3) and self.stride == (1, 1) and self.padding == self.dilation
         return keeps_size and self.groups == 1 and self.padding_mode == "zeros" and suits_kernel(self.weight)
 
@@ -44,12 +44,12 @@ class Conv(nn.Conv2d):
         residuals: Sequence[Tensor] = (),
         pool: nn.MaxPool2d | None = None,
     ) -> Tensor:
-        """Convolves, then normalises, adds the residuals, rectifies and pools, each if asked.
+        """Convolves, and then optionally normalises, adds the residuals, applies a ReLU and pools.
 
         Args:
             input: `[B, in_channels, H, W]`, float.
             norm: Any module. A `BatchNorm2d` in eval mode is fused where possible.
-            relu: Rectifies the sum.
+            relu: Applies a ReLU to the sum.
             residuals: As for `fastdet.ops.conv_epilogue`.
             pool: A 2×2 max-pool at stride 2.
 
@@ -57,7 +57,7 @@ class Conv(nn.Conv2d):
             `[B, out_channels, h, w]`.
         """
         norm = None if isinstance(norm, nn.Identity) else norm
-        on_cpu = takes_cpu_form(input)
+        on_cpu = takes_cpu_path(input)
         if norm is not None and not (_is_frozen(norm) and (on_cpu or self.bias is None)):
             return finish(norm(self.forward(input)), relu=relu, residuals=residuals, pool=pool)
         if on_cpu:
@@ -139,7 +139,7 @@ def _merge_grids(grids: Tensor, dilation: tuple[int, ...], like: Tensor) -> Tens
 
 
 class ConvSequence(nn.Sequential):
-    """An `nn.Sequential` that hands each `Conv` the batch norm, the ReLU and the 2×2 pool that follow it."""
+    """An `nn.Sequential` that fuses each `Conv` with the batch norm, the ReLU and the 2×2 pool that follow it."""
 
     def forward(self, input: Tensor) -> Tensor:
         """Runs the layers over `input`, `[B, C, H, W]`, and returns the last one's output."""
@@ -171,10 +171,10 @@ def conv_block(
     """A convolution that keeps the map's size, then batch norm and ReLU as asked.
 
     Args:
-        inputs: The channels that it reads.
-        outputs: The channels that it writes.
-        kernel: The odd side of its window.
-        dilation: The step between the window's pixels.
+        inputs: The number of input channels.
+        outputs: The number of output channels.
+        kernel: The kernel size, which must be odd.
+        dilation: The kernel's dilation.
         norm: Adds a `BatchNorm2d`, in place of the bias.
         relu: Adds a ReLU.
     """

@@ -1,4 +1,4 @@
-"""The way from Python to a torch op: a short one for eager calls, and what the dispatcher does not do for it."""
+"""Calls torch ops from Python, with a fast path for eager calls, and adds what the dispatcher does not provide."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -15,8 +15,8 @@ class Op:
     """Calls the op `torch.ops.fastdet.<name>` of a `schema`, and raises torch's own error when memory runs out.
 
     Its gradient is defined once and reached in three ways. Tracers and compilers find it registered with the op. That
-    costs more than the kernel on small tensors, so eager calls go through an `autograd.Function`. It fails under
-    `torch.func`, and in forward mode passes for zero, so transformed calls go through another.
+    costs more than the kernel on small tensors, so eager calls go through an `autograd.Function`. That one fails under
+    `torch.func` and silently gives zero in forward mode, so those calls go through a second `autograd.Function`.
     """
 
     def __init__(self, schema: str) -> None:
@@ -31,7 +31,7 @@ class Op:
 
     def __call__(self, *arguments: Any) -> Any:
         if torch.compiler.is_compiling():
-            private_torch.explain_missing_onnx_forms()
+            private_torch.explain_missing_onnx_translations()
             return self.overload(*arguments)
         try:
             if (gradient := self._gradient) is None:
@@ -57,7 +57,9 @@ class Op:
         """For the backward op of `function`, which then has no second derivative."""
 
         def refuse(ctx: Any, *grads: Tensor) -> NoReturn:
-            raise RuntimeError(f"{function} has no second derivative; its twin in fastdet.ops.reference has")
+            raise RuntimeError(
+                f"{function} has no second derivative; its reference implementation in fastdet.ops.reference has"
+            )
 
         self.register_gradient(refuse)
 
@@ -106,7 +108,7 @@ class _Gradient:
 
         def refuse_jvp(ctx: Any, *tangents: Tensor) -> NoReturn:
             raise NotImplementedError(
-                f"{op.name} has no forward-mode derivative; the twins in fastdet.ops.reference have"
+                f"{op.name} has no forward-mode derivative; the reference implementations in fastdet.ops.reference have"
             )
 
         def function(**members: Any) -> Any:

@@ -38,12 +38,12 @@ def prepare_images(
         padded_size: The batch's `(height, width)`. By default the smallest that holds every image.
         mean: Subtracted from each colour, after scaling it to 0 to 1.
         std: Divides each colour afterwards.
-        dtype: The batch's, float.
-        memory_format: The batch's: `torch.contiguous_format` or `torch.channels_last`.
-        channels: The batch's. Those past the third are zero. Tensor cores want a multiple of 8.
+        dtype: The batch's floating-point dtype.
+        memory_format: The batch's layout: `torch.contiguous_format` or `torch.channels_last`.
+        channels: The number of channels in the batch. Those past the third are zero. Tensor cores want a multiple of 8.
         color_steps: `[len(images), S, 13]`, float: colour augmentation between the resizing and the normalising. Each
-            step is a 3×4 affine map of RGB in 0 to 1, row by row, whose result is clamped to that range, and then a
-            turn of the hue from -0.5 to 0.5.
+            step is a 3×4 affine map of RGB in 0 to 1, row by row, whose result is clamped to that range, and then a hue
+            shift from -0.5 to 0.5.
         color_regions: `[len(images), 4]` integers: the `(x1, y1, x2, y2)` in the batch's pixels within which the steps
             apply. By default everywhere.
 
@@ -55,9 +55,9 @@ def prepare_images(
     if memory_format not in (torch.contiguous_format, torch.channels_last):
         raise ValueError(f"memory_format must be torch.contiguous_format or torch.channels_last, got {memory_format}")
     if not has_kernels(images[0]) or torch.onnx.is_in_onnx_export():
-        form: dict[str, Any] = {"dtype": dtype, "memory_format": memory_format, "channels": channels}
-        form |= {"color_steps": color_steps, "color_regions": color_regions}
-        return reference.prepare_images(images, sizes, padded_size, mean=mean, std=std, **form)
+        options: dict[str, Any] = {"dtype": dtype, "memory_format": memory_format, "channels": channels}
+        options |= {"color_steps": color_steps, "color_regions": color_regions}
+        return reference.prepare_images(images, sizes, padded_size, mean=mean, std=std, **options)
     height, width = padded_size or largest(sizes)
     sides = [side for size in sizes for side in size]
     channels_last = memory_format == torch.channels_last

@@ -1,4 +1,4 @@
-"""The words in which a route states the calls that it covers. Each check raises `Uncovered` with the reason.
+"""The checks with which a route states which calls it covers. Each check raises `Uncovered` with the reason.
 
 `torch.compile` traces these checks, so they read no tensor's values. A size that depends on data counts as a mismatch,
 which sends the call to the original.
@@ -19,7 +19,7 @@ FULL = (torch.float32, torch.float64)
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*FULL, *HALF)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-MAX_BOXES = 2**24  # of the suppression ops
+MAX_BOXES = 2**24  # the limit of the suppression ops
 OWN_CODE = "has code of its own"  # a reason that ends so is also given as a warning
 
 
