@@ -14,30 +14,6 @@ struct alignas(sizeof(T) < 16 ? 16 : sizeof(T)) Box {
   T x1, y1, x2, y2;
 };
 
-#ifdef __CUDA_ARCH__
-__device__ __forceinline__ float product(float a, float b) { return __fmul_rn(a, b); }
-__device__ __forceinline__ double product(double a, double b) { return __dmul_rn(a, b); }
-__device__ __forceinline__ float lesser(float a, float b) { return fminf(a, b); }
-__device__ __forceinline__ float greater(float a, float b) { return fmaxf(a, b); }
-#endif
-
-// Never part of a fused multiply-add. The host compiler is told the same by -ffp-contract=off.
-template <class T>
-FASTDET_HOST_DEVICE T product(T a, T b) {
-  return a * b;
-}
-
-// Both ignore a NaN in `a`.
-template <class T>
-FASTDET_HOST_DEVICE T lesser(T a, T b) {
-  return a < b ? a : b;
-}
-
-template <class T>
-FASTDET_HOST_DEVICE T greater(T a, T b) {
-  return a > b ? a : b;
-}
-
 // 0 for a finite box, and otherwise NaN.
 template <class T>
 FASTDET_HOST_DEVICE T nan_unless_finite(const Box<T>& box) {

@@ -31,6 +31,22 @@ __device__ __forceinline__ Pack<T, N> load_pack(const T* source) {
   return *reinterpret_cast<const Pack<T, N>*>(source);
 }
 
+// As `load_pack`, but through the read-only cache, for values that several threads read. Pascal keeps only such loads
+// in L1. A pack of more than 16 bytes takes several accesses.
+template <int N, class T>
+__device__ __forceinline__ Pack<T, N> load_read_only(const T* source) {
+  constexpr int kBytes = sizeof(T) * N;
+  using Short = std::conditional_t<kBytes == 2, unsigned short, float>;
+  using Word = std::conditional_t<kBytes >= 16, uint4, std::conditional_t<kBytes == 8, unsigned long long, Short>>;
+  struct {
+    Word values[kBytes / sizeof(Word)];
+  } words;
+#pragma unroll
+  for (unsigned i = 0; i < kBytes / sizeof(Word); ++i)
+    words.values[i] = __ldg(reinterpret_cast<const Word*>(source) + i);
+  return __builtin_bit_cast(Pack<T, N>, words);
+}
+
 template <int N, class T>
 __device__ __forceinline__ void store_pack(T* target, const Pack<T, N>& pack) {
   *reinterpret_cast<Pack<T, N>*>(target) = pack;

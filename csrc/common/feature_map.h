@@ -49,18 +49,4 @@ struct Tap {
   Real weight;
 };
 
-// A product that nvcc will not fuse with a following sum, so that a sample falls on the same pixel in every kernel.
-template <class Real>
-FASTDET_HOST_DEVICE Real unfused_product(Real a, Real b) {
-#ifdef __CUDA_ARCH__
-  if constexpr (std::is_same_v<Real, float>) {
-    return __fmul_rn(a, b);
-  } else {
-    return __dmul_rn(a, b);
-  }
-#else
-  return a * b;
-#endif
-}
-
 }  // namespace fastdet

@@ -58,6 +58,32 @@ FASTDET_HOST_DEVICE constexpr auto round_up(A value, B multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+#ifdef __CUDA_ARCH__
+__device__ __forceinline__ float product(float a, float b) { return __fmul_rn(a, b); }
+__device__ __forceinline__ double product(double a, double b) { return __dmul_rn(a, b); }
+__device__ __forceinline__ float lesser(float a, float b) { return fminf(a, b); }
+__device__ __forceinline__ float greater(float a, float b) { return fmaxf(a, b); }
+#endif
+
+// A product that is never fused into a following sum, so that an IoU or a sample's position rounds alike in every
+// kernel. The C++ compiler is told the same by -ffp-contract=off.
+template <class T>
+FASTDET_HOST_DEVICE T product(T a, T b) {
+  return a * b;
+}
+
+// The minimum and maximum of two numbers or CPU vectors. Both ignore a NaN in `a`. On the CPU, a NaN in `b` is
+// returned.
+template <class T>
+FASTDET_HOST_DEVICE T lesser(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+FASTDET_HOST_DEVICE T greater(T a, T b) {
+  return a > b ? a : b;
+}
+
 inline bool is_aligned(const void* pointer, int bytes = 16) {
   return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
 }

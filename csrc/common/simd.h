@@ -47,17 +47,6 @@ FASTDET_INLINE Vec<T> iota() {
   return result;
 }
 
-// As the hardware has them: the result is `b` if either is NaN.
-template <class V>
-FASTDET_INLINE V min(V a, V b) {
-  return a < b ? a : b;
-}
-
-template <class V>
-FASTDET_INLINE V max(V a, V b) {
-  return a > b ? a : b;
-}
-
 // a × b + c, fused where the hardware can. The compiler fuses nothing by itself, so that IoU rounds alike everywhere.
 template <class V>
 FASTDET_INLINE V fma(V a, V b, V c) {

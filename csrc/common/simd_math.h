@@ -11,7 +11,7 @@ namespace fastdet::simd {
 // exp(x) for x ≤ 0, as 2^n × a series in what is left of x. NaN stays NaN.
 FASTDET_INLINE Vec<float> exp_to_one(Vec<float> x) {
   constexpr float kRounder = 0x1.8p23f, kLeast = -87;  // adding the first leaves n in the lowest bits
-  const auto bounded = max(broadcast(kLeast), x), shifted = bounded * 1.44269504f + kRounder;
+  const auto bounded = greater(broadcast(kLeast), x), shifted = bounded * 1.44269504f + kRounder;
   const auto n = shifted - kRounder, rest = bounded - n * 0.693145752f - n * 1.42860677e-6f;  // ln 2, in two parts
   auto series = broadcast(1.0f / 5040);
   for (const float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
@@ -33,8 +33,8 @@ FASTDET_INLINE Vec<double> exp(Vec<double> x) { return exp_to_one(x); }
 // Folds the angle into ±π/8, where eight terms of the Taylor series are right to 2e-8. Not for (0, 0).
 FASTDET_INLINE Vec<float> atan2(Vec<float> y, Vec<float> x) {
   constexpr float kPi = std::numbers::pi_v<float>;
-  const Vec<float> across = max(x, -x), up = max(y, -y);
-  const Vec<float> low = min(across, up), high = max(across, up);
+  const Vec<float> across = greater(x, -x), up = greater(y, -y);
+  const Vec<float> low = lesser(across, up), high = greater(across, up);
   const auto steep = low > high * (std::numbers::sqrt2_v<float> - 1);
   const Vec<float> t = (steep ? low - high : low) / (steep ? low + high : high), square = t * t;
   Vec<float> series = broadcast(-1.f / 15);

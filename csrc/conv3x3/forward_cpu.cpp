@@ -94,7 +94,7 @@ class Worker {
     const V floor = simd::broadcast(p_.relu ? 0.0f : -INFINITY);
     float* const target = p_.output + output;
     const auto read = [&](int row, int column) { return simd::load(products + (row * 6 + column) * stride); };
-    const auto finish = [&](V value) { return simd::max(floor, value + bias); };  // in this order, NaN stays NaN
+    const auto finish = [&](V value) { return greater(floor, value + bias); };  // in this order, NaN stays NaN
     if (patch.is_whole() && count >= kLanes) {
       return transform<6, 4, to_outputs>(read, [&](int row, int column, V value) {
         simd::store(target + patch.pixel(row, column) * outputs, finish(value));

@@ -33,12 +33,6 @@ __device__ __forceinline__ Quad<M> read_quad(const M* values, int count, bool al
   return patch.at[0];
 }
 
-// Through the read-only cache, which is the only L1 that Pascal gives to global memory by default.
-__device__ __forceinline__ Quad<float> load_constant(const float* values) {
-  const uint4 bits = __ldg(reinterpret_cast<const uint4*>(values));
-  return {{__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z), __uint_as_float(bits.w)}};
-}
-
 // A warp's tap of one group of outputs, for the pixel of its lane. Four lanes share four pixels or one, and split the
 // depth so that they read whole sectors.
 template <class M, bool Default, int Pixels>
@@ -55,7 +49,7 @@ __device__ __forceinline__ void multiply_tap(const Grow& p, int neighbour, int f
   for (int k = 0; k < depth; k += 16) {
     const auto read = [&](const M* row, bool exists = true) {
       if constexpr (Default) {
-        return load_constant(row + k);
+        return load_read_only<4>(row + k);
       } else {
         return read_quad(row + k, exists ? depth - part - k : 0, is_packed(stage));
       }

@@ -147,7 +147,7 @@ struct Affine {
 // Keeps a NaN, as torch's does.
 template <class V>
 FASTDET_INLINE V relu(V x) {
-  return simd::max(V{}, x);
+  return greater(V{}, x);
 }
 
 // totals [kStrip, kPanel] += a × b, with the operands of `simd::multiply_tile`.

@@ -34,7 +34,7 @@ __device__ __forceinline__ void store_shares(const Sum<Real> (&sums)[Channels], 
     for (int i = 0; i < Channels; ++i) shared.sums[i][threadIdx.x] = sums[i];
     __syncthreads();
     if (walk.is_idle()) return;
-    const int own_row = tiling.by_columns(threadIdx.x), column = threadIdx.x - own_row * tiling.columns;
+    const int own_row = tiling.by_columns.quotient(threadIdx.x), column = threadIdx.x - own_row * tiling.columns;
     for (int i = own_row; i < Channels; i += tiling.rows) {
       Sum<Real> total{};
       for (int row = 0; row < tiling.rows; ++row) total.add(shared.sums[i][row * tiling.columns + column]);

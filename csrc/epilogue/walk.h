@@ -7,11 +7,11 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <climits>
 #include <numeric>
 
 #include "common/cuda.h"
+#include "common/divisor.h"
 #include "epilogue/epilogue.h"
 
 namespace fastdet::epilogue {
@@ -20,41 +20,13 @@ inline constexpr int kThreads = 256;
 inline constexpr int kWarps = kThreads / kWarpSize;
 inline constexpr int kLinePacks = 8;  // a warp starts on a 128-byte line
 
-// Divides numbers below 2^31 by one multiplication.
-struct Divisor {
-  unsigned magic = 0, shift = 0;
-
-  explicit Divisor(unsigned divisor = 1) : shift(std::bit_width(divisor - 1)) {
-    magic = (((uint64_t{1} << shift) - divisor) << 32) / divisor + 1;
-  }
-
-  __device__ __forceinline__ int operator()(unsigned number) const {
-    return (__umulhi(number, magic) + number) >> shift;
-  }
-};
-
-// For values that many threads read. A GTX 1080 keeps only such loads in L1.
-template <int N, class T>
-__device__ __forceinline__ Pack<T, N> load_cached(const T* source) {
-  constexpr int kBytes = sizeof(T) * N;
-  using Short = std::conditional_t<kBytes == 2, unsigned short, unsigned>;
-  using Word = std::conditional_t<kBytes >= 16, uint4, std::conditional_t<kBytes == 8, unsigned long long, Short>>;
-  struct {
-    Word values[kBytes / sizeof(Word)];
-  } words;
-#pragma unroll
-  for (unsigned i = 0; i < kBytes / sizeof(Word); ++i)
-    words.values[i] = __ldg(reinterpret_cast<const Word*>(source) + i);
-  return __builtin_bit_cast(Pack<T, N>, words);
-}
-
 struct Tiling {
   Shape shape;
   int64_t size;
   int pixels, steps;                                   // in a map; packs that a thread takes
   int period = 0, repeats = 0, columns = 1, rows = 0;  // channels-last: a block's step covers `rows` × `columns` packs
   int segments = 1;                                    // NCHW: warps for one plane
-  Divisor by_channels, by_height, by_width, by_columns, by_segments;
+  FastDivisor by_channels, by_height, by_width, by_columns, by_segments;
   dim3 grid;
   unsigned threads = kThreads;
 
@@ -77,7 +49,7 @@ struct Tiling {
       segments = ceil_div(lead + pixels, steps * kWarpSize * pack);
       grid = blocks_for(round_up(shape.maps() * segments, kWarps), 1) / kWarps;
     }
-    by_columns = Divisor(columns), by_segments = Divisor(segments);
+    by_columns = FastDivisor(columns), by_segments = FastDivisor(segments);
   }
 
   // Threads with the same channel fall into this many groups, each within one block.
@@ -110,17 +82,17 @@ class Walk {
     const int channels = tiling.shape.channels;
     bool has_work = true;
     if constexpr (ChannelsLast) {
-      const int row = tiling.by_columns(threadIdx.x), first_row = blockIdx.x * tiling.steps * tiling.rows;
+      const int row = tiling.by_columns.quotient(threadIdx.x), first_row = blockIdx.x * tiling.steps * tiling.rows;
       const int column = ((static_cast<int>(blockIdx.y) - row) * tiling.columns + threadIdx.x) * N;
-      const int pixel = tiling.by_channels(column);
+      const int pixel = tiling.by_channels.quotient(column);
       origin = int64_t{first_row} * tiling.period;
       first_ = row * tiling.period + column, stride_ = tiling.rows * tiling.period;
       channel_ = column - pixel * channels, place_ = (first_row + row) * tiling.repeats + pixel;
       slot = int64_t{blockIdx.x} * tiling.period + column;
       has_work = row < tiling.rows && column < tiling.period;
     } else {
-      const int task = blockIdx.x * kWarps + threadIdx.x / kWarpSize, plane = tiling.by_segments(task);
-      const int segment = task - plane * tiling.segments, image = tiling.by_channels(plane);
+      const int task = blockIdx.x * kWarps + threadIdx.x / kWarpSize, plane = tiling.by_segments.quotient(task);
+      const int segment = task - plane * tiling.segments, image = tiling.by_channels.quotient(plane);
       origin = int64_t{plane} * tiling.pixels;
       first_ = (segment * tiling.steps * kWarpSize + threadIdx.x % kWarpSize) * N - (origin & (kLinePacks * N - 1));
       stride_ = kWarpSize * N, channel_ = plane - image * channels, place_ = plane;
@@ -140,9 +112,9 @@ class Walk {
   __device__ __forceinline__ Position locate(int step) const {
     const Shape& shape = tiling_.shape;
     const int pixel = ChannelsLast ? place_ + step * tiling_.rows * tiling_.repeats : at(step);
-    const int row = tiling_.by_width(pixel), x = pixel - row * shape.width;
+    const int row = tiling_.by_width.quotient(pixel), x = pixel - row * shape.width;
     if constexpr (!ChannelsLast) return {place_, row, x, 0};
-    const int map = tiling_.by_height(row);
+    const int map = tiling_.by_height.quotient(row);
     return {map, row - map * shape.height, x, channel_};
   }
 
@@ -197,11 +169,11 @@ class Walk {
     const int channels = tiling_.shape.channels;
     Pack<T, kChannels> pack;
     if (channels % kChannels == 0) {
-      pack = load_cached<kChannels>(static_cast<const T*>(values) + channel_);
+      pack = load_read_only<kChannels>(static_cast<const T*>(values) + channel_);
     } else {
 #pragma unroll
       for (int i = 0, channel = channel_; i < kChannels; ++i) {
-        pack[i] = load_cached<1>(static_cast<const T*>(values) + channel)[0];
+        pack[i] = load_read_only<1>(static_cast<const T*>(values) + channel)[0];
         if (++channel == channels) channel = 0;
       }
     }

@@ -21,7 +21,7 @@ template <class T>
 struct Cpu {
   using V = Vec<T>;
 
-  static FASTDET_INLINE V abs(V x) { return simd::max(x, -x); }
+  static FASTDET_INLINE V abs(V x) { return greater(x, -x); }
   static FASTDET_INLINE V fma(V a, V b, V c) { return simd::fma(a, b, c); }
   static FASTDET_INLINE V exp(V x) { return simd::exp_to_one(x); }
 

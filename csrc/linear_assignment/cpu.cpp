@@ -46,7 +46,7 @@ double relax(const State& state, const double* costs, int width, int row, double
     const V distance = shorter ? through : before;
     simd::store(state.distance + j, distance);
     simd::store(state.via + j, shorter ? simd::broadcast(int64_t{row}) : simd::load(state.via + j));
-    least = simd::min(distance + closed, least);
+    least = lesser(distance + closed, least);
   }
   double result = kInfinity;
   for (int i = 0; i < kLanes; ++i) result = lesser(least[i], result);

@@ -25,7 +25,7 @@ void forward_rows(const ForwardParams& params, int64_t first) {
     simd::transpose(block);
     const int count = std::min(kLanes, in.classes - column);
     const simd::Vec<T> before = peak;
-    for (int i = 0; i < count; ++i) peak = simd::max(block[i], peak);
+    for (int i = 0; i < count; ++i) peak = greater(block[i], peak);
     if (column > 0) total *= simd::exp_to_one(before - peak);
     for (int i = 0; i < count; ++i) total += simd::exp_to_one(block[i] - peak);
   }

@@ -46,7 +46,7 @@ class Filter {
  public:
   FASTDET_HOST_DEVICE Filter(int output, int size, int resized_size) {
     const Real scale = Real(size) / Real(resized_size), radius = scale > 1 ? scale : 1;
-    centre_ = unfused_product(scale, output + Real(0.5)), slope_ = 1 / radius;
+    centre_ = product(scale, output + Real(0.5)), slope_ = 1 / radius;
     const int low = static_cast<int>(centre_ - radius + Real(0.5)),
               high = static_cast<int>(centre_ + radius + Real(0.5));
     first = low > 0 ? low : 0, end = high < size ? high : size;

@@ -5,6 +5,7 @@
 // the time. The rest is the table's 3,600 cycles and the last blocks.
 #include <algorithm>
 
+#include "common/divisor.h"
 #include "roi_align/groups.h"
 #include "roi_align/tap_table.h"
 
@@ -42,16 +43,6 @@ struct Shared {
 struct Reads {
   bool small;            // whether 32 bits reach across a slice of each
   unsigned pixel_packs;  // a bit for each whose rows are whole, aligned packs of pixels
-};
-
-// Exact while the dividend is under 4,096 and its product with the divisor is under 2²⁰.
-struct Divisor {
-  unsigned value, reciprocal;
-
-  __device__ __forceinline__ explicit Divisor(unsigned value)
-      : value(value), reciprocal(static_cast<unsigned>(0x1p20f / value) + 1) {}
-  __device__ __forceinline__ unsigned quotient(unsigned number) const { return number * reciprocal >> 20; }
-  __device__ __forceinline__ unsigned remainder(unsigned number) const { return number - quotient(number) * value; }
 };
 
 // What a block pools. Offsets within it have 32 bits, because a 64-bit product takes Pascal 15 instructions.
@@ -99,7 +90,7 @@ template <class T, bool Packed, class Add>
 __device__ __forceinline__ void pool_bins(const Slice<T, Packed>& slice, bool channels_last, Status status,
                                           const Add& add) {
   const unsigned bins = slice.window.down * slice.window.across;
-  const Divisor inner(channels_last ? slice.groups : bins), across(slice.window.across);
+  const SmallDivisor inner(channels_last ? slice.groups : bins), across(slice.window.across);
   for (unsigned item = threadIdx.x; item < slice.groups * bins; item += kThreads) {
     const unsigned fast = inner.remainder(item), slow = inner.quotient(item);
     const unsigned bin = channels_last ? slow : fast, group = channels_last ? fast : slow;
@@ -153,7 +144,7 @@ __device__ __forceinline__ void pool_walked(const Slice<T, Packed>& slice, bool 
 // range. These are lines [first, first + count) of a slice. They are staged as a plane for each channel of the group.
 struct Lines {
   unsigned first, count, left;
-  Divisor width, down;
+  SmallDivisor width, down;
 
   __device__ __forceinline__ unsigned plane() const { return count * width.value; }
   __device__ __forceinline__ unsigned group(unsigned index) const { return down.quotient(first + index); }
@@ -177,7 +168,7 @@ __device__ __forceinline__ Pack<Math<T>, N> sum_down(const Group<T, N, Packed>& 
 template <class T>
 __device__ __forceinline__ void stage_pixel_packs(const Slice<T, false>& slice, const Lines& lines, Shared<T>& shared) {
   constexpr int kSize = kGroup<T, false>;
-  const Divisor packs(lines.plane() / kSize);
+  const SmallDivisor packs(lines.plane() / kSize);
   const unsigned last_channel = slice.map.channels - 1 - slice.first_channel;
   for (unsigned item = threadIdx.x; item < lines.plane(); item += kThreads) {
     const unsigned place = packs.remainder(item) * kSize, line = lines.width.quotient(place);
@@ -203,7 +194,7 @@ __device__ __forceinline__ void stage_pixels(const Slice<T, false>& slice, const
 
 template <class T>
 __device__ __forceinline__ void sum_across(const Slice<T, false>& slice, const Lines& lines, const Shared<T>& shared) {
-  const Divisor across(slice.window.across);
+  const SmallDivisor across(slice.window.across);
   for (unsigned item = threadIdx.x; item < lines.count * across.value; item += kThreads) {
     const unsigned line = across.quotient(item), x = across.remainder(item);
     const TapList<Math<T>> columns = shared.table.columns(slice.window, x);
@@ -224,7 +215,7 @@ template <class T>
 __device__ __forceinline__ void pool_lines(const Slice<T, false>& slice, bool pixel_packs, Shared<T>& shared) {
   const Range pixels = shared.table.pixels;
   const unsigned spare = pixel_packs ? slice.kSize - 1 : 0, left = pixels.begin & ~spare;
-  Lines lines{0, 0, left, Divisor((pixels.end - left + spare) & ~spare), Divisor(slice.window.down)};
+  Lines lines{0, 0, left, SmallDivisor((pixels.end - left + spare) & ~spare), SmallDivisor(slice.window.down)};
   for (const unsigned end = slice.groups * slice.window.down; lines.first < end; lines.first += lines.count) {
     lines.count = min(lines.width.quotient(kStagedSums), end - lines.first);
     if (lines.first > 0) __syncthreads();

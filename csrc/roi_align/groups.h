@@ -2,24 +2,10 @@
 // can start many before it waits for the first.
 #pragma once
 
-#include <cstring>
-
 #include "common/cuda.h"
 #include "common/feature_map.h"
 
 namespace fastdet::roi {
-
-// Pascal keeps a load in L1 only if it is marked as read-only, and neighbouring bins share pixels.
-template <int N, class T>
-__device__ __forceinline__ Pack<T, N> load_read_only(const T* source) {
-  constexpr int kBytes = sizeof(Pack<T, N>);
-  using Short = std::conditional_t<kBytes == 2, unsigned short, float>;
-  using Long = std::conditional_t<kBytes == 8, unsigned long long, uint4>;
-  const auto bits = __ldg(reinterpret_cast<const std::conditional_t<kBytes <= 4, Short, Long>*>(source));
-  Pack<T, N> pack;
-  std::memcpy(static_cast<void*>(&pack), &bits, kBytes);
-  return pack;
-}
 
 // Channels [channel, channel + N) of a map. Packed ones move in one access, so the map must have channel packs.
 template <class T, int N, bool Packed>

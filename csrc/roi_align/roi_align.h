@@ -55,7 +55,7 @@ struct Axis {
   Real samples;  // in each bin. A huge RoI has more than an integer holds
   int size;
 
-  FASTDET_HOST_DEVICE Real start_of(int bin) const { return start + unfused_product(static_cast<Real>(bin), bin_size); }
+  FASTDET_HOST_DEVICE Real start_of(int bin) const { return start + product(static_cast<Real>(bin), bin_size); }
 
   FASTDET_HOST_DEVICE Real position_of(Real bin_start, Real sample) const {
     return bin_start + (sample + Real{0.5}) * bin_size / samples;
@@ -148,7 +148,7 @@ FASTDET_HOST_DEVICE int level_of(const Params& params, const Real* roi) {
 template <class Real>
 FASTDET_HOST_DEVICE Axis<Real> axis_of(const Params& params, Real from, Real to, Real scale, int bins, int size) {
   const Real offset = params.aligned ? Real{0.5} : Real{0};
-  const Real start = unfused_product(from, scale) - offset, length = (unfused_product(to, scale) - offset) - start;
+  const Real start = product(from, scale) - offset, length = (product(to, scale) - offset) - start;
   const Real bin_size = (!params.aligned && length < 1 ? 1 : length) / static_cast<Real>(bins);
   const Real samples = params.sampling_ratio > 0 ? static_cast<Real>(params.sampling_ratio) : std::ceil(bin_size);
   return {start, bin_size, size > 0 && samples > 0 && is_finite(bin_size) ? samples : 0, size};

@@ -39,14 +39,12 @@ class Column {
   __device__ __forceinline__ Stored load(unsigned row) const {
     const T* at = data_ + row * row_stride_;
     if constexpr (Packed) {
-      return __builtin_bit_cast(Stored, __ldg(reinterpret_cast<const uint4*>(at)));
+      return load_read_only<kSize>(at);
     } else {
-      using Word = std::conditional_t<sizeof(T) == 2, unsigned short, T>;
       Stored values;
 #pragma unroll
       for (int i = 0; i < kSize; ++i) {
-        values[i] =
-            __builtin_bit_cast(T, __ldg(reinterpret_cast<const Word*>(at + (exists_[i] ? i * member_stride_ : 0))));
+        values[i] = load_read_only<1>(at + (exists_[i] ? i * member_stride_ : 0))[0];
       }
       return values;
     }

@@ -50,7 +50,7 @@ struct Resize {
   }
 
   FASTDET_HOST_DEVICE Blend<Real> blend(int output) const {
-    const Real unclamped = unfused_product(scale, output + centre) - centre;
+    const Real unclamped = product(scale, output + centre) - centre;
     const Real position = unclamped > 0 ? unclamped : 0;
     const int low = position < inputs - 1 ? static_cast<int>(position) : inputs - 1;
     return {low, low < inputs - 1 ? low + 1 : low, position - low};
