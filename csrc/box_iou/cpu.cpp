@@ -75,10 +75,10 @@ void forward(const ForwardParams& params) {
       const Shape<Vec<T>> shape = tile.rows.in_every_lane(row);
       T* overlaps = static_cast<T*>(params.overlaps) + tile.offset(lists, row);
       // Where the tile's rows follow one another in memory, a last vector may run on into those still to be written.
-      const int room = width == lists.columns ? (tile.rows.size - row) * width : width;
+      const int capacity = width == lists.columns ? (tile.rows.size - row) * width : width;
       for (int at = 0; at < width; at += lanes<T>) {
         simd::store(overlaps + at, Overlap<K, T, Vec<T>>(shape, tile.columns.shapes[at / lanes<T>], eps).value(),
-                    room - at);
+                    capacity - at);
       }
     }
   });

@@ -12,11 +12,11 @@ namespace fastdet::box_iou {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kMaxBand = 512;   // rows of a forward block
-constexpr int kMaxTurns = 128;  // pairs of a forward thread
+constexpr int kMaxBand = 512;        // rows of a forward block
+constexpr int kMaxIterations = 128;  // pairs of a forward thread
 // Work is split until every SM has this many threads, which fit with 40 registers each.
 // `pairwise-giou` takes 60,500 simulated cycles, and 61,900 with 1,280.
-constexpr int kThreadsPerSm = 1600;
+constexpr int kThreadsPerMultiprocessor = 1600;
 
 template <Kind K, class T>
 __device__ __forceinline__ Shape<T> shape_at(const void* boxes, int64_t i) {
@@ -32,10 +32,10 @@ struct Tiling {
     width = strips == 1 ? lists.columns : round_up(ceil_div(lists.columns, strips), kWarpSize);
     rows_at_once = std::min<int64_t>(kThreads / width, lists.rows);
     threads = round_up(width * rows_at_once, kWarpSize);
-    const int64_t all_turns = lists.batch * strips * ceil_div(lists.rows, rows_at_once);
-    const int64_t wave = kThreadsPerSm / threads * context.multiprocessors;
-    const int64_t waves = ceil_div(all_turns, wave * std::min<int>(kMaxTurns, kMaxBand / rows_at_once));
-    height = rows_at_once * ceil_div(all_turns, wave * waves);
+    const int64_t all_iterations = lists.batch * strips * ceil_div(lists.rows, rows_at_once);
+    const int64_t wave = kThreadsPerMultiprocessor / threads * context.multiprocessors;
+    const int64_t waves = ceil_div(all_iterations, wave * std::min<int>(kMaxIterations, kMaxBand / rows_at_once));
+    height = rows_at_once * ceil_div(all_iterations, wave * waves);
     bands = blocks_for(lists.rows, height);
   }
 };
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t step = tiling.rows_at_once * lists.columns;
   const Shape<T>* source = rows + row;
 #pragma unroll 4
-  for (int turns = ceil_div(height - row, tiling.rows_at_once); turns > 0; --turns) {
+  for (int iterations = ceil_div(height - row, tiling.rows_at_once); iterations > 0; --iterations) {
     const Shape<T> other = *source;
     *target = Overlap<K, T, T>(other, own, eps).value();
     source += tiling.rows_at_once, target += step;
@@ -88,7 +88,8 @@ struct Side {
     lane_bits = std::countr_zero(lanes);
     group = is_columns ? lanes : kThreads / lanes;
     groups = blocks_for(own_count, group);
-    const int64_t wanted = ceil_div(kThreadsPerSm / kThreads * context.multiprocessors, lists.batch * groups);
+    const int64_t wanted =
+        ceil_div(kThreadsPerMultiprocessor / kThreads * context.multiprocessors, lists.batch * groups);
     slices = std::max<int64_t>(std::min(wanted, ceil_div(other_count, kThreads)), 1);
   }
 };
@@ -106,10 +107,10 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 4)  // left to 
   auto& shared = shared_memory<BackwardShared<T>>();
   const unsigned image = blockIdx.x / side.groups, lane = threadIdx.x & ((1 << side.lane_bits) - 1),
                  line = threadIdx.x >> side.lane_bits;
-  const unsigned member = side.is_columns ? lane : line, helper = side.is_columns ? line : lane,
-                 helpers = kThreads / side.group;
+  const unsigned own_index = side.is_columns ? lane : line, worker = side.is_columns ? line : lane,
+                 workers = kThreads / side.group;
   const int64_t first = int64_t{blockIdx.x - image * side.groups} * side.group;
-  const int64_t index = min(first + member, side.own_count - 1);  // a thread past the end repeats the last box
+  const int64_t index = min(first + own_index, side.own_count - 1);  // a thread past the end repeats the last box
   const Shape<T> own = shape_at<K, T>(side.own, image * side.own_count + index);
   grads += image * side.own_count * side.other_count + index * side.own_stride;
 
@@ -120,15 +121,15 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 4)  // left to 
       shared.others[threadIdx.x] = shape_at<K, T>(side.others, image * side.other_count + start + threadIdx.x);
     }
     __syncthreads();
-    const T* source = grads + (start + helper) * side.other_stride;
-    for (int i = helper; i < count; i += helpers, source += helpers * side.other_stride) {
+    const T* source = grads + (start + worker) * side.other_stride;
+    for (int i = worker; i < count; i += workers, source += workers * side.other_stride) {
       const Shape<T> other = shared.others[i];
       Overlap<K, T, T>(own, other, eps).add_gradient1(sum, *source);
     }
     __syncthreads();
   }
 
-  shared.sums[helper * side.group + member] = sum;
+  shared.sums[worker * side.group + own_index] = sum;
   for (unsigned half = kThreads / 2; half >= side.group; half /= 2) {
     __syncthreads();
     if (threadIdx.x < half) add(shared.sums[threadIdx.x], shared.sums[threadIdx.x + half]);

@@ -5,7 +5,7 @@
 #include "common/rotated_cuda.h"
 
 #include "box_iou_rotated/box_iou_rotated.h"
-#include "nms/cores.h"
+#include "nms/overlap_filter.h"
 
 namespace fastdet::rotated {
 namespace {
@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     shared.of_thread[threadIdx.x] = own;
     unsigned near = 0;
     if (height > 0)
-      near = suppression::cores_meeting<kWarpSize>(Box<float>(boxes.bounds[own.column]), boxes.bounds + row);
+      near = suppression::intersection_mask<kWarpSize>(Box<float>(boxes.bounds[own.column]), boxes.bounds + row);
     for (int i = 0; i < height; ++i, target += lists.columns) *target = 0;
     for_each_pair(near & lowest_bits(height), shared.queue, [&](int thread, int i) {
       const Pairs pairs = shared.of_thread[thread];

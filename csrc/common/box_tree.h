@@ -54,13 +54,13 @@ class BoxTree {
     const Node& children = nodes_[id(level, node)];
     const Box<V> wide{broadcast(query.x1), broadcast(query.y1), broadcast(query.x2), broadcast(query.y2)};
     const T query_area = area(query, offset_);
-    const T bar = min_iou * T(0.999) - std::numeric_limits<T>::min();  // lowered by more than rounding can move IoU
+    const T cutoff = min_iou * T(0.999) - std::numeric_limits<T>::min();  // lowered by more than rounding can move IoU
     uint32_t result = 0;
     for (int i = 0; i < kFanOut; i += simd::lanes<T>) {
       const Box<V> bounds{load(children.x1 + i), load(children.y1 + i), load(children.x2 + i), load(children.y2 + i)};
       const V shared = intersection(bounds, wide, broadcast(offset_));
       const V joint = query_area + greater(load(children.area + i) - shared, V{});
-      result |= simd::bits((shared > 0) & (shared >= bar * joint)) << i;
+      result |= simd::bits((shared > 0) & (shared >= cutoff * joint)) << i;
     }
     return result;
   }

@@ -10,15 +10,15 @@ namespace fastdet::simd {
 
 // Riffles the four vectors as one deck. log2(lanes) rounds turn rows of boxes into coordinates, and two turn them back.
 template <int Rounds, class T>
-FASTDET_INLINE Box<Vec<T>> riffle(const Box<Vec<T>>& deck) {
+FASTDET_INLINE Box<Vec<T>> perfect_shuffle(const Box<Vec<T>>& vectors) {
   if constexpr (Rounds == 0) {
-    return deck;
+    return vectors;
   } else {
     constexpr int kHalf = lanes<T> / 2;
     constexpr std::make_index_sequence<lanes<T>> kLanes;
-    return riffle<Rounds - 1, T>({interleave<0>(deck.x1, deck.x2, kLanes), interleave<kHalf>(deck.x1, deck.x2, kLanes),
-                                  interleave<0>(deck.y1, deck.y2, kLanes),
-                                  interleave<kHalf>(deck.y1, deck.y2, kLanes)});
+    return perfect_shuffle<Rounds - 1, T>(
+        {interleave<0>(vectors.x1, vectors.x2, kLanes), interleave<kHalf>(vectors.x1, vectors.x2, kLanes),
+         interleave<0>(vectors.y1, vectors.y2, kLanes), interleave<kHalf>(vectors.y1, vectors.y2, kLanes)});
   }
 }
 
@@ -29,12 +29,12 @@ FASTDET_INLINE Box<Vec<T>> load_boxes(const T* source, int64_t count) {
     const int64_t skipped = std::min<int64_t>(i * lanes<T>, 4 * count);
     return load(source + skipped, 4 * count - skipped);
   };
-  return riffle<__builtin_ctz(lanes<T>), T>({part(0), part(1), part(2), part(3)});
+  return perfect_shuffle<__builtin_ctz(lanes<T>), T>({part(0), part(1), part(2), part(3)});
 }
 
 template <class T>
 FASTDET_INLINE void store_boxes(T* target, const Box<Vec<T>>& boxes, int64_t count) {
-  const Box<Vec<T>> rows = riffle<2, T>(boxes);
+  const Box<Vec<T>> rows = perfect_shuffle<2, T>(boxes);
   const auto part = [&](int i, Vec<T> values) {
     const int64_t skipped = std::min<int64_t>(i * lanes<T>, 4 * count);
     store(target + skipped, values, 4 * count - skipped);

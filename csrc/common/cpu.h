@@ -29,7 +29,7 @@ void parallel_for(int64_t count, int64_t grain, const Body& body) {
     std::atomic<bool> failed{false};
     std::exception_ptr error{};
   } job{body};
-  const auto share = [](int64_t begin, int64_t end, void* opaque) {
+  const auto run_range = [](int64_t begin, int64_t end, void* opaque) {
     Job& job = *static_cast<Job*>(opaque);
     try {
       job.body(begin, end);
@@ -37,7 +37,8 @@ void parallel_for(int64_t count, int64_t grain, const Body& body) {
       if (!job.failed.exchange(true)) job.error = std::current_exception();
     }
   };
-  FASTDET_CHECK(torch_parallel_for(0, count, grain, share, &job) == AOTI_TORCH_SUCCESS, "torch's thread pool failed");
+  FASTDET_CHECK(torch_parallel_for(0, count, grain, run_range, &job) == AOTI_TORCH_SUCCESS,
+                "torch's thread pool failed");
   if (job.error) std::rethrow_exception(job.error);
 }
 

@@ -115,7 +115,7 @@ class Terms {
   }
 
   // The derivative of max(a, b) by a. A tie is shared, as in PyTorch.
-  static FASTDET_HOST_DEVICE V share(V a, V b) { return a > b ? all(1) : a == b ? all(0.5) : V{}; }
+  static FASTDET_HOST_DEVICE V max_slope(V a, V b) { return a > b ? all(1) : a == b ? all(0.5) : V{}; }
 
   // by_x is the derivative of the loss by x. A denominator that rests on its floor has none.
   // The chain rule's `scale` multiplies the lengths, where it neither underflows nor comes too late for an overflow.
@@ -146,10 +146,10 @@ class Terms {
       const V by_extent = by_size + product(by_inter * (shared_across * scale), inward);
       return K == kIou ? outward * by_extent : outward * (by_extent + by_hull_size * (1 - inward)) + by_centre;
     };
-    return {edge(by_width, shared_height_, by_hull_width, by_x, share(own.x1, other.x1), -1),
-            edge(by_height, shared_width_, by_hull_height, by_y, share(own.y1, other.y1), -1),
-            edge(by_width, shared_height_, by_hull_width, by_x, share(other.x2, own.x2), 1),
-            edge(by_height, shared_width_, by_hull_height, by_y, share(other.y2, own.y2), 1)};
+    return {edge(by_width, shared_height_, by_hull_width, by_x, max_slope(own.x1, other.x1), -1),
+            edge(by_height, shared_width_, by_hull_height, by_y, max_slope(own.y1, other.y1), -1),
+            edge(by_width, shared_height_, by_hull_width, by_x, max_slope(other.x2, own.x2), 1),
+            edge(by_height, shared_width_, by_hull_height, by_y, max_slope(other.y2, own.y2), 1)};
   }
 
   Pair<V> pair_;

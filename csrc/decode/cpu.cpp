@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kRowsPerThread = 8192;
 constexpr int kPackedRows = 64;
-constexpr int kFewestRows = 8;  // in an image, for vectors: a partly filled one took 60 ns, and a single box 11 ns
+constexpr int kMinRows = 8;  // in an image, for vectors: a partly filled one took 60 ns, and a single box 11 ns
 
 template <class T>
 void pack(const Params& params, const T* source, int64_t count, T* target) {
@@ -60,7 +60,7 @@ void run(const Params& params, Context&) {
     parallel_for(params.images * params.count, kRowsPerThread, [&](int64_t begin, int64_t end) {
       const Params own = params;  // which no store can change, so it stays in registers
       int64_t image = begin / own.count, row = begin % own.count;
-      if (own.count < kFewestRows) {
+      if (own.count < kMinRows) {
         for (int64_t left = end - begin; left > 0; --left) {
           decode_row<T>(own, image, row);
           if (++row == own.count) row = 0, ++image;

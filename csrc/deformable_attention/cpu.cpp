@@ -30,7 +30,7 @@ FASTDET_INLINE Sample<Real> read_sample(const Params& p, int64_t index, int head
   for (int corner = 0; corner < 4; ++corner) {
     const int64_t offset = (pixel + corner / 2 * level.width + corner % 2) * p.pixel_stride() + head * p.channels;
     sample.offsets[corner] = sample.cell.has(corner, level) ? offset : -1;
-    sample.weights[corner] = weight * sample.cell.share(corner);
+    sample.weights[corner] = weight * sample.cell.corner_weight(corner);
   }
   return sample;
 }

@@ -58,7 +58,7 @@ struct Cell {
            static_cast<unsigned>(y + corner / 2) < static_cast<unsigned>(level.height);
   }
 
-  FASTDET_HOST_DEVICE Real share(int corner) const {
+  FASTDET_HOST_DEVICE Real corner_weight(int corner) const {
     return (corner % 2 ? right : 1 - right) * (corner / 2 ? down : 1 - down);
   }
 };

@@ -10,14 +10,14 @@ namespace fastdet::attention {
 namespace {
 
 constexpr int kThreads = 64;
-constexpr int kBlockRows = kThreads / kTeam;
+constexpr int kBlockRows = kThreads / kSubwarpSize;
 constexpr int kBatch = 2;  // samples whose loads are issued together
 
-constexpr int kHalfTeam = kTeam / 2;
+constexpr int kHalfSubwarp = kSubwarpSize / 2;
 
 // The lanes that read one sample, with N channels each.
 template <int N>
-constexpr int kReaders = N == 8 ? kHalfTeam : kTeam;
+constexpr int kReaders = N == 8 ? kHalfSubwarp : kSubwarpSize;
 
 struct Row {
   int64_t head;   // counted through the batch
@@ -30,14 +30,14 @@ struct Row {
 __device__ __forceinline__ Row own_row(const Params& p) {
   const unsigned blocks = ceil_div(p.queries, kBlockRows), heads = p.heads;
   const unsigned batch_head = blockIdx.x / blocks, image = batch_head / heads, head = batch_head % heads;
-  const int query = blockIdx.x % blocks * kBlockRows + threadIdx.x / kTeam;
+  const int query = blockIdx.x % blocks * kBlockRows + threadIdx.x / kSubwarpSize;
   return {batch_head, (int64_t{image} * p.queries + query) * heads + head,
           int64_t{image} * p.image_stride() + head * p.channels, query, query < p.queries};
 }
 
 template <int N, class V>
-__device__ __forceinline__ V from_member(V value, int member) {
-  return __shfl_sync(kFullWarp, value, member, kReaders<N>);
+__device__ __forceinline__ V from_reader(V value, int reader) {
+  return __shfl_sync(kFullWarp, value, reader, kReaders<N>);
 }
 
 // A lane's sample. Every lane of the warp must construct one, and call `load_corners`, together.
@@ -55,9 +55,9 @@ struct Sample {
   int offset, line;    // of corner 0, and from there to corner 2
   unsigned on_map[4];  // for each corner, a bit for each lane that reads this sample
 
-  __device__ __forceinline__ Sample(const Params& p, const Row& row, int turn)
-      : exists(row.exists && turn < p.row_samples()) {
-    const unsigned number = turn % 2 ? p.row_samples() - 1 - turn / 2 : turn / 2;
+  __device__ __forceinline__ Sample(const Params& p, const Row& row, int position)
+      : exists(row.exists && position < p.row_samples()) {
+    const unsigned number = position % 2 ? p.row_samples() - 1 - position / 2 : position / 2;
     index = row.index * p.row_samples() + number;
     if (exists) {
       const Pack<Real, 2> location = load_pack<2>(static_cast<const Real*>(p.locations) + 2 * index);
@@ -77,28 +77,28 @@ struct Sample {
 
   // This lane's channels of the corners of kBatch members' samples. A lane that is not `active` has none.
   template <class T>
-  __device__ __forceinline__ void load_corners(const T* value, int pixel_stride, int first_member, bool active,
+  __device__ __forceinline__ void load_corners(const T* value, int pixel_stride, int first_reader, bool active,
                                                Pack<T, N> (&pixels)[kBatch][4]) const {
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
-      const T* top = value + from_member<N>(offset, first_member + k);
-      const T* bottom = top + from_member<N>(line, first_member + k);
+      const T* top = value + from_reader<N>(offset, first_reader + k);
+      const T* bottom = top + from_reader<N>(line, first_reader + k);
 #pragma unroll
       for (int corner = 0; corner < 4; ++corner) {
-        const bool wanted = on_map[corner] & (unsigned{active} << first_member << k);
+        const bool wanted = on_map[corner] & (unsigned{active} << first_reader << k);
         pixels[k][corner] = load_if<N>(wanted, corner / 2 ? bottom : top, corner % 2 * pixel_stride);
       }
     }
   }
 
   template <class T>
-  __device__ __forceinline__ void add_corners(const Pack<T, N> (&pixels)[kBatch][4], int first_member,
+  __device__ __forceinline__ void add_corners(const Pack<T, N> (&pixels)[kBatch][4], int first_reader,
                                               Real (&sums)[N]) const {
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
-      const Real top = from_member<N>(weight * (1 - cell.down), first_member + k);
-      const Real bottom = from_member<N>(weight * cell.down, first_member + k);
-      const Real right = from_member<N>(cell.right, first_member + k);
+      const Real top = from_reader<N>(weight * (1 - cell.down), first_reader + k);
+      const Real bottom = from_reader<N>(weight * cell.down, first_reader + k);
+      const Real right = from_reader<N>(cell.right, first_reader + k);
       const Real weights[] = {top * (1 - right), top * right, bottom * (1 - right), bottom * right};
 #pragma unroll
       for (int corner = 0; corner < 4; ++corner) {
@@ -113,31 +113,31 @@ template <class T, int N>
 __global__ void __launch_bounds__(kThreads, 1) attend_kernel(const Forward p, const T* __restrict__ values) {
   using Real = Math<T>;
   const Row row = own_row(p);
-  const int self = threadIdx.x % kTeam;
+  const int self = threadIdx.x % kSubwarpSize;
   for (int slice = 0; slice < p.channels; slice += kReaders<N> * N) {
     const int channel = slice + self % kReaders<N> * N;
     const bool active = channel < p.channels;
-    Real sums[kReaders<N> / kHalfTeam][N] = {};
-    for (int first = 0; first < p.row_samples(); first += kTeam) {
+    Real sums[kReaders<N> / kHalfSubwarp][N] = {};
+    for (int first = 0; first < p.row_samples(); first += kSubwarpSize) {
       const Sample<Real, N> own(p, row, first + self);
 #pragma unroll
-      for (int half = 0; half < kReaders<N> / kHalfTeam; ++half) {
+      for (int half = 0; half < kReaders<N> / kHalfSubwarp; ++half) {
 #pragma unroll 1
-        for (int member = half * kHalfTeam; member < (half + 1) * kHalfTeam && first + member < p.row_samples();
-             member += kBatch) {
+        for (int reader = half * kHalfSubwarp; reader < (half + 1) * kHalfSubwarp && first + reader < p.row_samples();
+             reader += kBatch) {
           Pack<T, N> pixels[kBatch][4];
-          own.load_corners(values + row.value + channel, p.pixel_stride(), member, active, pixels);
-          own.add_corners(pixels, member, sums[half]);
+          own.load_corners(values + row.value + channel, p.pixel_stride(), reader, active, pixels);
+          own.add_corners(pixels, reader, sums[half]);
         }
       }
     }
     Pack<T, N> result;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if constexpr (kReaders<N> == kTeam) {
+      if constexpr (kReaders<N> == kSubwarpSize) {
         result[i] = static_cast<T>(sums[0][i] + sums[1][i]);
       } else {
-        result[i] = static_cast<T>(sums[0][i] + __shfl_xor_sync(kFullWarp, sums[0][i], kHalfTeam));
+        result[i] = static_cast<T>(sums[0][i] + __shfl_xor_sync(kFullWarp, sums[0][i], kHalfSubwarp));
       }
     }
     if (row.exists && active && self < kReaders<N>)
@@ -170,10 +170,10 @@ __global__ void __launch_bounds__(kThreads, 1)
     differentiate_kernel(const Backward p, const Tiles tiles, const T* __restrict__ values) {
   using Real = Math<T>;
   const Row row = own_row(p);
-  const int self = threadIdx.x % kTeam;
-  for (int first = 0; first < p.row_samples(); first += kTeam) {
+  const int self = threadIdx.x % kSubwarpSize;
+  for (int first = 0; first < p.row_samples(); first += kSubwarpSize) {
     const Sample<Real, N> own(p, row, first + self);
-    if (own.exists && tiles.marks) {
+    if (own.exists && tiles.bitmap) {
       tiles.mark(row.head, own.level_index, own.level, row.query, own.point, own.cell);
     }
     Real dots[4] = {};
@@ -182,9 +182,9 @@ __global__ void __launch_bounds__(kThreads, 1)
       const bool active = row.exists && channel < p.channels;
       const Pack<T, N> grad = load_if<N>(active, static_cast<const T*>(p.grad) + row.index * p.channels, channel);
 #pragma unroll 1
-      for (int member = 0; member < kReaders<N> && first + member < p.row_samples(); member += kBatch) {
+      for (int reader = 0; reader < kReaders<N> && first + reader < p.row_samples(); reader += kBatch) {
         Pack<T, N> pixels[kBatch][4];
-        own.load_corners(values + row.value + channel, p.pixel_stride(), member, active, pixels);
+        own.load_corners(values + row.value + channel, p.pixel_stride(), reader, active, pixels);
         Real parts[kBatch][4];
 #pragma unroll
         for (int j = 0; j < 4 * kBatch; ++j) {
@@ -197,7 +197,7 @@ __global__ void __launch_bounds__(kThreads, 1)
         sum_over_readers<N>(parts);
 #pragma unroll
         for (int corner = 0; corner < 4; ++corner)
-          dots[corner] += self % kReaders<N> / kBatch * kBatch == member ? parts[0][corner] : 0;
+          dots[corner] += self % kReaders<N> / kBatch * kBatch == reader ? parts[0][corner] : 0;
       }
     }
     if (!own.exists) continue;
@@ -223,7 +223,7 @@ void run(const Backward& p, Context& context) {
     launch(context, differentiate_kernel<T, pack>, row_blocks(p), kThreads, 0, p, tiles,
            static_cast<const T*>(p.value));
   });
-  if (p.grad_value) spread(p, tiles, context);
+  if (p.grad_value) scatter_value_gradient(p, tiles, context);
 }
 
 }  // namespace fastdet::attention

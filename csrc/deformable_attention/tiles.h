@@ -17,7 +17,7 @@ namespace fastdet::attention {
 inline constexpr int kTileWidth = 8, kTileHeight = 8;
 
 // This many lanes share a head's channels, each taking `N` at a time: 4, or 1 if the channels are no multiple of 4.
-inline constexpr int kTeam = 8;
+inline constexpr int kSubwarpSize = 8;
 
 // Calls `body(T{}, N)`. With `Wide`, N is 8 in half precision if the channels allow, so that a pack has 16 bytes.
 template <bool Wide, class Body>
@@ -41,7 +41,7 @@ __device__ __forceinline__ Pack<T, N> load_if(bool wanted, const T* source, int 
 
 struct LevelTiles {
   int across;      // tiles in a row
-  int part_bits;   // a tile has 2^part_bits parts
+  int split_bits;  // a tile has 2^part_bits parts
   int words;       // of marks, for each task
   int first_task;  // among a head's tasks
   int64_t first_word;
@@ -54,7 +54,7 @@ struct Tiles {
   int tasks;         // of each head
   int64_t words;     // of each head
   int64_t partials;  // pixels of each image
-  unsigned* marks;   // [batch, heads, words], or null if the gradient of `value` is not wanted
+  unsigned* bitmap;  // [batch, heads, words], or null if the gradient of `value` is not wanted
 
   // Tells each tile that holds a corner of `cell` about the sample's group. `head` counts through the batch.
   template <class Real>
@@ -62,14 +62,14 @@ struct Tiles {
                                        const Cell<Real>& cell) const {
     const LevelTiles tiles = levels[level_index];
     const unsigned group = static_cast<unsigned>(query << point_bits | point) / kWarpSize;
-    const unsigned part = group & ((1u << tiles.part_bits) - 1), bit = group >> tiles.part_bits;
-    unsigned* own = marks + head * words + tiles.first_word + bit / 32;
+    const unsigned split = group & ((1u << tiles.split_bits) - 1), bit = group >> tiles.split_bits;
+    unsigned* own = bitmap + head * words + tiles.first_word + bit / 32;
 #pragma unroll
     for (int corner = 0; corner < 4; ++corner) {
       const unsigned x = cell.x + corner % 2, y = cell.y + corner / 2;
       const bool repeats = (corner % 2 && x % kTileWidth != 0) || (corner / 2 && y % kTileHeight != 0);
       if (repeats || !cell.has(corner, level)) continue;
-      const unsigned task = (y / kTileHeight * tiles.across + x / kTileWidth) << tiles.part_bits | part;
+      const unsigned task = (y / kTileHeight * tiles.across + x / kTileWidth) << tiles.split_bits | split;
       atomicOr(own + int64_t{task} * tiles.words, 1u << bit % 32);
     }
   }
@@ -79,6 +79,6 @@ struct Tiles {
 Tiles make_tiles(const Params& params, Context& context);
 
 // Writes `grad_value`, once all marks are set.
-void spread(const Backward& params, const Tiles& tiles, Context& context);
+void scatter_value_gradient(const Backward& params, const Tiles& tiles, Context& context);
 
 }  // namespace fastdet::attention

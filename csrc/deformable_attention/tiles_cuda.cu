@@ -12,38 +12,38 @@ namespace {
 constexpr int kSlots = kTileWidth * kTileHeight / 4;  // pixels of one parity
 constexpr int kQueue = 2 * kWarpSize;
 constexpr int kGroupsInFlight = 4, kGradsInFlight = 8;
-constexpr int kAddThreads = 256;
+constexpr int kReduceThreads = 256;
 
 // The most that a task should expect of a map's samples: 173 for 300 queries of 4 points, and 1,414 for 20,000. Long
 // tasks leave SMs idle, and short ones are all overhead: with 64, attention-backward-encoder takes 904k simulated
 // cycles.
-int64_t share_of(int64_t map_samples) { return 5 * std::sqrt(static_cast<double>(map_samples)); }
+int64_t samples_per_task(int64_t map_samples) { return 5 * std::sqrt(static_cast<double>(map_samples)); }
 
 struct Task {
   int64_t image;
   int head, channel;  // this lane's first
-  int level_index, part;
+  int level_index, split;
   int left, top;
-  const unsigned* marks;
+  const unsigned* bitmap;
 };
 
 __device__ __forceinline__ Task own_task(const Params& p, const Tiles& tiles, int pack) {
-  const unsigned slices = ceil_div(p.channels, kTeam * pack), columns = slices * p.heads;
+  const unsigned slices = ceil_div(p.channels, kSubwarpSize * pack), columns = slices * p.heads;
   const unsigned column = blockIdx.x % columns, rest = blockIdx.x / columns;
   const int image = rest / tiles.tasks, head = column / slices;
   int task = tiles.tasks - 1 - rest % tiles.tasks, level = 0;  // the last levels have the longest tasks
   while (level + 1 < p.level_count && task >= tiles.levels[level + 1].first_task) ++level;
   const LevelTiles own = tiles.levels[level];
   task -= own.first_task;
-  const unsigned tile = task >> own.part_bits;
+  const unsigned tile = task >> own.split_bits;
   return {image,
           head,
-          static_cast<int>(column % slices * kTeam + threadIdx.x % kTeam) * pack,
+          static_cast<int>(column % slices * kSubwarpSize + threadIdx.x % kSubwarpSize) * pack,
           level,
-          task & ((1 << own.part_bits) - 1),
+          task & ((1 << own.split_bits) - 1),
           static_cast<int>(tile % own.across) * kTileWidth,
           static_cast<int>(tile / own.across) * kTileHeight,
-          tiles.marks + (int64_t{image} * p.heads + head) * tiles.words + own.first_word + int64_t{task} * own.words};
+          tiles.bitmap + (int64_t{image} * p.heads + head) * tiles.words + own.first_word + int64_t{task} * own.words};
 }
 
 template <class Real, int N>
@@ -66,11 +66,11 @@ class TileSums {
   }
 
   // Each lane brings a sample, whose cell is counted from the tile's corner.
-  __device__ __forceinline__ void offer(const Cell<Real>& cell, Real weight, int grad_offset) {
+  __device__ __forceinline__ void enqueue(const Cell<Real>& cell, Real weight, int grad_offset) {
     const bool touches = cell.x >= -1 && cell.x < kTileWidth && cell.y >= -1 && cell.y < kTileHeight;
     const unsigned touching = __ballot_sync(kFullWarp, touches);
     if (touches) {
-      const int place = waiting_ + __popc(touching & ((1u << lane_) - 1));
+      const int place = queued_ + __popc(touching & ((1u << lane_) - 1));
       shared_.grads[place] = grad_offset;
 #pragma unroll
       for (int parity = 0; parity < 4; ++parity) {
@@ -81,31 +81,30 @@ class TileSums {
         shared_.slots[parity][place] = x < kTileWidth && y < kTileHeight ? y / 2 * (kTileWidth / 2) + x / 2 : kSlots;
       }
     }
-    waiting_ += __popc(touching);
-    if (waiting_ > kQueue - kWarpSize) add_waiting();
+    queued_ += __popc(touching);
+    if (queued_ > kQueue - kWarpSize) flush();
   }
 
-  __device__ __forceinline__ void add_waiting() {
+  __device__ __forceinline__ void flush() {
     __syncwarp();
 #pragma unroll 1
-    for (int first = 0; first < waiting_; first += kGradsInFlight) {
+    for (int first = 0; first < queued_; first += kGradsInFlight) {
       const auto offsets = load_pack<kGradsInFlight>(shared_.grads + first);
       const auto weights = load_pack<kGradsInFlight>(shared_.weights[parity_] + first);
       const auto slots = load_pack<kGradsInFlight>(shared_.slots[parity_] + first);
       Pack<T, N> grads[kGradsInFlight];
 #pragma unroll
-      for (int k = 0; k < kGradsInFlight; ++k)
-        grads[k] = load_if<N>(active_ && first + k < waiting_, grad_, offsets[k]);
+      for (int k = 0; k < kGradsInFlight; ++k) grads[k] = load_if<N>(active_ && first + k < queued_, grad_, offsets[k]);
 #pragma unroll
       for (int k = 0; k < kGradsInFlight; ++k) {
-        if (first + k >= waiting_ || slots[k] == kSlots) continue;
+        if (first + k >= queued_ || slots[k] == kSlots) continue;
         Pack<Real, N> sum = shared_.sums[slots[k]][lane_];
 #pragma unroll
         for (int i = 0; i < N; ++i) sum[i] += weights[k] * static_cast<Real>(grads[k][i]);
         shared_.sums[slots[k]][lane_] = sum;
       }
     }
-    waiting_ = 0;
+    queued_ = 0;
     __syncwarp();
   }
 
@@ -127,22 +126,22 @@ class TileSums {
 
  private:
   TileShared<Real, N>& shared_ = shared_memory<TileShared<Real, N>>();
-  const int lane_ = threadIdx.x, parity_ = threadIdx.x / kTeam;
+  const int lane_ = threadIdx.x, parity_ = threadIdx.x / kSubwarpSize;
   const T* const grad_;
   const bool active_;
-  int waiting_ = 0;
+  int queued_ = 0;
 };
 
 // Hands out the numbers of a task's set bits in order, and then -1. The warp reads 32 words at a time.
-class MarkReader {
+class BitmapReader {
  public:
-  __device__ __forceinline__ MarkReader(const unsigned* marks, int words) : marks_(marks), words_(words) {}
+  __device__ __forceinline__ BitmapReader(const unsigned* bitmap, int words) : bitmap_(bitmap), words_(words) {}
 
   __device__ __forceinline__ int next() {
     if (bits_ == 0) {
       while (filled_ == 0) {
         if (read_ >= words_) return -1;
-        own_ = read_ + static_cast<int>(threadIdx.x) < words_ ? marks_[read_ + threadIdx.x] : 0;
+        own_ = read_ + static_cast<int>(threadIdx.x) < words_ ? bitmap_[read_ + threadIdx.x] : 0;
         filled_ = __ballot_sync(kFullWarp, own_ != 0);
         read_ += kWarpSize;
       }
@@ -160,14 +159,15 @@ class MarkReader {
     return lowest;
   }
 
-  const unsigned* const marks_;
+  const unsigned* const bitmap_;
   const int words_;
   int read_ = 0, word_ = 0;
   unsigned own_ = 0, filled_ = 0, bits_ = 0;
 };
 
 template <class T, int N>
-__global__ void __launch_bounds__(kWarpSize, 1) spread_kernel(const Backward p, const Tiles tiles, Math<T>* partials) {
+__global__ void __launch_bounds__(kWarpSize, 1)
+    value_gradient_kernel(const Backward p, const Tiles tiles, Math<T>* partials) {
   using Real = Math<T>;
   const Task task = own_task(p, tiles, N);
   const Level level = p.levels[task.level_index];
@@ -180,7 +180,7 @@ __global__ void __launch_bounds__(kWarpSize, 1) spread_kernel(const Backward p, 
 
   TileSums<T, N> sums(static_cast<const T*>(p.grad) + task.image * p.queries * p.pixel_stride() + column,
                       task.channel < p.channels);
-  MarkReader marks(task.marks, own.words);
+  BitmapReader bitmap(task.bitmap, own.words);
   for (int found = kGroupsInFlight; found == kGroupsInFlight;) {
     int queries[kGroupsInFlight];  // -1 where the lane has no sample
     Pack<Real, 2> location[kGroupsInFlight];
@@ -188,9 +188,9 @@ __global__ void __launch_bounds__(kWarpSize, 1) spread_kernel(const Backward p, 
     found = 0;
 #pragma unroll
     for (int k = 0; k < kGroupsInFlight; ++k) {
-      const int bit = marks.next();
+      const int bit = bitmap.next();
       if (bit < 0) break;
-      const int number = (bit << own.part_bits | task.part) * kWarpSize + threadIdx.x;
+      const int number = (bit << own.split_bits | task.split) * kWarpSize + threadIdx.x;
       const int query = number >> tiles.point_bits, point = number & ((1 << tiles.point_bits) - 1);
       const bool exists = query < p.queries && point < p.points;
       const int sample = exists ? query * query_samples + point : 0;
@@ -204,34 +204,34 @@ __global__ void __launch_bounds__(kWarpSize, 1) spread_kernel(const Backward p, 
       if (k >= found) break;
       Cell<Real> cell = queries[k] < 0 ? Cell<Real>{} : locate(location[k][0], location[k][1], level);
       cell.x -= task.left, cell.y -= task.top;
-      sums.offer(cell, weight[k][0], queries[k] * p.pixel_stride());
+      sums.enqueue(cell, weight[k][0], queries[k] * p.pixel_stride());
     }
   }
-  sums.add_waiting();
+  sums.flush();
 
-  if (own.part_bits == 0) {
+  if (own.split_bits == 0) {
     T* map = static_cast<T*>(p.grad_value) + (task.image * p.pixels + level.first) * p.pixel_stride();
     sums.store(map + column, task, level, p.pixel_stride());
   } else {
     const int64_t pixel =
-        task.image * tiles.partials + own.first_partial + int64_t{task.part} * level.height * level.width;
+        task.image * tiles.partials + own.first_partial + int64_t{task.split} * level.height * level.width;
     sums.store(partials + pixel * p.pixel_stride() + column, task, level, p.pixel_stride());
   }
 }
 
 // Adds the parts of level `blockIdx.y` in order. Each image has `blocks` blocks.
 template <class T, int N>
-__global__ void __launch_bounds__(kAddThreads)
-    add_parts_kernel(const Backward p, const Tiles tiles, const Math<T>* __restrict__ partials, unsigned blocks) {
+__global__ void __launch_bounds__(kReduceThreads)
+    reduce_splits_kernel(const Backward p, const Tiles tiles, const Math<T>* __restrict__ partials, unsigned blocks) {
   const Level level = p.levels[blockIdx.y];
   const LevelTiles own = tiles.levels[blockIdx.y];
   const int64_t image = blockIdx.x / blocks;
   const int size = level.height * level.width * p.pixel_stride();
-  const int at = (blockIdx.x % blocks * kAddThreads + threadIdx.x) * N;
-  if (own.part_bits == 0 || at >= size) return;
+  const int at = (blockIdx.x % blocks * kReduceThreads + threadIdx.x) * N;
+  if (own.split_bits == 0 || at >= size) return;
   const Math<T>* source = partials + (image * tiles.partials + own.first_partial) * p.pixel_stride() + at;
   Math<T> sums[N] = {};
-  for (int part = 0; part < 1 << own.part_bits; part += 2, source += 2 * int64_t{size}) {
+  for (int split = 0; split < 1 << own.split_bits; split += 2, source += 2 * int64_t{size}) {
     const Pack<Math<T>, N> one = load_pack<N>(source), other = load_pack<N>(source + size);
 #pragma unroll
     for (int i = 0; i < N; ++i) sums[i] += one[i] + other[i];
@@ -250,38 +250,38 @@ Tiles make_tiles(const Params& p, Context& context) {
   tiles.point_bits = std::bit_width(p.points - 1u);
   const int64_t map_samples = int64_t{p.queries} * p.points;
   const int64_t groups = ceil_div(int64_t{p.queries} << tiles.point_bits, kWarpSize);
-  const int64_t share = share_of(map_samples);
+  const int64_t task_samples = samples_per_task(map_samples);
   for (int i = 0; i < p.level_count; ++i) {
     const Level& level = p.levels[i];
     const int across = ceil_div(level.width, kTileWidth), count = across * ceil_div(level.height, kTileHeight);
-    const uint64_t parts = count ? std::bit_ceil<uint64_t>(ceil_div(map_samples, count * share)) : 1;
-    const int words = ceil_div(groups, 32 * parts);
-    tiles.levels[i] = {across, std::countr_zero(parts), words, tiles.tasks, tiles.words, tiles.partials};
-    tiles.tasks += count * parts;
-    tiles.words += count * parts * words;
-    if (parts > 1) tiles.partials += parts * level.height * level.width;
+    const uint64_t splits = count ? std::bit_ceil<uint64_t>(ceil_div(map_samples, count * task_samples)) : 1;
+    const int words = ceil_div(groups, 32 * splits);
+    tiles.levels[i] = {across, std::countr_zero(splits), words, tiles.tasks, tiles.words, tiles.partials};
+    tiles.tasks += count * splits;
+    tiles.words += count * splits * words;
+    if (splits > 1) tiles.partials += splits * level.height * level.width;
   }
   const int64_t words = p.batch * p.heads * tiles.words;
-  tiles.marks = context.scratch<unsigned>(words);
-  fill_bytes(context, tiles.marks, 0, words * sizeof(unsigned));
+  tiles.bitmap = context.scratch<unsigned>(words);
+  fill_bytes(context, tiles.bitmap, 0, words * sizeof(unsigned));
   return tiles;
 }
 
-void spread(const Backward& p, const Tiles& tiles, Context& context) {
+void scatter_value_gradient(const Backward& p, const Tiles& tiles, Context& context) {
   int largest = 0;  // of the levels that have parts
   for (int i = 0; i < p.level_count; ++i) {
-    if (tiles.levels[i].part_bits > 0) largest = std::max(largest, p.levels[i].height * p.levels[i].width);
+    if (tiles.levels[i].split_bits > 0) largest = std::max(largest, p.levels[i].height * p.levels[i].width);
   }
   // Its time goes to the sums in shared memory, which are fp32 for half precision too: four make a 16-byte access.
   dispatch_packs<false>(p, [&]<class T>(T, auto pack) {
     Math<T>* partials = largest ? context.scratch<Math<T>>(p.batch * tiles.partials * p.pixel_stride()) : nullptr;
-    const int64_t tasks = p.batch * tiles.tasks * p.heads * ceil_div(p.channels, kTeam * pack);
-    launch(context, spread_kernel<T, pack>, blocks_for(tasks, 1), kWarpSize, sizeof(TileShared<Math<T>, pack>), p,
-           tiles, partials);
+    const int64_t tasks = p.batch * tiles.tasks * p.heads * ceil_div(p.channels, kSubwarpSize * pack);
+    launch(context, value_gradient_kernel<T, pack>, blocks_for(tasks, 1), kWarpSize, sizeof(TileShared<Math<T>, pack>),
+           p, tiles, partials);
     if (largest == 0) return;
-    const unsigned blocks = blocks_for(largest * p.pixel_stride(), kAddThreads * pack);
-    launch(context, add_parts_kernel<T, pack>, dim3(blocks_for(p.batch * blocks, 1), p.level_count), kAddThreads, 0, p,
-           tiles, partials, blocks);
+    const unsigned blocks = blocks_for(largest * p.pixel_stride(), kReduceThreads * pack);
+    launch(context, reduce_splits_kernel<T, pack>, dim3(blocks_for(p.batch * blocks, 1), p.level_count), kReduceThreads,
+           0, p, tiles, partials, blocks);
   });
 }
 

@@ -85,9 +85,9 @@ void assign(const char* op, const Params& params, Context& context) {
   dispatch_math(batch.dtype, [&]<class T>(T) {
     const Scan<T> scan(batch, context);
     auto* claims = context.scratch<Claims>(batch.images * batch.point_count);
-    auto* notes = context.scratch<T>(batch.images * batch.point_count);
+    auto* point_terms = context.scratch<T>(batch.images * batch.point_count);
     parallel_tasks(batch.images, thread_count(), [&](int64_t image, int) {
-      const Rule<T> rule{{batch, image}, params, notes};
+      const Rule<T> rule{{batch, image}, params, point_terms};
       for (int point = 0; point < batch.point_count; ++point) prepare_point(rule, claims, point, focal_sum<T>);
       for (int box = 0; box < rule.box_count(); ++box) claim_points(rule, claims, box, scan);
       for (int point = 0; point < batch.point_count; ++point) resolve_point(rule, claims, point);

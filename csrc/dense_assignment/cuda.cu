@@ -80,20 +80,22 @@ enum class Step { kPrepare, kClaim, kResolve, kNormalise };
 
 // The bounds ask for one block an SM, so that the compiler never spills to fit more.
 template <class Rule, Step S, class T>
-__global__ void __launch_bounds__(kThreads, 1) point_kernel(typename Rule::Params params, Claims* claims, T* notes) {
+__global__ void __launch_bounds__(kThreads, 1)
+    point_kernel(typename Rule::Params params, Claims* claims, T* point_terms) {
   const int64_t at = int64_t{blockIdx.x} * kThreads + threadIdx.x, image = at / params.batch.point_count;
   if (image >= params.batch.images) return;
-  const Rule rule{{params.batch, image}, params, notes};
+  const Rule rule{{params.batch, image}, params, point_terms};
   const int point = at % params.batch.point_count;
   if constexpr (S == Step::kPrepare) prepare_point(rule, claims, point, FocalSum<T>{});
   if constexpr (S == Step::kResolve) resolve_point(rule, claims, point);
 }
 
 template <class Rule, Step S, class T>
-__global__ void __launch_bounds__(kThreads, 1) box_kernel(typename Rule::Params params, Claims* claims, T* notes) {
+__global__ void __launch_bounds__(kThreads, 1)
+    box_kernel(typename Rule::Params params, Claims* claims, T* point_terms) {
   const int64_t at = int64_t{blockIdx.x} * kWarps + warp_index(), image = at / params.batch.max_boxes;
   if (image >= params.batch.images) return;
-  const Rule rule{{params.batch, image}, params, notes};
+  const Rule rule{{params.batch, image}, params, point_terms};
   const int box = at % params.batch.max_boxes;
   if (box >= rule.box_count()) return;
   if constexpr (S == Step::kClaim) claim_points(rule, claims, box, Scan<T>{rule});
@@ -104,9 +106,9 @@ template <class Rule, class T>
 void assign(const typename Rule::Params& params, Context& context) {
   const int64_t points = params.batch.images * params.batch.point_count;
   auto* claims = context.scratch<Claims>(points);
-  auto* notes = context.scratch<T>(points);
+  auto* point_terms = context.scratch<T>(points);
   const auto step = [&](auto kernel, unsigned blocks) {
-    if (blocks) launch(context, kernel, blocks, kThreads, 0, params, claims, notes);
+    if (blocks) launch(context, kernel, blocks, kThreads, 0, params, claims, point_terms);
   };
   const unsigned point_blocks = blocks_for(points, kThreads);
   const unsigned box_blocks = blocks_for(params.batch.images * params.batch.max_boxes, kWarps);

@@ -66,7 +66,7 @@ struct TaskAligned : Image<T> {
   static constexpr bool kDynamic = false;
 
   const Params& params;
-  T* notes;
+  T* point_terms;
 
   template <class FocalSum>
   FASTDET_HOST_DEVICE T prepare(int point, const FocalSum&) const {
@@ -90,7 +90,7 @@ struct TaskAligned : Image<T> {
   // The complete IoU, raised to 0. NaN for a prediction that is not finite.
   FASTDET_HOST_DEVICE T overlap(const Truth<T>& truth, T truth_aspect, int point) const {
     const Box<T>&a = truth.box, b = this->predicted(point);
-    const T plain = iou(a, b), own_aspect = notes[this->at(point)];
+    const T plain = iou(a, b), own_aspect = point_terms[this->at(point)];
     if (plain == 0) return own_aspect == own_aspect ? 0 : own_aspect;
     const T hull = sum_of_squares(greater(a.x2, b.x2) - lesser(a.x1, b.x1), greater(a.y2, b.y2) - lesser(a.y1, b.y1));
     const T offset = sum_of_squares(truth.centre_x - (b.x1 + b.x2) / 2, truth.centre_y - (b.y1 + b.y2) / 2);
@@ -130,7 +130,7 @@ struct DynamicK : Image<T> {
   static constexpr T kInfinity = std::numeric_limits<T>::infinity();
 
   const Params& params;
-  T* notes;
+  T* point_terms;
 
   // `focal_sum(image, point)` is the device's sum of `focal_of_background` over the classes.
   template <class FocalSum>
@@ -145,7 +145,7 @@ struct DynamicK : Image<T> {
     return -1;
   }
 
-  FASTDET_HOST_DEVICE bool is_candidate(int point) const { return !(notes[this->at(point)] < 0); }
+  FASTDET_HOST_DEVICE bool is_candidate(int point) const { return !(point_terms[this->at(point)] < 0); }
 
   // One logarithm of a product, in place of one for each class. As in torch, no term is above 100.
   FASTDET_HOST_DEVICE T cross_entropy_sum(int point) const {
@@ -172,8 +172,9 @@ struct DynamicK : Image<T> {
     return is_inside(Box<T>{x - reach, y - reach, x + reach, y + reach}, this->x(point), this->y(point));
   }
 
-  // Infinite in place of NaN, and also where the cost is certainly above `bar`, which spares most pairs the logarithms.
-  FASTDET_HOST_DEVICE T cost(const Truth<T>& truth, int point, T bar) const {
+  // Infinite in place of NaN, and also where the cost is certainly above `cutoff`, which spares most pairs the
+  // logarithms.
+  FASTDET_HOST_DEVICE T cost(const Truth<T>& truth, int point, T cutoff) const {
     const T x = this->x(point), y = this->y(point);
     double place;
     if (params.cost == Cost::kYolox) {
@@ -182,9 +183,9 @@ struct DynamicK : Image<T> {
       const T distance = std::sqrt(sum_of_squares(x - truth.centre_x, y - truth.centre_y)) / stride(point);
       place = std::exp(2.302585092994046 * (distance - params.radius));
     }
-    if (place > 2 * (bar + 1 + params.iou_weight + params.class_weight)) return kInfinity;
+    if (place > 2 * (cutoff + 1 + params.iou_weight + params.class_weight)) return kInfinity;
     const double overlap = iou(truth.box, this->predicted(point));
-    const double classes = notes[this->at(point)] + own_class_cost(this->score(point, truth.label), overlap);
+    const double classes = point_terms[this->at(point)] + own_class_cost(this->score(point, truth.label), overlap);
     const T total = T(params.class_weight * classes - params.iou_weight * std::log(overlap + 1e-7) + place);
     return lesser(total, kInfinity);
   }

@@ -18,7 +18,7 @@ inline constexpr Claims kOneClaim = Claims{1} << 32;
 template <class Rule, class FocalSum>
 FASTDET_HOST_DEVICE void prepare_point(const Rule& rule, Claims* claims, int point, const FocalSum& focal_sum) {
   claims[rule.at(point)] = 0;
-  rule.notes[rule.at(point)] = rule.prepare(point, focal_sum);
+  rule.point_terms[rule.at(point)] = rule.prepare(point, focal_sum);
 }
 
 template <class Rule, class Scan, class Best>
@@ -72,11 +72,11 @@ FASTDET_HOST_DEVICE int winner(const Image<T>& image, Claims claims, const RankO
 template <class T>
 FASTDET_HOST_DEVICE void resolve_point(const TaskAligned<T>& rule, const Claims* claims, int point) {
   const T x = rule.x(point), y = rule.y(point);
-  const int box = winner(rule, claims[rule.at(point)], [&](int rival, Rank<T> best) -> Rank<T> {
-    const Truth<T> truth = rule.truth(rival);
+  const int box = winner(rule, claims[rule.at(point)], [&](int other_box, Rank<T> best) -> Rank<T> {
+    const Truth<T> truth = rule.truth(other_box);
     if (!is_inside(truth.region, x, y)) return 0;
     if (best && iou(truth.box, rule.predicted(point)) < score_of<T>(best)) return 0;  // the complete IoU is no higher
-    return make_rank(rule.overlap(truth, rule.aspect(truth.box), point), rival);
+    return make_rank(rule.overlap(truth, rule.aspect(truth.box), point), other_box);
   });
   rule.match(point) = box;
   rule.quality(point) = 0;
@@ -84,13 +84,13 @@ FASTDET_HOST_DEVICE void resolve_point(const TaskAligned<T>& rule, const Claims*
   const Truth<T> truth = rule.truth(box);
   const T overlap = rule.overlap(truth, rule.aspect(truth.box), point);
   rule.quality(point) = rule.alignment(truth, point, overlap);
-  rule.notes[rule.at(point)] = overlap;
+  rule.point_terms[rule.at(point)] = overlap;
 }
 
 template <class T>
 FASTDET_HOST_DEVICE void resolve_point(const DynamicK<T>& rule, const Claims* claims, int point) {
-  const int box = winner(rule, claims[rule.at(point)], [&](int rival, Rank<T> best) {
-    return make_rank(-rule.cost(rule.truth(rival), point, best ? -score_of<T>(best) : rule.kInfinity), rival);
+  const int box = winner(rule, claims[rule.at(point)], [&](int other_box, Rank<T> best) {
+    return make_rank(-rule.cost(rule.truth(other_box), point, best ? -score_of<T>(best) : rule.kInfinity), other_box);
   });
   rule.match(point) = box;
   rule.quality(point) = box == kBackground ? 0 : iou(rule.truth(box).box, rule.predicted(point));
@@ -108,7 +108,7 @@ FASTDET_HOST_DEVICE void normalise_box(const TaskAligned<T>& rule, int box, cons
   const Rank<T> best = alignments[0], floor = greater<Rank<T>>(keep ? alignments[keep - 1] : 0, 1);
   if (!best) return;
   const Rank<T> overlap = scan.best(region, 1, [&](int point, Rank<T>) -> Rank<T> {
-    return rank_of(point) >= floor ? make_rank(rule.notes[rule.at(point)], point) : 0;
+    return rank_of(point) >= floor ? make_rank(rule.point_terms[rule.at(point)], point) : 0;
   })[0];
   scan.each(region, [&](int point) {
     if (const Rank<T> rank = rank_of(point); rank >= floor) {

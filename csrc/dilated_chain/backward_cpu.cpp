@@ -17,19 +17,19 @@ struct Workspace {
 // What the shares of the pixels add up to, one set each.
 template <class M>
 struct Partials {
-  int shares, heads;
+  int splits, heads;
   int64_t panels, outputs;  // the latter padded to whole strips
   M* weights;               // [shares, heads, panels, outputs, kPanel]
   NormSums* norms;          // [shares, heads, panels, kPanel]
 
-  int64_t index(int share, int head, int channel) const {
-    return (share * heads + head) * panels + channel / kPanel<M>;
+  int64_t index(int split, int head, int channel) const {
+    return (split * heads + head) * panels + channel / kPanel<M>;
   }
-  M* weights_at(int share, int head, int channel) const {
-    return weights + index(share, head, channel) * outputs * kPanel<M>;
+  M* weights_at(int split, int head, int channel) const {
+    return weights + index(split, head, channel) * outputs * kPanel<M>;
   }
-  NormSums* norms_at(int share, int head, int channel) const {
-    return norms + index(share, head, channel) * kPanel<M> + channel % kPanel<M>;
+  NormSums* norms_at(int split, int head, int channel) const {
+    return norms + index(split, head, channel) * kPanel<M> + channel % kPanel<M>;
   }
 };
 
@@ -81,7 +81,7 @@ template <class M>
 
 template <class M>
 void backward_tile(const Backward& p, const Window& window, const Window& next, const M* weights,
-                   const Partials<M>& partials, int share, Workspace<M>& work, M* padded) {
+                   const Partials<M>& partials, int split, Workspace<M>& work, M* padded) {
   const Stage& stage = p.stage;
   const int pixels = window.span.count, stride = partials.outputs,
             steps = stage.heads * ceil_div(window.channels, kPanel<M>);
@@ -99,9 +99,9 @@ void backward_tile(const Backward& p, const Window& window, const Window& next, 
       const int channel = window.first + first;
       const M* panel = weights + partials.index(0, head, channel) * stage.outputs * kPanel<M>;
       prefetch_tile<M>(stage.input, stage.input.data, next, step, steps);
-      input_panel(stage, head, window, first, grad, stride, panel, work, partials.norms_at(share, head, channel));
+      input_panel(stage, head, window, first, grad, stride, panel, work, partials.norms_at(split, head, channel));
       prefetch_tile<M>(stage.input, p.grad_input, next, step, steps);
-      weight_panel(grad, pixels, stride, work.active[0], partials.weights_at(share, head, channel));
+      weight_panel(grad, pixels, stride, work.active[0], partials.weights_at(split, head, channel));
     }
   }
   store_tile(stage.input, p.grad_input, window, work.grad_x);
@@ -113,8 +113,8 @@ void finish_panel(const Backward& p, const Partials<M>& partials, int channel, M
   const int count = std::min(kPanel<M>, p.stage.input.channels - channel);
   for (int head = 0; head < p.stage.heads; ++head) {
     M* totals = partials.weights_at(0, head, channel);
-    for (int share = 1; share < partials.shares; ++share) {
-      const M* part = partials.weights_at(share, head, channel);
+    for (int split = 1; split < partials.splits; ++split) {
+      const M* part = partials.weights_at(split, head, channel);
       for (int i = 0; i < p.stage.outputs * kPanel<M>; ++i) totals[i] += part[i];
     }
     M* grad = static_cast<M*>(p.grad_parameters) + p.stage.head[head].weight + channel;
@@ -125,8 +125,8 @@ void finish_panel(const Backward& p, const Partials<M>& partials, int channel, M
   for (int c = channel; c < channel + count; ++c) {
     finish_norms(p, c, correction, [&](int head) {
       NormSums sums{};
-      for (int share = 0; share < partials.shares; ++share) {
-        const NormSums& part = *partials.norms_at(share, head, c);
+      for (int split = 0; split < partials.splits; ++split) {
+        const NormSums& part = *partials.norms_at(split, head, c);
         sums.plain += part.plain, sums.centred += part.centred;
       }
       return sums;
@@ -156,11 +156,11 @@ void correct(const Backward& p, const M* correction, Workspace<M>* workspaces) {
 
 template <class M>
 Partials<M> zero_partials(const Stage& stage, Context& context) {
-  const int shares = std::min(ceil_div(stage.input.spans(kTilePixels), 2), ceil_div(kTasks, blocks_of(stage.input)));
+  const int splits = std::min(ceil_div(stage.input.spans(kTilePixels), 2), ceil_div(kTasks, blocks_of(stage.input)));
   const int64_t panels = ceil_div(stage.input.channels, kPanel<M>), outputs = round_up(stage.outputs, kStrip);
-  const int64_t columns = shares * stage.heads * panels * kPanel<M>;
+  const int64_t columns = splits * stage.heads * panels * kPanel<M>;
   const Partials<M> partials{
-      shares, stage.heads, panels, outputs, context.scratch<M>(columns * outputs), context.scratch<NormSums>(columns)};
+      splits, stage.heads, panels, outputs, context.scratch<M>(columns * outputs), context.scratch<NormSums>(columns)};
   parallel_for(columns, 4096, [&](int64_t begin, int64_t end) {
     std::fill(partials.weights + begin * outputs, partials.weights + end * outputs, M{0});
     std::fill(partials.norms + begin, partials.norms + end, NormSums{});
@@ -176,11 +176,11 @@ void backward(const Backward& p, Context& context) {
   auto* workspaces = context.scratch<Workspace<M>>(thread_count());
   const int64_t spans = input.spans(kTilePixels), blocks = blocks_of(input), padded = kTilePixels * partials.outputs;
   M* grads = context.scratch<M>(thread_count() * padded);
-  parallel_tasks(partials.shares * blocks, thread_count(), [&](int64_t task, int worker) {
-    const int share = task / blocks, block = task % blocks, end = spans * (share + 1) / partials.shares;
-    for (int span = spans * share / partials.shares; span < end; ++span) {
+  parallel_tasks(partials.splits * blocks, thread_count(), [&](int64_t task, int worker) {
+    const int split = task / blocks, block = task % blocks, end = spans * (split + 1) / partials.splits;
+    for (int span = spans * split / partials.splits; span < end; ++span) {
       const Window window = window_of(input, span, block), next = window_of(input, std::min(span + 1, end - 1), block);
-      backward_tile(p, window, next, weights, partials, share, workspaces[worker], grads + worker * padded);
+      backward_tile(p, window, next, weights, partials, split, workspaces[worker], grads + worker * padded);
     }
   });
   M* correction = context.scratch<M>(3 * input.channels);

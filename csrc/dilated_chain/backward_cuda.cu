@@ -10,7 +10,7 @@ namespace {
 
 template <class M>
 struct Partials {
-  int spans, shares, width;  // the last is the channels, in whole quads
+  int spans, splits, width;  // the last is the channels, in whole quads
   Pack<M, 2>* norms;         // [spans, heads, channels]: what NormSums holds
   M* weights;                // [shares, heads, outputs, width]
   M* correction;             // [3, channels]
@@ -180,15 +180,15 @@ __global__ void __launch_bounds__(kProductThreads, kProductBlocks<T>)
   const Stage& stage = p.stage;
   const Map& map = stage.input;
   const Job job(stage);
-  const int first = blockIdx.x * kRows, channels = map.channels - first, share = blockIdx.z;
+  const int first = blockIdx.x * kRows, channels = map.channels - first, split = blockIdx.z;
   for (int index = job.thread; index < shared->norm.kValues; index += kJobThreads) {
     const M* norm = norm_of<M>(stage, job.head) + first;
     shared[job.index].norm.keep(index, shared->norm.fetch(norm, stage.state.normed, channels, index));
   }
 
-  const int spans = map.spans(kProductDepth), each = spans / partials.shares, longer = spans % partials.shares;
-  const int steps = each + (share < longer);
-  const Span start = map.span(share * each + min(share, longer), kProductDepth);
+  const int spans = map.spans(kProductDepth), each = spans / partials.splits, longer = spans % partials.splits;
+  const int steps = each + (split < longer);
+  const Span start = map.span(split * each + min(split, longer), kProductDepth);
   const unsigned thread = threadIdx.x;
   const int pixel = ChannelsLast ? thread / (kRows / 4) * kPixels : thread % kProductDepth;
   const int quad = ChannelsLast ? thread % (kRows / 4) : thread / kProductDepth * kOwnQuads;
@@ -226,7 +226,7 @@ __global__ void __launch_bounds__(kProductThreads, kProductBlocks<T>)
     __syncthreads();
   }
 
-  const int64_t row = (int64_t{share} * stage.heads + job.head) * stage.outputs + job.first;
+  const int64_t row = (int64_t{split} * stage.heads + job.head) * stage.outputs + job.first;
   M* target = partials.weights + row * partials.width + first;
   for_each<Product<M>::kOwn, 3>([&](int n, int q) {
     const int channel = product.row(4 * n), output = product.column(q);
@@ -245,14 +245,14 @@ __device__ __forceinline__ void finish_channels(const Backward& p, const Partial
   for (int head = 0; head < heads; ++head) {
     Pack<double, 2> sums{};
 #pragma unroll 4
-    for (int span = SpanSums::share(); span < partials.spans; span += SpanSums::kShares) {
+    for (int span = SpanSums::split(); span < partials.spans; span += SpanSums::kSplits) {
       const Pack<M, 2> part = partials.norms[(int64_t{span} * heads + head) * channels + channel];
       sums[0] += part[0], sums[1] += part[1];
     }
     shared[head].keep(sums);
   }
   __syncthreads();
-  if (SpanSums::share() > 0 || SpanSums::channel() >= channels) return;
+  if (SpanSums::split() > 0 || SpanSums::channel() >= channels) return;
   finish_norms(p, channel, partials.correction, [&](int head) {
     const Pack<double, 2> total = shared[head].total();
     return NormSums{total[0], total[1]};
@@ -271,7 +271,7 @@ __global__ void __launch_bounds__(SpanSums::kThreads)
   const M* part = partials.weights + index;
   Patch<M, 1> total{};
 #pragma unroll 8
-  for (int share = 0; share < partials.shares; ++share, part += count) {
+  for (int split = 0; split < partials.splits; ++split, part += count) {
     const Quad<M> values = load_pack<4>(part);
     for_each<4, 1>([&](int i, int) { total.at[0][i] += values[i]; });
   }
@@ -308,17 +308,17 @@ void backward(const Backward& p, Context& context) {
   const int blocks = ceil_div(map.channels, kProductRows<M>), jobs = ceil_div(jobs_of(p.stage), kJobs);
   // Three waves of blocks even out the multiprocessors' loads. A share has at least 8 steps, to repay its sum.
   const int waves = 3 * kProductBlocks<T> * context.multiprocessors;
-  const int shares = std::max(1, std::min(waves / (blocks * jobs), map.spans(kProductDepth) / 8));
+  const int splits = std::max(1, std::min(waves / (blocks * jobs), map.spans(kProductDepth) / 8));
   const Partials<M> partials{spans,
-                             shares,
+                             splits,
                              width,
                              context.scratch<Pack<M, 2>>(columns * spans),
-                             context.scratch<M>(shares * weights),
+                             context.scratch<M>(splits * weights),
                              context.scratch<M>(3 * map.channels)};
   const unsigned tiles = blocks_for(int64_t{spans / 2} * ceil_div(map.channels, kColumns), 1);
   const unsigned norm_blocks = blocks_for(map.channels, SpanSums::kChannels);
   launch(context, input_gradient_kernel<T, ChannelsLast>, tiles, kInputThreads, sizeof(InputOperands<M>), p, partials);
-  launch(context, weight_gradient_kernel<T, ChannelsLast>, dim3(blocks, jobs, shares), kProductThreads,
+  launch(context, weight_gradient_kernel<T, ChannelsLast>, dim3(blocks, jobs, splits), kProductThreads,
          sizeof(JobOperands<M, kProductRows<M>>[kJobs]), p, partials);
   launch(context, finish_kernel<M>, norm_blocks + blocks_for(weights, 4 * SpanSums::kThreads), SpanSums::kThreads,
          heads * sizeof(SpanSums), p, partials, norm_blocks);

@@ -223,7 +223,7 @@ Tensor _chain_grow_backward(Tensor input, Tensor parameters, Tensor table, Tenso
   Tensor grad_hidden = chain.call.empty(chain.hidden_shape(), chain.state.math);
   for (int layer = chain.layers - 1; layer >= 0; --layer) {
     void* to_layer = chain.hidden_of(layer, grad_hidden.data_ptr());
-    run(SpreadTaps{chain.taps_of(layer, to_taps, to_grown)}, chain.call);
+    run(TapsBackward{chain.taps_of(layer, to_taps, to_grown)}, chain.call);
     run(Backward{chain.dilated_stage(layer, bottlenecks), to_taps, to_layer, false, to_parameters}, chain.call);
     if (layer > 0)
       run(Backward{chain.narrow_stage(layer, channels), to_layer, to_grown, true, to_parameters}, chain.call);

@@ -128,13 +128,13 @@ struct Grow {
   Map padded;    // unless its data is null, gets those channels in its own dtype, and then ones
 };
 
-struct SpreadTaps : Taps {};  // the backward of the sum of taps
+struct TapsBackward : Taps {};  // the backward of the sum of taps
 
 void run(const FoldRunning&, Context&);
 void run(const FoldBatch&, Context&);
 void run(const Forward&, Context&);
 void run(const Grow&, Context&);
 void run(const Backward&, Context&);
-void run(const SpreadTaps&, Context&);
+void run(const TapsBackward&, Context&);
 
 }  // namespace fastdet::dilated_chain

@@ -11,14 +11,14 @@ constexpr int kSumThreads = 256;
 
 // Turing's shared memory holds one block, so there is no need to leave registers for a second.
 #if __CUDA_ARCH__ == 750
-constexpr int kMostBlocks = 1;
+constexpr int kMaxBlocks = 1;
 #else
-constexpr int kMostBlocks = 2;
+constexpr int kMaxBlocks = 2;
 #endif
 
 // The first share goes to the output, and the others here.
 template <class M>
-struct Shares {
+struct Splits {
   int count, channels;  // the latter of each
   int64_t size, stride;
   M* later;
@@ -28,8 +28,8 @@ struct Shares {
 __device__ __forceinline__ int line_of(int quad, int i) { return 2 * quad + i % 2 + i / 2 * 8; }
 
 template <class T, bool ChannelsLast, class M = Math<T>>
-__global__ void __launch_bounds__(kProductThreads, std::min(kProductBlocks<T>, kMostBlocks))
-    forward_kernel(const Forward p, const Shares<M> shares) {
+__global__ void __launch_bounds__(kProductThreads, std::min(kProductBlocks<T>, kMaxBlocks))
+    forward_kernel(const Forward p, const Splits<M> splits) {
   // A reader has a quad of channels of a few pixels, which it stores side by side. In NCHW they are a warp apart.
   constexpr int kPixels = kProductRows<M> / kWarpSize, kApart = ChannelsLast ? 1 : kWarpSize;
   auto& shared = shared_memory<JobOperands<M, kProductDepth>[kJobs]>();
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kProductThreads, std::min(kProductBlocks<T>, k
   const Map& map = stage.input;
   const Job job(stage);
   const Span span = map.span(blockIdx.x, kProductRows<M>);
-  const int first = blockIdx.z * shares.channels, channels = min(shares.channels, map.channels - first);
+  const int first = blockIdx.z * splits.channels, channels = min(splits.channels, map.channels - first);
 
   const unsigned thread = threadIdx.x;
   const int group = ChannelsLast ? thread / 4 : thread % kWarpSize,
@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(kProductThreads, std::min(kProductBlocks<T>, k
     __syncthreads();
   }
 
-  M* target = blockIdx.z == 0 ? static_cast<M*>(p.output) : shares.later + (blockIdx.z - 1) * shares.stride;
+  M* target = blockIdx.z == 0 ? static_cast<M*>(p.output) : splits.later + (blockIdx.z - 1) * splits.stride;
   target += (int64_t{job.head} * map.pixels() + span.first) * stage.outputs + job.first;
   for_each<2, 3>([&](int n, int q) {
     const int row = ChannelsLast ? product.row(n * kPixels) : product.row(n * kPixels) / kPixels;
@@ -99,15 +99,15 @@ __global__ void __launch_bounds__(kProductThreads, std::min(kProductBlocks<T>, k
 }
 
 template <class M>
-__global__ void __launch_bounds__(kSumThreads) sum_kernel(M* output, const Shares<M> shares, bool aligned) {
+__global__ void __launch_bounds__(kSumThreads) sum_kernel(M* output, const Splits<M> splits, bool aligned) {
   const int64_t index = (int64_t{blockIdx.x} * kSumThreads + threadIdx.x) * 4;
-  if (index >= shares.size) return;
-  const int count = min(shares.size - index, int64_t{4});
+  if (index >= splits.size) return;
+  const int count = min(splits.size - index, int64_t{4});
   Patch<M, 1> total;
   total.fetch(output + index, Rows{0, aligned}, 1, count);
-  const M* part = shares.later + index;
+  const M* part = splits.later + index;
 #pragma unroll 4
-  for (int share = 1; share < shares.count; ++share, part += shares.stride) {
+  for (int split = 1; split < splits.count; ++split, part += splits.stride) {
     const Quad<M> values = load_pack<4>(part);
     for_each<4, 1>([&](int i, int) { total.at[0][i] += values[i]; });
   }
@@ -124,12 +124,12 @@ void forward(const Forward& p, Context& context) {
   const int fitting = kProductBlocks<T> * context.multiprocessors / (int64_t{spans} * jobs);
   const int each = ceil_div(steps, std::max(1, std::min(fitting, steps / 4)));
   const int64_t size = int64_t{stage.heads} * stage.input.pixels() * stage.outputs;
-  Shares<M> shares{ceil_div(steps, each), each * kProductDepth, size, round_up(size, 4), nullptr};
-  if (shares.count > 1) shares.later = context.scratch<M>((shares.count - 1) * shares.stride);
-  launch(context, forward_kernel<T, ChannelsLast>, dim3(spans, jobs, shares.count), kProductThreads,
-         sizeof(JobOperands<M, kProductDepth>[kJobs]), p, shares);
-  if (shares.count == 1) return;
-  launch(context, sum_kernel<M>, blocks_for(size, 4 * kSumThreads), kSumThreads, 0, static_cast<M*>(p.output), shares,
+  Splits<M> splits{ceil_div(steps, each), each * kProductDepth, size, round_up(size, 4), nullptr};
+  if (splits.count > 1) splits.later = context.scratch<M>((splits.count - 1) * splits.stride);
+  launch(context, forward_kernel<T, ChannelsLast>, dim3(spans, jobs, splits.count), kProductThreads,
+         sizeof(JobOperands<M, kProductDepth>[kJobs]), p, splits);
+  if (splits.count == 1) return;
+  launch(context, sum_kernel<M>, blocks_for(size, 4 * kSumThreads), kSumThreads, 0, static_cast<M*>(p.output), splits,
          is_aligned(p.output));
 }
 

@@ -79,10 +79,10 @@ FASTDET_HOST_DEVICE void finish_norms(const Backward& p, int channel, M* correct
     const double inverse_deviation = row_of<M>(state, kInverseDeviation)[entry];
     grad[entry] = sums.centred * inverse_deviation, grad[state.normed + entry] = sums.plain;
     if (!p.stage.head[h].norm.batch) continue;
-    const double share = row_of<M>(state, kScale)[entry] / static_cast<double>(p.stage.input.pixels());
+    const double scale_per_pixel = row_of<M>(state, kScale)[entry] / static_cast<double>(p.stage.input.pixels());
     mean = row_of<M>(state, kMean)[entry];
-    scale -= share * sums.centred * inverse_deviation * inverse_deviation;
-    shift -= share * sums.plain;
+    scale -= scale_per_pixel * sums.centred * inverse_deviation * inverse_deviation;
+    shift -= scale_per_pixel * sums.plain;
   }
   const int channels = p.stage.input.channels;
   correction[kMean * channels + channel] = mean;

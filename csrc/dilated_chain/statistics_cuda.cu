@@ -67,13 +67,13 @@ __global__ void __launch_bounds__(SpanSums::kThreads)
   const int channels = stage.input.channels, channel = min(shared.channel(), channels - 1);
   Moments moments{parts[channel][0]};
 #pragma unroll 4
-  for (int span = shared.share(); span < spans; span += SpanSums::kShares) {
+  for (int span = shared.split(); span < spans; span += SpanSums::kSplits) {
     const Quad<M> part = parts[int64_t{span} * channels + channel];
     moments.add(SpanMoments<M>{part[0], part[1], part[2]}, part[3]);
   }
   shared.keep({{moments.sum, moments.squares}});
   __syncthreads();
-  if (shared.share() > 0 || shared.channel() >= channels) return;
+  if (shared.split() > 0 || shared.channel() >= channels) return;
   const Pack<double, 2> total = shared.total();
   fold_batch<M>(stage, channel, {moments.pivot, total[0], total[1]});
 }

@@ -59,7 +59,7 @@ void run(const Grow& p, Context& context) {
   if (p.padded.data) dispatch_floating(p.padded.dtype, [&]<class T>(T) { pad<T>(p.grown, p.padded); });
 }
 
-void run(const SpreadTaps& p, Context&) {
+void run(const TapsBackward& p, Context&) {
   dispatch_math(p.math, [&]<class M>(M) {
     for_each_pixel(p, [&, growth = p.growth](int64_t pixel, const int64_t* neighbours) {
       M* target = static_cast<M*>(p.taps) + pixel * kTaps * growth;

@@ -8,7 +8,7 @@ namespace {
 constexpr int kThreads = 128;
 
 template <class M, int N>
-__global__ void __launch_bounds__(kThreads) spread_kernel(const Taps p) {
+__global__ void __launch_bounds__(kThreads) taps_backward_kernel(const Taps p) {
   const int64_t index = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * N;
   if (index >= int64_t{p.pixels} * p.growth) return;
   const int pixel = index / p.growth, channel = index - int64_t{pixel} * p.growth;
@@ -26,12 +26,12 @@ __global__ void __launch_bounds__(kThreads) spread_kernel(const Taps p) {
 
 }  // namespace
 
-void run(const SpreadTaps& p, Context& context) {
+void run(const TapsBackward& p, Context& context) {
   dispatch_math(p.math, [&](auto zero) {
     using M = decltype(zero);
     constexpr int kWide = 16 / sizeof(M);
     const int step = p.growth % kWide == 0 ? kWide : 1;
-    const auto kernel = step == 1 ? spread_kernel<M, 1> : spread_kernel<M, kWide>;
+    const auto kernel = step == 1 ? taps_backward_kernel<M, 1> : taps_backward_kernel<M, kWide>;
     launch(context, kernel, blocks_for(int64_t{p.pixels} * p.growth / step, kThreads), kThreads, 0, p);
   });
 }

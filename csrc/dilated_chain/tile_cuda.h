@@ -200,12 +200,12 @@ struct Slot {
 // Adds the spans' results in double. A block takes 8 channels, and 32 threads share each one's spans, so that few warps
 // go through the last steps: GeForce cards issue doubles at 1/32 of their rate or less.
 struct SpanSums {
-  static constexpr int kChannels = 8, kShares = 32, kThreads = kChannels * kShares;
+  static constexpr int kChannels = 8, kSplits = 32, kThreads = kChannels * kSplits;
 
   Pack<double, 2> at[kThreads / kWarpSize][kChannels];
 
   static __device__ __forceinline__ int channel() { return blockIdx.x * kChannels + threadIdx.x % kChannels; }
-  static __device__ __forceinline__ int share() { return threadIdx.x / kChannels; }
+  static __device__ __forceinline__ int split() { return threadIdx.x / kChannels; }
 
   __device__ __forceinline__ void keep(Pack<double, 2> sums) {
     for_each<2, 2>([&](int step, int i) { sums[i] += __shfl_xor_sync(kFullWarp, sums[i], kChannels << step); });

@@ -6,9 +6,9 @@ namespace fastdet::epilogue {
 namespace {
 
 constexpr int kUnrolled = 2;        // steps whose loads are in flight together
-constexpr int kLeastSteps = 4;      // in a simulated GTX 1080, 8 left SMs idle on a 128×38×38 map
-constexpr int kMostSteps = 64;      // keeps offsets within 32 bits
-constexpr int kMostBlocks = 4096;   // about: longer walks keep the second launch short
+constexpr int kMinSteps = 4;        // in a simulated GTX 1080, 8 left SMs idle on a 128×38×38 map
+constexpr int kMaxSteps = 64;       // keeps offsets within 32 bits
+constexpr int kMaxBlocks = 4096;    // about: longer walks keep the second launch short
 constexpr int kTotalThreads = 256;  // 2,500 simulated cycles, against 3,800 with 512
 constexpr int kTotalChannels = 4;
 
@@ -26,8 +26,8 @@ struct SumsShared {
 };
 
 template <class Real, int N, bool ChannelsLast, int Channels>
-__device__ __forceinline__ void store_shares(const Sum<Real> (&sums)[Channels], const Walk<N, ChannelsLast>& walk,
-                                             const Tiling& tiling, Sum<Real>* shares) {
+__device__ __forceinline__ void store_partials(const Sum<Real> (&sums)[Channels], const Walk<N, ChannelsLast>& walk,
+                                               const Tiling& tiling, Sum<Real>* partials) {
   if constexpr (ChannelsLast) {
     auto& shared = shared_memory<SumsShared<Real, Channels>>();
 #pragma unroll
@@ -38,21 +38,21 @@ __device__ __forceinline__ void store_shares(const Sum<Real> (&sums)[Channels], 
     for (int i = own_row; i < Channels; i += tiling.rows) {
       Sum<Real> total{};
       for (int row = 0; row < tiling.rows; ++row) total.add(shared.sums[i][row * tiling.columns + column]);
-      shares[walk.slot + i] = total;
+      partials[walk.slot + i] = total;
     }
   } else {
     const Sum<Real> total{warp_sum(sums[0].bias), warp_sum(sums[0].weight)};
-    if (threadIdx.x % kWarpSize == 0 && !walk.is_idle()) shares[walk.slot] = total;
+    if (threadIdx.x % kWarpSize == 0 && !walk.is_idle()) partials[walk.slot] = total;
   }
 }
 
 template <class T, int N, bool ChannelsLast>
 __global__ void __launch_bounds__(kThreads)
-    unfinish_kernel(const Backward params, const Tiling tiling, Sum<Math<T>>* shares) {
+    backward_kernel(const Backward params, const Tiling tiling, Sum<Math<T>>* partials) {
   using Real = Math<T>;
   const Walk<N, ChannelsLast> walk(tiling);
-  Line<Real> lines[walk.kChannels];
-  walk.template read_lines<T>(params.affine, lines);
+  ScaleShift<Real> scale_shifts[walk.kChannels];
+  walk.template read_scale_shifts<T>(params.affine, scale_shifts);
   Sum<Real> sums[walk.kChannels] = {};
   for (int first = 0; first < tiling.steps; first += kUnrolled) {
     Pack<T, N> grads[kUnrolled], outputs[kUnrolled] = {}, inputs[kUnrolled] = {};
@@ -67,28 +67,28 @@ __global__ void __launch_bounds__(kThreads)
       Real passed[N], scaled[N];
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        const Line<Real>& line = lines[i % walk.kChannels];
+        const ScaleShift<Real>& scale_shift = scale_shifts[i % walk.kChannels];
         passed[i] = params.relu && static_cast<Real>(outputs[step][i]) <= 0 ? 0 : static_cast<Real>(grads[step][i]);
-        scaled[i] = passed[i] * line.scale;
+        scaled[i] = passed[i] * scale_shift.scale;
         if (walk.owns(walk.at(first + step) + i)) {
-          sums[i % walk.kChannels].add(passed[i], static_cast<Real>(inputs[step][i]) - line.mean);
+          sums[i % walk.kChannels].add(passed[i], static_cast<Real>(inputs[step][i]) - scale_shift.mean);
         }
       }
       walk.template store<T>(params.grad_input, first + step, scaled);
       if (params.grad_sum) walk.template store<T>(params.grad_sum, first + step, passed);
     }
   }
-  if (shares) store_shares(sums, walk, tiling, shares);
+  if (partials) store_partials(sums, walk, tiling, partials);
 }
 
 // Walks every window of the input, also those at an odd edge that have no pixel in `pooled`.
 template <class T, int N, bool ChannelsLast>
 __global__ void __launch_bounds__(kThreads)
-    unpool_kernel(const Backward params, const Tiling tiling, Sum<Math<T>>* shares, const Shape pooled) {
+    unpool_kernel(const Backward params, const Tiling tiling, Sum<Math<T>>* partials, const Shape pooled) {
   using Real = Math<T>;
   const Walk<N, ChannelsLast> walk(tiling);
-  Line<Real> lines[walk.kChannels];
-  walk.template read_lines<T>(params.affine, lines);
+  ScaleShift<Real> scale_shifts[walk.kChannels];
+  walk.template read_scale_shifts<T>(params.affine, scale_shifts);
   Sum<Real> sums[walk.kChannels] = {};
   for (int step = 0; step < tiling.steps; ++step) {
     if (!walk.owns(walk.at(step))) continue;
@@ -101,17 +101,17 @@ __global__ void __launch_bounds__(kThreads)
       const Pack<T, N> grad = load_pack<N>(static_cast<const T*>(params.grad) + offset);
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        const auto winner = window.winner(i, lines[i]);
+        const auto winner = window.winner(i, scale_shifts[i]);
         const Real passed = params.relu && winner.after <= 0 ? 0 : static_cast<Real>(grad[i]);
-        sums[i].add(passed, winner.before - lines[i].mean);
-        const T scaled = static_cast<T>(passed * lines[i].scale);
+        sums[i].add(passed, winner.before - scale_shifts[i].mean);
+        const T scaled = static_cast<T>(passed * scale_shifts[i].scale);
 #pragma unroll
         for (int corner = 0; corner < 4; ++corner) packs[corner][i] = corner == winner.corner ? scaled : T{};
       }
     }
     window.store(params.grad_input, packs);
   }
-  if (shares) store_shares(sums, walk, tiling, shares);
+  if (partials) store_partials(sums, walk, tiling, partials);
 }
 
 template <class Real>
@@ -121,7 +121,7 @@ struct TotalShared {
 
 template <class T>
 __global__ void __launch_bounds__(kTotalThreads)
-    total_kernel(const Backward params, const Sum<Math<T>>* __restrict__ shares, int64_t groups) {
+    total_kernel(const Backward params, const Sum<Math<T>>* __restrict__ partials, int64_t groups) {
   using Real = Math<T>;
   auto& shared = shared_memory<TotalShared<Real>>();
   const int channels = params.shape.channels, channel = blockIdx.x * kTotalChannels + threadIdx.x % kTotalChannels;
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kTotalThreads)
   if (channel < channels) {
 #pragma unroll 4
     for (int64_t group = threadIdx.x / kTotalChannels; group < groups; group += kTotalThreads / kTotalChannels) {
-      total.add(shares[group * channels + channel]);
+      total.add(partials[group * channels + channel]);
     }
   }
   for (unsigned half = kTotalThreads / 2; half >= kTotalChannels; half /= 2) {
@@ -140,7 +140,8 @@ __global__ void __launch_bounds__(kTotalThreads)
   if (threadIdx.x >= kTotalChannels || channel >= channels) return;
   static_cast<Real*>(params.grad_bias)[channel] = total.bias;
   if (!params.grad_weight) return;
-  static_cast<Real*>(params.grad_weight)[channel] = total.weight * params.affine.line<T>(channel).inverse_deviation;
+  static_cast<Real*>(params.grad_weight)[channel] =
+      total.weight * params.affine.scale_shift<T>(channel).inverse_deviation;
 }
 
 template <bool Pools>
@@ -148,20 +149,20 @@ void launch_both(const Backward& params, Context& context) {
   dispatch_walk<Pools ? Packs::kInPixels : Packs::kAnywhere>(params, [&]<class T, int N, bool Last>() {
     using Real = Math<T>;
     const Shape walked = params.shape.pooled(Pools ? Pool::kCeil : Pool::kNone);
-    int64_t steps = std::clamp<int64_t>(ceil_div(walked.size(), kMostBlocks * kThreads * N), kLeastSteps, kMostSteps);
+    int64_t steps = std::clamp<int64_t>(ceil_div(walked.size(), kMaxBlocks * kThreads * N), kMinSteps, kMaxSteps);
     if (!Last) steps = std::min(steps, ceil_div(walked.pixels(), kWarpSize * N) + 1);
     const Tiling tiling(walked, N, round_up(steps, kUnrolled));
-    Sum<Real>* shares = params.grad_bias ? context.scratch<Sum<Real>>(tiling.groups() * walked.channels) : nullptr;
+    Sum<Real>* partials = params.grad_bias ? context.scratch<Sum<Real>>(tiling.groups() * walked.channels) : nullptr;
     const size_t shared_bytes = Last ? sizeof(SumsShared<Real, N>) : 0;
     if constexpr (Pools) {
-      launch(context, unpool_kernel<T, N, Last>, tiling.grid, tiling.threads, shared_bytes, params, tiling, shares,
+      launch(context, unpool_kernel<T, N, Last>, tiling.grid, tiling.threads, shared_bytes, params, tiling, partials,
              params.shape.pooled(params.pool));
     } else {
-      launch(context, unfinish_kernel<T, N, Last>, tiling.grid, tiling.threads, shared_bytes, params, tiling, shares);
+      launch(context, backward_kernel<T, N, Last>, tiling.grid, tiling.threads, shared_bytes, params, tiling, partials);
     }
-    if (!shares) return;
+    if (!partials) return;
     launch(context, total_kernel<T>, blocks_for(walked.channels, kTotalChannels), kTotalThreads,
-           sizeof(TotalShared<Real>), params, shares, tiling.groups());
+           sizeof(TotalShared<Real>), params, partials, tiling.groups());
   });
 }
 

@@ -33,7 +33,7 @@ struct Shape {
 
 // What one channel's values go through: value × scale + shift.
 template <class Real>
-struct Line {
+struct ScaleShift {
   Real scale, shift, mean, inverse_deviation;
 };
 
@@ -44,23 +44,23 @@ struct Affine {
   double eps;
 
   template <class T>
-  FASTDET_HOST_DEVICE Line<Math<T>> line(int channel) const {
+  FASTDET_HOST_DEVICE ScaleShift<Math<T>> scale_shift(int channel) const {
     using Real = Math<T>;
     const auto read = [&](const void* values) -> Real {
       if (sizeof(T) < sizeof(Real) && is_wide) return static_cast<const Real*>(values)[channel];
       return static_cast<const T*>(values)[channel];
     };
-    if (!weight) return bias_line(bias ? read(bias) : -Real{0});
-    return norm_line(read(bias), read(weight), read(mean), read(variance));
+    if (!weight) return from_bias(bias ? read(bias) : -Real{0});
+    return from_norm(read(bias), read(weight), read(mean), read(variance));
   }
 
   template <class Real>
-  static FASTDET_HOST_DEVICE Line<Real> bias_line(Real bias) {
+  static FASTDET_HOST_DEVICE ScaleShift<Real> from_bias(Real bias) {
     return {1, bias, 0, 1};
   }
 
   template <class Real>
-  FASTDET_HOST_DEVICE Line<Real> norm_line(Real bias, Real weight, Real mean, Real variance) const {
+  FASTDET_HOST_DEVICE ScaleShift<Real> from_norm(Real bias, Real weight, Real mean, Real variance) const {
 #ifdef __CUDA_ARCH__
     const Real inverse_deviation = rsqrt(variance + static_cast<Real>(eps));
 #else

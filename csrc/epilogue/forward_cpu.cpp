@@ -18,10 +18,10 @@ void stretch(const T* source, const Shape& shape, int halvings, T* target) {
 }
 
 template <class T>
-void finish(const Forward& params) {
+void forward(const Forward& params) {
   const Shape& shape = params.shape;
   const int64_t length = int64_t{shape.width} * shape.depth();
-  const Lines<T> lines(params);
+  const ScaleShiftTable<T> scale_shifts(params);
   parallel_for(shape.maps() * shape.height, ceil_div(kValuesPerThread, length), [&](int64_t begin, int64_t end) {
     std::vector<T> stretched[kMaxResiduals];
     const T* terms[kMaxResiduals];
@@ -38,8 +38,8 @@ void finish(const Forward& params) {
       }
       const T* input = static_cast<const T*>(params.input) + row * length;
       T* output = static_cast<T*>(params.output) + row * length;
-      lines.along(row / shape.height, length, [&](int64_t i, int64_t left, const auto& line) {
-        auto value = simd::fma(simd::load(input + i, left), line.scale, line.shift);
+      scale_shifts.along(row / shape.height, length, [&](int64_t i, int64_t left, const auto& scale_shift) {
+        auto value = simd::fma(simd::load(input + i, left), scale_shift.scale, scale_shift.shift);
         for (int k = 0; k < count; ++k) value += simd::load(terms[k] + i, left);
         simd::store(output + i, relu ? rectified(value) : value, left);
       });
@@ -51,9 +51,9 @@ template <class T>
 void pool(const Forward& params) {
   const Shape pooled = params.shape.pooled(params.pool);
   const int64_t length = int64_t{pooled.width} * pooled.depth();
-  const Lines<T> lines(params);
+  const ScaleShiftTable<T> scale_shifts(params);
   parallel_for(pooled.maps() * pooled.height, ceil_div(kValuesPerThread, 4 * length), [&](int64_t begin, int64_t end) {
-    Windows<T> windows(params, lines);
+    Windows<T> windows(params, scale_shifts);
     for (int64_t row = begin; row < end; ++row) {
       windows.read(row / pooled.height, row % pooled.height);
       T* output = static_cast<T*>(params.output) + row * length;
@@ -68,7 +68,7 @@ void pool(const Forward& params) {
 
 void run(const Forward& params, Context&) {
   dispatch_floating(params.dtype,
-                    [&]<class T>(T) { params.pool == Pool::kNone ? finish<T>(params) : pool<T>(params); });
+                    [&]<class T>(T) { params.pool == Pool::kNone ? forward<T>(params) : pool<T>(params); });
 }
 
 }  // namespace fastdet::epilogue

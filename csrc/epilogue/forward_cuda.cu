@@ -14,12 +14,13 @@ template <int N>
 constexpr int kPoolSteps = N == 1 ? 4 : 1;
 
 template <class T, int N, bool ChannelsLast>
-__device__ __forceinline__ void apply_lines(const Pack<T, N>& pack, const Line<Math<T>> (&lines)[ChannelsLast ? N : 1],
-                                            Math<T> (&values)[N]) {
+__device__ __forceinline__ void apply_scale_shifts(const Pack<T, N>& pack,
+                                                   const ScaleShift<Math<T>> (&scale_shifts)[ChannelsLast ? N : 1],
+                                                   Math<T> (&values)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    const Line<Math<T>>& line = lines[ChannelsLast ? i : 0];
-    values[i] = fma(static_cast<Math<T>>(pack[i]), line.scale, line.shift);
+    const ScaleShift<Math<T>>& scale_shift = scale_shifts[ChannelsLast ? i : 0];
+    values[i] = fma(static_cast<Math<T>>(pack[i]), scale_shift.scale, scale_shift.shift);
   }
 }
 
@@ -39,7 +40,7 @@ __device__ __forceinline__ void store(const Forward& params, const Walk<N, Chann
 
 // Every residual has the input's size.
 template <class T, int N, bool ChannelsLast>
-__global__ void __launch_bounds__(kThreads) finish_kernel(const Forward params, const Tiling tiling) {
+__global__ void __launch_bounds__(kThreads) forward_kernel(const Forward params, const Tiling tiling) {
   const Walk<N, ChannelsLast> walk(tiling);
   Pack<T, N> inputs[kSteps], terms[kSteps];
   const auto load = [&](const void* map, Pack<T, N>(&packs)[kSteps]) {
@@ -48,11 +49,12 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(const Forward params, 
   };
   load(params.input, inputs);
   if (params.residual_count > 0) load(params.residuals[0].data, terms);
-  Line<Math<T>> lines[walk.kChannels];
-  walk.template read_lines<T>(params.affine, lines);
+  ScaleShift<Math<T>> scale_shifts[walk.kChannels];
+  walk.template read_scale_shifts<T>(params.affine, scale_shifts);
   Math<T> values[kSteps][N];
 #pragma unroll
-  for (int step = 0; step < kSteps; ++step) apply_lines<T, N, ChannelsLast>(inputs[step], lines, values[step]);
+  for (int step = 0; step < kSteps; ++step)
+    apply_scale_shifts<T, N, ChannelsLast>(inputs[step], scale_shifts, values[step]);
 #pragma unroll 1
   for (int index = 0; index < params.residual_count; ++index) {
     if (index > 0) load(params.residuals[index].data, terms);
@@ -80,7 +82,7 @@ __device__ __forceinline__ Pack<T, N> load_coarse(const Residual& residual, cons
 
 // Some residuals are smaller, and mostly come from the caches. No pack reaches past the map's end.
 template <class T, int N, bool ChannelsLast>
-__global__ void __launch_bounds__(kThreads) exchange_kernel(const Forward params, const Tiling tiling) {
+__global__ void __launch_bounds__(kThreads) upsample_add_kernel(const Forward params, const Tiling tiling) {
   const Walk<N, ChannelsLast> walk(tiling);
   const T* input = static_cast<const T*>(params.input) + walk.origin;
   Pack<T, N> inputs[kSteps];
@@ -88,8 +90,8 @@ __global__ void __launch_bounds__(kThreads) exchange_kernel(const Forward params
   for (int step = 0; step < kSteps; ++step) {
     if (walk.owns(walk.at(step))) inputs[step] = load_pack<N>(input + walk.at(step));
   }
-  Line<Math<T>> lines[walk.kChannels];
-  walk.template read_lines<T>(params.affine, lines);
+  ScaleShift<Math<T>> scale_shifts[walk.kChannels];
+  walk.template read_scale_shifts<T>(params.affine, scale_shifts);
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
     if (!walk.owns(walk.at(step))) continue;
@@ -101,7 +103,7 @@ __global__ void __launch_bounds__(kThreads) exchange_kernel(const Forward params
         terms[i] = load_coarse<T, N, ChannelsLast>(params.residuals[i], params.shape, position);
     }
     Math<T> values[N];
-    apply_lines<T, N, ChannelsLast>(inputs[step], lines, values);
+    apply_scale_shifts<T, N, ChannelsLast>(inputs[step], scale_shifts, values);
 #pragma unroll
     for (int i = 0; i < kMaxResiduals; ++i) {
       if (i < params.residual_count) add(terms[i], values);
@@ -119,15 +121,15 @@ __global__ void __launch_bounds__(kThreads) pool_kernel(const Forward params, co
   for (int step = 0; step < kPoolSteps<N>; ++step) {
     if (walk.owns(walk.at(step))) windows[step].load(params, walk.locate(step));
   }
-  Line<Math<T>> lines[walk.kChannels];
-  walk.template read_lines<T>(params.affine, lines);
+  ScaleShift<Math<T>> scale_shifts[walk.kChannels];
+  walk.template read_scale_shifts<T>(params.affine, scale_shifts);
 #pragma unroll
   for (int step = 0; step < kPoolSteps<N>; ++step) {
     if (!walk.owns(walk.at(step))) continue;
     Pack<T, N> pack;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const Math<T> best = windows[step].winner(i, lines[i]).after;
+      const Math<T> best = windows[step].winner(i, scale_shifts[i]).after;
       pack[i] = static_cast<T>(params.relu ? rectified(best) : best);
     }
     store_pack(static_cast<T*>(params.output) + walk.origin + walk.at(step), pack);
@@ -147,11 +149,11 @@ void run(const Forward& params, Context& context) {
     dispatch_walk<Packs::kInPixels>(
         params, [&]<class T, int N, bool Last>() { start(pool_kernel<T, N, Last>, N, kPoolSteps<N>); });
   } else if (std::ranges::any_of(residuals, &Residual::halvings)) {
-    dispatch_walk<Packs::kInRuns>(params,
-                                  [&]<class T, int N, bool Last>() { start(exchange_kernel<T, N, Last>, N, kSteps); });
+    dispatch_walk<Packs::kInRuns>(
+        params, [&]<class T, int N, bool Last>() { start(upsample_add_kernel<T, N, Last>, N, kSteps); });
   } else {
     dispatch_walk<Packs::kAnywhere>(params,
-                                    [&]<class T, int N, bool Last>() { start(finish_kernel<T, N, Last>, N, kSteps); });
+                                    [&]<class T, int N, bool Last>() { start(forward_kernel<T, N, Last>, N, kSteps); });
   }
 }
 

@@ -13,7 +13,7 @@ inline constexpr int64_t kValuesPerThread = 1 << 15;
 // Every channel's line. In channels-last the table runs on into the first channels again, so that a vector can start
 // at any channel.
 template <class T>
-class Lines {
+class ScaleShiftTable {
   using Real = Math<T>;
 
  public:
@@ -21,27 +21,28 @@ class Lines {
     simd::Vec<T> scale, shift, mean;
   };
 
-  explicit Lines(const Params& params) : shape_(params.shape), step_(simd::lanes<T> % shape_.channels) {
+  explicit ScaleShiftTable(const Params& params) : shape_(params.shape), step_(simd::lanes<T> % shape_.channels) {
     for (int i = 0; i < shape_.channels + simd::lanes<T>; ++i) {
-      const Line<Real> line = params.affine.line<T>(i % shape_.channels);
-      scales_.push_back(line.scale), shifts_.push_back(line.shift), means_.push_back(line.mean);
+      const ScaleShift<Real> scale_shift = params.affine.scale_shift<T>(i % shape_.channels);
+      scales_.push_back(scale_shift.scale), shifts_.push_back(scale_shift.shift), means_.push_back(scale_shift.mean);
     }
   }
 
-  // Calls `body(offset, values left, lines)` for each vector of `length` values that start on a pixel of `map`.
+  // Calls `body(offset, values left, scale_shifts)` for each vector of `length` values that start on a pixel of `map`.
   template <class Body>
   FASTDET_INLINE void along(int64_t map, int64_t length, const Body& body) const {
     const Real *scales = scales_.data(), *shifts = shifts_.data(), *means = means_.data();
     const int channels = shape_.channels, step = step_;
     const bool varies = shape_.channels_last;
     int channel = varies ? 0 : map % channels;
-    Vectors lines{simd::broadcast(scales[channel]), simd::broadcast(shifts[channel]), simd::broadcast(means[channel])};
+    Vectors scale_shifts{simd::broadcast(scales[channel]), simd::broadcast(shifts[channel]),
+                         simd::broadcast(means[channel])};
     for (int64_t i = 0; i < length; i += simd::lanes<T>) {
       if (varies) {
-        lines = {simd::load(scales + channel), simd::load(shifts + channel), simd::load(means + channel)};
+        scale_shifts = {simd::load(scales + channel), simd::load(shifts + channel), simd::load(means + channel)};
         channel += channel + step < channels ? step : step - channels;
       }
-      body(i, length - i, lines);
+      body(i, length - i, scale_shifts);
     }
   }
 
@@ -63,9 +64,9 @@ class Windows {
     V value, corner;
   };
 
-  Windows(const Params& params, const Lines<T>& lines)
+  Windows(const Params& params, const ScaleShiftTable<T>& scale_shifts)
       : params_(params),
-        lines_(lines),
+        scale_shifts_(scale_shifts),
         depth_(params.shape.depth()),
         length_(params.shape.width * depth_),
         stride_(length_ + depth_ + 2 * kLanes),
@@ -77,8 +78,8 @@ class Windows {
     for (int row = 0; row <= has_below_; ++row) {
       const T* input = static_cast<const T*>(params_.input) + (map * shape.height + 2 * y + row) * length_;
       Real* target = rows_.data() + row * stride_;
-      lines_.along(map, length_, [&](int64_t i, int64_t left, const auto& line) {
-        simd::store(target + i, simd::fma(simd::load(input + i, left), line.scale, line.shift));
+      scale_shifts_.along(map, length_, [&](int64_t i, int64_t left, const auto& scale_shift) {
+        simd::store(target + i, simd::fma(simd::load(input + i, left), scale_shift.scale, scale_shift.shift));
       });
       std::fill_n(target + length_, depth_, -INFINITY);
     }
@@ -117,7 +118,7 @@ class Windows {
   }
 
   const Params& params_;
-  const Lines<T>& lines_;
+  const ScaleShiftTable<T>& scale_shifts_;
   const int64_t depth_, length_, stride_;
   std::vector<Real> rows_;
   bool has_below_ = false;

@@ -45,7 +45,7 @@ struct Tiling {
       grid = dim3(blocks_for(ceil_div(size, period), int64_t{rows} * steps), tiles);
       threads = round_up(rows * columns, int{kWarpSize});
     } else {
-      const int line = kLinePacks * pack, lead = line - std::gcd(pixels, line);
+      const int cache_line = kLinePacks * pack, lead = cache_line - std::gcd(pixels, cache_line);
       segments = ceil_div(lead + pixels, steps * kWarpSize * pack);
       grid = blocks_for(round_up(shape.maps() * segments, kWarps), 1) / kWarps;
     }
@@ -119,18 +119,19 @@ class Walk {
   }
 
   template <class T>
-  __device__ __forceinline__ void read_lines(const Affine& affine, Line<Math<T>> (&lines)[kChannels]) const {
+  __device__ __forceinline__ void read_scale_shifts(const Affine& affine,
+                                                    ScaleShift<Math<T>> (&scale_shifts)[kChannels]) const {
     using Values = Pack<Math<T>, kChannels>;
     const auto read = [&](const void* values) {
       return sizeof(T) == 2 && affine.is_wide ? read_channels<Math<T>>(values) : read_channels<T>(values);
     };
     const Values bias = affine.bias ? read(affine.bias) : Values{};
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) lines[i] = affine.bias_line(bias[i]);
+    for (int i = 0; i < kChannels; ++i) scale_shifts[i] = affine.from_bias(bias[i]);
     if (!affine.weight) return;
     const Values weight = read(affine.weight), mean = read(affine.mean), variance = read(affine.variance);
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) lines[i] = affine.norm_line(bias[i], weight[i], mean[i], variance[i]);
+    for (int i = 0; i < kChannels; ++i) scale_shifts[i] = affine.from_norm(bias[i], weight[i], mean[i], variance[i]);
   }
 
   // Only the map's very last pack may have to come value by value.

@@ -50,11 +50,11 @@ struct Window {
     Math<T> before, after;  // the line
   };
 
-  __device__ __forceinline__ Winner winner(int i, const Line<Math<T>>& line) const {
+  __device__ __forceinline__ Winner winner(int i, const ScaleShift<Math<T>>& scale_shift) const {
     Winner best{};
 #pragma unroll
     for (int corner = 0; corner < 4; ++corner) {
-      const Math<T> before = corners[corner][i], after = fma(before, line.scale, line.shift);
+      const Math<T> before = corners[corner][i], after = fma(before, scale_shift.scale, scale_shift.shift);
       const bool exists = (corner % 2 == 0 || has_right) && (corner < 2 || has_below);
       if (corner == 0 || (exists && beats(after, best.after))) best = {corner, before, after};
     }

@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kThreads = kSumThreads;
 constexpr int kGroup = 4;
-constexpr int kBlocksPerSm = 12;  // whole waves, whether 2, 3, 4 or 6 blocks are resident
+constexpr int kBlocksPerMultiprocessor = 12;  // whole waves, whether 2, 3, 4 or 6 blocks are resident
 
 // Left to itself, ptxas spills a register of the float64 kernels on sm_90.
 template <class T>
@@ -186,7 +186,8 @@ struct Grid {
   Place step;
 
   Grid(const Inputs& in, const Context& context)
-      : blocks(std::min<int64_t>(ceil_div(in.count, kThreads * kGroup), kBlocksPerSm * context.multiprocessors)),
+      : blocks(std::min<int64_t>(ceil_div(in.count, kThreads * kGroup),
+                                 kBlocksPerMultiprocessor * context.multiprocessors)),
         step(Place::of(int64_t{blocks} * kThreads * kGroup, in.classes)) {}
 };
 

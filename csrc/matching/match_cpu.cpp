@@ -31,8 +31,8 @@ class Matcher {
   // Returns the box's best prior, ranked by IoU, if that is among those it changed.
   Rank<T> match_by_threshold(int box) {
     Rank<T> best = 0;
-    const T bar = image_.negative_iou > 0 ? image_.negative_iou : image_.positive_iou;
-    priors_.search(image_.boxes[box], bar, [&](int64_t prior, T overlap) {
+    const T cutoff = image_.negative_iou > 0 ? image_.negative_iou : image_.positive_iou;
+    priors_.search(image_.boxes[box], cutoff, [&](int64_t prior, T overlap) {
       int64_t& match = image_.matches[prior];
       if (match < 0 || overlap > iou(image_.priors[prior], image_.boxes[match])) match = image_.classify(overlap, box);
       if (overlap >= image_.min_iou) best = greater(best, make_rank(overlap, prior));
@@ -43,13 +43,13 @@ class Matcher {
   // The box's best prior, ranked by IoU, of those that no stronger claim holds. 0 if there is none.
   Rank<T> best_prior(int box) const {
     Rank<T> best = 0;
-    T bar = image_.min_iou;
-    priors_.search(image_.boxes[box], bar, [&](int64_t prior, T overlap) {
-      if (best && overlap == bar) return;
+    T cutoff = image_.min_iou;
+    priors_.search(image_.boxes[box], cutoff, [&](int64_t prior, T overlap) {
+      if (best && overlap == cutoff) return;
       if (const auto held = claims_.find(prior); held != claims_.end() && held->second > make_rank(overlap, box))
         return;
       best = make_rank(overlap, prior);
-      bar = overlap;
+      cutoff = overlap;
     });
     return best;
   }

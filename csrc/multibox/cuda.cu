@@ -18,15 +18,15 @@ constexpr int kRowsPerPack = 4;       // so many rows hold a whole number of pac
 constexpr int kLogitsPerLane = 4;     // in backward
 constexpr int kLogitsPerWarp = 1024;  // in backward, where longer rows are spread over more warps
 
-struct Team {
+struct Subwarp {
   int shift, width, lane, number;
 
-  __device__ Team(int shift, int thread)
+  __device__ Subwarp(int shift, int thread)
       : shift(shift), width(1 << shift), lane(thread & (width - 1)), number(thread >> shift) {}
 
   // Visits this lane's share of a row. The steps are counted here, where nvcc would divide.
   template <class T, class Visit>
-  __device__ __forceinline__ void share_out(const T* row, int count, const Visit& visit) const {
+  __device__ __forceinline__ void for_each(const T* row, int count, const Visit& visit) const {
     row += lane;
 #pragma unroll 4
     for (int left = (count - lane + width - 1) >> shift; left > 0; --left, row += width) visit(row);
@@ -39,12 +39,12 @@ struct Softmax {
   T peak = std::numeric_limits<T>::lowest(), total = 0;
 
   template <class Load>
-  __device__ __forceinline__ Softmax(const Team& team, const T* logits, int count, const Load& load) {
+  __device__ __forceinline__ Softmax(const Subwarp& subwarp, const T* logits, int count, const Load& load) {
     constexpr T kLog2E = 1.4426950408889634;  // the product's rounding matters only to terms too small to count
-    team.share_out(logits, count, [&](const T* at) { peak = greater(load(at), peak); });
-    for (int gap = team.width / 2; gap > 0; gap /= 2) peak = greater(__shfl_xor_sync(kFullWarp, peak, gap), peak);
-    team.share_out(logits, count, [&](const T* at) { total += std::exp2((load(at) - peak) * kLog2E); });
-    for (int gap = team.width / 2; gap > 0; gap /= 2) total += __shfl_xor_sync(kFullWarp, total, gap);
+    subwarp.for_each(logits, count, [&](const T* at) { peak = greater(load(at), peak); });
+    for (int gap = subwarp.width / 2; gap > 0; gap /= 2) peak = greater(__shfl_xor_sync(kFullWarp, peak, gap), peak);
+    subwarp.for_each(logits, count, [&](const T* at) { total += std::exp2((load(at) - peak) * kLog2E); });
+    for (int gap = subwarp.width / 2; gap > 0; gap /= 2) total += __shfl_xor_sync(kFullWarp, total, gap);
   }
 };
 
@@ -74,12 +74,12 @@ struct Stage {
 // A block's rows pass through shared memory if they fit. Longer ones take a whole warp each, which reads them in place.
 template <class T, bool Staged>
 __global__ void __launch_bounds__(kThreads)
-    forward_kernel(const ForwardParams params, int team_shift, int rows_per_block) {
+    forward_kernel(const ForwardParams params, int subwarp_shift, int rows_per_block) {
   const int classes = params.inputs.classes;
-  const Team team(team_shift, threadIdx.x);
+  const Subwarp subwarp(subwarp_shift, threadIdx.x);
   const int64_t first = uint64_t{blockIdx.x} * static_cast<unsigned>(rows_per_block);
   const int rows = lesser<int64_t>(params.inputs.rows - first, rows_per_block);
-  const int own = min(team.number, rows - 1);  // the last block's spare teams stand on the last row
+  const int own = min(subwarp.number, rows - 1);  // the last block's spare teams stand on the last row
   const T* logits = static_cast<const T*>(params.inputs.logits) + first * classes;
   if constexpr (Staged) {
     shared_memory<Stage<T>>().fill(logits, rows * classes);
@@ -87,8 +87,8 @@ __global__ void __launch_bounds__(kThreads)
   }
   logits += own * classes;
   const Row<T> row(params.inputs, first + own);
-  const Softmax<T> softmax(team, logits, classes, [](const T* at) { return *at; });
-  if (team.number >= rows || team.lane > 0) return;
+  const Softmax<T> softmax(subwarp, logits, classes, [](const T* at) { return *at; });
+  if (subwarp.number >= rows || subwarp.lane > 0) return;
   static_cast<T*>(params.class_losses)[first + own] = row.class_loss(logits, softmax.peak, softmax.total);
   static_cast<T*>(params.box_losses)[first + own] = row.box_loss();
 }
@@ -112,7 +112,7 @@ struct LiveLanes {
 // between them without reading them. Simulated, that is 58k cycles; clearing every row first takes 65k.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 8)  // left to itself, ptxas spills fp64 on sm_90
-    backward_kernel(const BackwardParams params, int team_shift, int rows_per_warp) {
+    backward_kernel(const BackwardParams params, int subwarp_shift, int rows_per_warp) {
   const int classes = params.inputs.classes, lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
   const int64_t first = (int64_t{blockIdx.x} * (kThreads / kWarpSize) + warp) * rows_per_warp;
   const int rows = lesser<int64_t>(params.inputs.rows - first, rows_per_warp);
@@ -131,15 +131,15 @@ __global__ void __launch_bounds__(kThreads, 8)  // left to itself, ptxas spills 
   if (lane < rows) static_cast<Box<T>*>(params.grad_deltas)[own] = own_row.box_gradient(box_grad);
   __syncwarp();
 
-  const Team team(team_shift, lane);
-  for (int done = 0; done < live_count; done += kWarpSize >> team.shift) {
-    const int index = list[min(done + team.number, live_count - 1)];
-    const int count = done + team.number < live_count ? classes : 0;
+  const Subwarp subwarp(subwarp_shift, lane);
+  for (int done = 0; done < live_count; done += kWarpSize >> subwarp.shift) {
+    const int index = list[min(done + subwarp.number, live_count - 1)];
+    const int count = done + subwarp.number < live_count ? classes : 0;
     const Row<T> row(params.inputs, first + index);
     const T grad = __ldg(class_grads + index);
-    const Softmax<T> softmax(team, row.logits(), count, [](const T* at) { return __ldg(at); });
+    const Softmax<T> softmax(subwarp, row.logits(), count, [](const T* at) { return __ldg(at); });
 #pragma unroll 1
-    for (int i = team.lane; i < count; i += team.width) {
+    for (int i = subwarp.lane; i < count; i += subwarp.width) {
       grad_logits[index * classes + i] =
           grad * row.class_slope(__ldg(row.logits() + i), i, softmax.peak, softmax.total);
     }
@@ -151,14 +151,14 @@ __global__ void __launch_bounds__(kThreads, 8)  // left to itself, ptxas spills 
 }
 
 // The log2 of the lanes in a team.
-int team_shift(int classes, int per_lane) {
+int subwarp_shift(int classes, int per_lane) {
   return std::bit_width<unsigned>(std::min(ceil_div(classes, per_lane), int{kWarpSize}) - 1);
 }
 
 }  // namespace
 
 void run(const ForwardParams& params, Context& context) {
-  const int shift = team_shift(params.inputs.classes, kStagedPerLane), rows = kThreads >> shift;
+  const int shift = subwarp_shift(params.inputs.classes, kStagedPerLane), rows = kThreads >> shift;
   const unsigned blocks = blocks_for(params.inputs.rows, rows);
   dispatch_math(params.inputs.dtype, [&]<class T>(T) {
     if (rows < kRowsPerPack) return launch(context, forward_kernel<T, false>, blocks, kThreads, 0, params, shift, rows);
@@ -172,7 +172,7 @@ void run(const BackwardParams& params, Context& context) {
   const unsigned blocks = blocks_for(params.inputs.rows, rows * (kThreads / kWarpSize));
   dispatch_math(params.inputs.dtype, [&]<class T>(T) {
     launch(context, backward_kernel<T>, blocks, kThreads, sizeof(LiveLanes), params,
-           team_shift(classes, kLogitsPerLane), rows);
+           subwarp_shift(classes, kLogitsPerLane), rows);
   });
 }
 

@@ -9,9 +9,9 @@
 namespace fastdet::suppression {
 namespace {
 
-constexpr int kDealThreads = 256;
+constexpr int kBinThreads = 256;
 constexpr int kScoresPerThread = 4;
-constexpr int kMaxTeam = ceil_div(hard::tiles_before(kSelectWarps), kSelectWarps);  // a tile for each warp
+constexpr int kMaxGroupBlocks = ceil_div(hard::tiles_before(kSelectWarps), kSelectWarps);  // a tile for each warp
 constexpr int kBatchStrip = 2 * strips::kChunk;  // its pairs take 512 KB for each list
 
 template <class T, class S>
@@ -40,9 +40,9 @@ template <class S>
 struct Candidates {
   Rank<S>* ranks;  // [lists, room]
   int* counts;     // [lists]
-  int room, top_k;
+  int capacity, top_k;
 
-  __device__ Rank<S>* of_list(int64_t list) const { return ranks + list * room; }
+  __device__ Rank<S>* of_list(int64_t list) const { return ranks + list * capacity; }
 };
 
 template <class S>
@@ -82,17 +82,17 @@ struct Picks {
 
 // Neighbouring threads read neighbouring scores. Bound by bandwidth, since few pass the threshold.
 template <class T, class S>
-__global__ void __launch_bounds__(kDealThreads)
-    deal_kernel(Batch<T, S> batch, Candidates<S> candidates, unsigned blocks_per_image) {
+__global__ void __launch_bounds__(kBinThreads)
+    bin_candidates_by_class_kernel(Batch<T, S> batch, Candidates<S> candidates, unsigned blocks_per_image) {
   const BatchParams& params = batch.params;
   const Image<T, S> image{params, blockIdx.x / blocks_per_image};
-  const unsigned first = blockIdx.x % blocks_per_image * (kDealThreads * kScoresPerThread) + threadIdx.x;
+  const unsigned first = blockIdx.x % blocks_per_image * (kBinThreads * kScoresPerThread) + threadIdx.x;
   int rows[kScoresPerThread], labels[kScoresPerThread];
   S scores[kScoresPerThread];
 #pragma unroll
   for (int i = 0; i < kScoresPerThread; ++i) {
-    rows[i] = (first + i * kDealThreads) / params.classes;
-    labels[i] = (first + i * kDealThreads) % params.classes;
+    rows[i] = (first + i * kBinThreads) / params.classes;
+    labels[i] = (first + i * kBinThreads) % params.classes;
     scores[i] = rows[i] < params.rows ? image.scores(rows[i])[labels[i] * params.class_stride] : batch.threshold;
   }
 #pragma unroll
@@ -103,22 +103,23 @@ __global__ void __launch_bounds__(kDealThreads)
   }
 }
 
-struct JoinShared {
+struct MergeShared {
   SelectShared select;
   int next;
 };
 
 // A block adds the best of one class to its image's list.
 template <class S>
-__global__ void __launch_bounds__(kSelectThreads) join_kernel(Candidates<S> apart, int classes, Candidates<S> joined) {
-  auto& shared = shared_memory<JoinShared>();
-  const int count = apart.counts[blockIdx.x], image = blockIdx.x / classes, label = blockIdx.x % classes;
+__global__ void __launch_bounds__(kSelectThreads)
+    merge_classes_kernel(Candidates<S> by_class, int classes, Candidates<S> merged) {
+  auto& shared = shared_memory<MergeShared>();
+  const int count = by_class.counts[blockIdx.x], image = blockIdx.x / classes, label = blockIdx.x % classes;
   if (count == 0) return;
-  if (threadIdx.x == 0) shared.next = atomicAdd(&joined.counts[image], min(count, apart.top_k));
+  if (threadIdx.x == 0) shared.next = atomicAdd(&merged.counts[image], min(count, by_class.top_k));
   __syncthreads();
-  const Rank<S> floor = floor_of_best(apart.of_list(blockIdx.x), count, apart.top_k, shared.select);
-  for_each_rank(apart.of_list(blockIdx.x), count, [&](Rank<S> rank) {
-    if (rank >= floor) joined.of_list(image)[atomicAdd(&shared.next, 1)] = indexed_in_image<S>(rank, classes, label);
+  const Rank<S> floor = floor_of_best(by_class.of_list(blockIdx.x), count, by_class.top_k, shared.select);
+  for_each_rank(by_class.of_list(blockIdx.x), count, [&](Rank<S> rank) {
+    if (rank >= floor) merged.of_list(image)[atomicAdd(&shared.next, 1)] = indexed_in_image<S>(rank, classes, label);
   });
 }
 
@@ -135,7 +136,7 @@ struct ListShared {
 
 // One for each list, of gridDim.y blocks. For an SSD's best 400 boxes in a simulated GTX 1080, the kernel takes 46,000
 // cycles with one block, which is bound by the instructions of the pairs, and 26,000 with a team.
-struct Teams {
+struct BlockGroupScratch {
   unsigned* tiles;  // [lists, kTileWords], if they have several blocks
   int* finished;    // [lists]
 };
@@ -144,47 +145,49 @@ struct Teams {
 // Where the GPU has blocks to spare, a team tests the first batch, which is usually the only one.
 template <class T, class S>
 __global__ void __launch_bounds__(kSelectThreads, kResidentLists<T, S>)
-    hard_class_kernel(Batch<T, S> batch, Teams teams, Candidates<S> candidates, Picks<S> picks) {
-  constexpr int kFewest = 448;  // the slack saves a pass of the selection
+    hard_class_kernel(Batch<T, S> batch, BlockGroupScratch group_scratch, Candidates<S> candidates, Picks<S> picks) {
+  constexpr int kMinBatch = 448;  // the slack saves a pass of the selection
   auto& shared = shared_memory<ListShared<hard::Shared<T, S>>>();
   const unsigned list = blockIdx.x;
   const int count = candidates.counts[list], total = min(count, candidates.top_k);
   const int useful_blocks = ceil_div(hard::tiles_before(ceil_div(min(total, kSelectThreads), kWarpSize)), kSelectWarps);
-  int team_size = min(useful_blocks, static_cast<int>(gridDim.y));
-  if (static_cast<int>(blockIdx.y) >= team_size) return;
-  const hard::Test<T> test(batch.rule.iou_threshold);
+  int group_size = min(useful_blocks, static_cast<int>(gridDim.y));
+  if (static_cast<int>(blockIdx.y) >= group_size) return;
+  const hard::IouTest<T> test(batch.rule.iou_threshold);
   const Rank<S>* ranks = candidates.of_list(list);
   const Rows<T, S> rows = batch.rows_in_blocks(list);
   Rank<S> ceiling = ~Rank<S>{0};
   int picked = 0;
   for (int done = 0; done < total && picked < picks.limit;) {
-    const int wanted = min(total - done, kFewest);
+    const int wanted = min(total - done, kMinBatch);
     const Rank<S> floor = floor_of_best(ranks, count, done + wanted, shared.select, kSelectThreads - wanted);
     const auto sorted = sort_between(ranks, count, floor, ceiling, shared.suppression.sort);
     const int size = min(sorted.count, total - done);
     const bool alive = hard::stage(rows, sorted.rank, size, picks.of_list(list), picked, test, shared.suppression);
-    const hard::Team team{team_size > 1 ? static_cast<int>(blockIdx.y) : 0, team_size,
-                          team_size > 1 ? teams.tiles + list * hard::kTileWords : nullptr, teams.finished + list};
-    if (!hard::test_tiles(size, test, team, shared.suppression)) return;
-    const Verdict verdict = hard::settle(alive, shared.suppression);
-    if (verdict.is_kept()) picks.keep(list, picked + verdict.before, sorted.rank);
-    ceiling = floor, done += size, picked += verdict.total, team_size = 1;
+    const hard::BlockGroup block_group{group_size > 1 ? static_cast<int>(blockIdx.y) : 0, group_size,
+                                       group_size > 1 ? group_scratch.tiles + list * hard::kTileWords : nullptr,
+                                       group_scratch.finished + list};
+    if (!hard::test_tiles(size, test, block_group, shared.suppression)) return;
+    const KeepMask keep_mask = hard::resolve(alive, shared.suppression);
+    if (keep_mask.is_kept()) picks.keep(list, picked + keep_mask.before, sorted.rank);
+    ceiling = floor, done += size, picked += keep_mask.total, group_size = 1;
   }
   picks.finish(list, picked, shared.first_pick);
 }
 
 template <class T, class S>
 __global__ void __launch_bounds__(kSelectThreads, kResidentLists<T, S>)
-    soft_class_kernel(Batch<T, S> batch, Reach<T> reach, Candidates<S> candidates, Picks<S> picks) {
+    soft_class_kernel(Batch<T, S> batch, OverlapFilter<T> filter, Candidates<S> candidates, Picks<S> picks) {
   auto& shared = shared_memory<ListShared<soft::Shared<T, S>>>();
   const unsigned list = blockIdx.x;
   const int count = candidates.counts[list];
   if (count == 0) return;
   Rank<S>* ranks = candidates.of_list(list);
-  soft::Pool<T, S, 1> pool(batch.rows_in_blocks(list), ranks, count,
-                           floor_of_best(ranks, count, candidates.top_k, shared.select));
+  soft::RemainingBoxes<T, S, 1> remaining(batch.rows_in_blocks(list), ranks, count,
+                                          floor_of_best(ranks, count, candidates.top_k, shared.select));
   const auto emit = [&](int number, Rank<S> rank) { picks.keep(list, number, rank); };
-  picks.finish(list, soft::suppress(pool, picks.limit, batch.rule, reach, emit, shared.suppression), shared.first_pick);
+  picks.finish(list, soft::suppress(remaining, picks.limit, batch.rule, filter, emit, shared.suppression),
+               shared.first_pick);
 }
 
 template <class S>
@@ -246,24 +249,27 @@ void suppress_in_blocks(const Batch<T, S>& batch, const Picks<S>& picks, Context
   Candidates<S> candidates{context.scratch<Rank<S>>(class_lists * params.rows), counters, params.rows, params.top_k};
   fill_bytes(context, picks.counts, 0, counter_count(params) * sizeof(int));
   if (picks.limit == 0) return;
-  const unsigned blocks_per_image = blocks_for(params.rows * params.classes, kDealThreads * kScoresPerThread);
-  launch(context, deal_kernel<T, S>, blocks_for(params.images * blocks_per_image, 1), kDealThreads, 0, batch,
-         candidates, blocks_per_image);
+  const unsigned blocks_per_image = blocks_for(params.rows * params.classes, kBinThreads * kScoresPerThread);
+  launch(context, bin_candidates_by_class_kernel<T, S>, blocks_for(params.images * blocks_per_image, 1), kBinThreads, 0,
+         batch, candidates, blocks_per_image);
   if (params.class_agnostic) {
-    const int room = params.top_k * params.classes;
-    const Candidates<S> joined{context.scratch<Rank<S>>(lists * room), counters + 2 * class_lists, room, room};
-    launch(context, join_kernel<S>, blocks_for(class_lists, 1), kSelectThreads, sizeof(JoinShared), candidates,
-           params.classes, joined);
-    candidates = joined;
+    const int capacity = params.top_k * params.classes;
+    const Candidates<S> merged{context.scratch<Rank<S>>(lists * capacity), counters + 2 * class_lists, capacity,
+                               capacity};
+    launch(context, merge_classes_kernel<S>, blocks_for(class_lists, 1), kSelectThreads, sizeof(MergeShared),
+           candidates, params.classes, merged);
+    candidates = merged;
   }
   if (batch.rule.method != Method::kHard) {
     return launch(context, soft_class_kernel<T, S>, blocks_for(lists, 1), kSelectThreads,
-                  sizeof(ListShared<soft::Shared<T, S>>), batch, Reach<T>(batch.rule), candidates, picks);
+                  sizeof(ListShared<soft::Shared<T, S>>), batch, OverlapFilter<T>(batch.rule), candidates, picks);
   }
-  const int team_size = std::clamp<int64_t>(kResidentLists<T, S> * context.multiprocessors / lists, 1, kMaxTeam);
-  const Teams teams{context.scratch<unsigned>(team_size > 1 ? lists * hard::kTileWords : 0), counters + class_lists};
-  launch(context, hard_class_kernel<T, S>, dim3(blocks_for(lists, 1), team_size), kSelectThreads,
-         sizeof(ListShared<hard::Shared<T, S>>), batch, teams, candidates, picks);
+  const int group_size =
+      std::clamp<int64_t>(kResidentLists<T, S> * context.multiprocessors / lists, 1, kMaxGroupBlocks);
+  const BlockGroupScratch group_scratch{context.scratch<unsigned>(group_size > 1 ? lists * hard::kTileWords : 0),
+                                        counters + class_lists};
+  launch(context, hard_class_kernel<T, S>, dim3(blocks_for(lists, 1), group_size), kSelectThreads,
+         sizeof(ListShared<hard::Shared<T, S>>), batch, group_scratch, candidates, picks);
 }
 
 // Strips sort every row and test every pair, so they pay only where a block would need several turns for each list, and

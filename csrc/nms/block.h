@@ -27,12 +27,12 @@ struct Rows {
   __device__ __forceinline__ int64_t label(int row) const { return labels ? labels[row] : 0; }
 };
 
-// Hard suppression among 32 boxes in rank order; `rivals` has a bit for each earlier lane whose box would suppress this
-// one. Returns a bit for each box kept, starting from any guess. Each vote settles at least one more lane, and two or
-// three usually settle all.
-__device__ __forceinline__ unsigned settle_warp(bool alive, unsigned rivals, unsigned kept = 0) {
+// Hard suppression among 32 boxes in rank order; `overlap_mask` has a bit for each earlier lane whose box would
+// suppress this one. Returns a bit for each box kept, starting from any guess. Each vote settles at least one more
+// lane, and two or three usually settle all.
+__device__ __forceinline__ unsigned resolve_warp(bool alive, unsigned overlap_mask, unsigned kept = 0) {
   while (true) {
-    const unsigned next = __ballot_sync(kFullWarp, alive && !(rivals & kept));
+    const unsigned next = __ballot_sync(kFullWarp, alive && !(overlap_mask & kept));
     if (next == kept) return kept;
     kept = next;
   }
@@ -44,7 +44,7 @@ struct alignas(16) BlockBits {
   unsigned words[Warps];
 
   // Every word from `used` on must be 0.
-  __device__ __forceinline__ bool meets(const BlockBits& other, int used = Warps) const {
+  __device__ __forceinline__ bool intersects(const BlockBits& other, int used = Warps) const {
     unsigned common = 0;
 #pragma unroll
     for (int first = 0; first < Warps; first += 4) {
@@ -57,23 +57,23 @@ struct alignas(16) BlockBits {
   }
 };
 
-struct Verdict {
+struct KeepMask {
   unsigned warp_bits;  // the boxes of this warp that are kept
   int before, total;   // how many of the block's are kept: ahead of this thread's, and in all
 
   __device__ __forceinline__ bool is_kept() const { return warp_bits >> lane_index() & 1; }
 };
 
-// `settle_warp` for a block, with the rivals of earlier warps in `earlier`. Every warp answers again to what the others
-// kept, until none changes its mind. Each round settles at least one more warp; all are settled after as many rounds as
-// the longest chain of suppressions has links.
+// `resolve_warp` for a block, with the rivals of earlier warps in `earlier`. Every warp answers again to what the
+// others kept, until none changes its mind. Each round settles at least one more warp; all are settled after as many
+// rounds as the longest chain of suppressions has links.
 template <int Warps>
-__device__ __forceinline__ Verdict settle_block(bool alive, unsigned rivals, const BlockBits<Warps>& earlier,
-                                                BlockBits<Warps> (&shared)[2]) {
+__device__ __forceinline__ KeepMask resolve_block(bool alive, unsigned overlap_mask, const BlockBits<Warps>& earlier,
+                                                  BlockBits<Warps> (&shared)[2]) {
   unsigned kept = 0;
   for (int round = 0;; ++round) {
-    const bool is_free = alive && (round == 0 || !earlier.meets(shared[(round - 1) & 1], warp_index()));
-    const unsigned next = settle_warp(is_free, rivals, kept);
+    const bool is_free = alive && (round == 0 || !earlier.intersects(shared[(round - 1) & 1], warp_index()));
+    const unsigned next = resolve_warp(is_free, overlap_mask, kept);
     if (lane_index() == 0) shared[round & 1].words[warp_index()] = next;
     const bool changed = round == 0 || next != kept;
     kept = next;

@@ -60,7 +60,7 @@ void keep_if(std::vector<int>& rows, const Test& test) {
 
 // The rows that the rule admits, of one share of the classes.
 template <class T, class S>
-std::vector<int> admitted_rows(const ListParams& params, const Rule<T, S>& rule, int share, int shares) {
+std::vector<int> admitted_rows(const ListParams& params, const Rule<T, S>& rule, int partition, int partitions) {
   const auto* boxes = static_cast<const T*>(params.boxes);
   const auto* scores = static_cast<const S*>(params.scores);
   // Nearly every list is admitted whole, which a vectorised pass finds out.
@@ -69,8 +69,9 @@ std::vector<int> admitted_rows(const ListParams& params, const Rule<T, S>& rule,
   for (int i = 0; i < params.count; ++i) refused |= !(scores[i] >= rule.min_score);
   std::vector<int> rows(params.count);
   std::iota(rows.begin(), rows.end(), 0);
-  if (shares > 1) {
-    keep_if(rows, [&](int row) { return static_cast<uint32_t>(params.labels[row]) % shares == uint32_t(share); });
+  if (partitions > 1) {
+    keep_if(rows,
+            [&](int row) { return static_cast<uint32_t>(params.labels[row]) % partitions == uint32_t(partition); });
   }
   if (refused)
     keep_if(rows, [&](int row) { return rule.admits(static_cast<const Box<T>*>(params.boxes)[row], scores[row]); });
@@ -79,23 +80,23 @@ std::vector<int> admitted_rows(const ListParams& params, const Rule<T, S>& rule,
 
 template <class T, class S>
 int64_t suppress_list(const ListParams& params, const Rule<T, S>& rule) {
-  const int shares = params.labels ? std::clamp(params.count / kBoxesPerThread, 1, thread_count()) : 1;
-  const bool filters = rule.method == Method::kHard && !rule.reaches_all();
-  std::vector<std::vector<Rank<S>>> picks(shares);
-  parallel_tasks(shares, shares, [&](int64_t share, int) {
-    std::vector<int> rows = admitted_rows(params, rule, share, shares);
-    picks[share] = filters ? pick_by_filter(params, rule, std::move(rows)) : pick_by_tree(params, rule, rows);
-    std::ranges::reverse(picks[share]);
+  const int partitions = params.labels ? std::clamp(params.count / kBoxesPerThread, 1, thread_count()) : 1;
+  const bool filters = rule.method == Method::kHard && !rule.affects_disjoint_boxes();
+  std::vector<std::vector<Rank<S>>> picks(partitions);
+  parallel_tasks(partitions, partitions, [&](int64_t partition, int) {
+    std::vector<int> rows = admitted_rows(params, rule, partition, partitions);
+    picks[partition] = filters ? pick_by_filter(params, rule, std::move(rows)) : pick_by_tree(params, rule, rows);
+    std::ranges::reverse(picks[partition]);
   });
 
   // Classes do not meet, so the next pick of the whole list is the best of each share's next.
-  const auto next = [](const std::vector<Rank<S>>& share) { return share.empty() ? 0 : share.back(); };
+  const auto next = [](const std::vector<Rank<S>>& partition) { return partition.empty() ? 0 : partition.back(); };
   for (int kept = 0;; ++kept) {
-    std::vector<Rank<S>>& share = *std::ranges::max_element(picks, {}, next);
-    if (share.empty() || kept == params.limit) return kept;
-    params.keep[kept] = index_of(share.back());
-    if (params.kept_scores) static_cast<S*>(params.kept_scores)[kept] = score_of<S>(share.back());
-    share.pop_back();
+    std::vector<Rank<S>>& partition = *std::ranges::max_element(picks, {}, next);
+    if (partition.empty() || kept == params.limit) return kept;
+    params.keep[kept] = index_of(partition.back());
+    if (params.kept_scores) static_cast<S*>(params.kept_scores)[kept] = score_of<S>(partition.back());
+    partition.pop_back();
   }
 }
 
@@ -112,7 +113,7 @@ template <class T, class S>
 class Shortlist {
  public:
   Shortlist(const Image<T, S>& image, const Rule<T, S>& rule)
-      : image_(image), rule_(rule), room_(image.params.classes, image.params.top_k) {}
+      : image_(image), rule_(rule), capacity_(image.params.classes, image.params.top_k) {}
 
   std::vector<Candidate<T, S>> candidates;
   Rank<S> floor = ~Rank<S>{0};  // every candidate that is not listed ranks below this, which is 1 once all are
@@ -132,8 +133,8 @@ class Shortlist {
     if (may_overflow) std::ranges::sort(ranks, std::greater<>());
     for (const Rank<S> rank : ranks) {
       const int row = index_of(rank) / params.classes, label = index_of(rank) % params.classes;
-      if (room_[label] == 0) continue;
-      --room_[label];
+      if (capacity_[label] == 0) continue;
+      --capacity_[label];
       candidates.push_back({image_.box(row, label), rank, params.class_agnostic ? 0 : label});
     }
   }
@@ -144,25 +145,25 @@ class Shortlist {
     const BatchParams& params = image_.params;
     const int classes = params.classes, vectorised = params.class_stride == 1 ? classes - classes % simd::lanes<S> : 0;
     std::vector<Rank<S>> ranks;
-    S bar = static_cast<S>(params.score_threshold);  // a later score that only equals the bar has a worse index
+    S cutoff = static_cast<S>(params.score_threshold);  // a later score that only equals the bar has a worse index
     const auto offer = [&](int row, int label, S score) {
       const Rank<S> rank = make_rank(score, row * classes + label);
-      if (rank >= floor || room_[label] == 0 || !rule_.admits(image_.box(row, label), score)) return;
+      if (rank >= floor || capacity_[label] == 0 || !rule_.admits(image_.box(row, label), score)) return;
       ranks.push_back(rank);
       if (ranks.size() < 2 * count) return;
       keep_best(ranks, count);
-      bar = score_of<S>(ranks.back());
+      cutoff = score_of<S>(ranks.back());
     };
     for (int row = begin; row < end; ++row) {
       const S* scores = image_.scores(row);
       for (int first = 0; first < vectorised; first += simd::lanes<S>) {
-        for (uint32_t passed = simd::bits(simd::load(scores + first) > bar); passed; passed &= passed - 1) {
+        for (uint32_t passed = simd::bits(simd::load(scores + first) > cutoff); passed; passed &= passed - 1) {
           const int label = first + std::countr_zero(passed);
           offer(row, label, scores[label]);
         }
       }
       for (int label = vectorised; label < classes; ++label) {
-        if (const S score = scores[label * params.class_stride]; score > bar) offer(row, label, score);
+        if (const S score = scores[label * params.class_stride]; score > cutoff) offer(row, label, score);
       }
     }
     return ranks;
@@ -170,7 +171,7 @@ class Shortlist {
 
   Image<T, S> image_;
   Rule<T, S> rule_;
-  std::vector<int> room_;  // how many more candidates each class may list
+  std::vector<int> capacity_;  // how many more candidates each class may list
 };
 
 // Scores never rise, so a pick that outranks every unlisted candidate is a pick of the whole image.

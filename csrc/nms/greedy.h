@@ -39,8 +39,8 @@ class GreedyFilter {
       }
       suppress_batch(batch_, kept);
       rows = filter(rows.first(before));
-      const bool repaid = (before - rows.size()) * kTestsPerRemoval * kLanes >= before * picks_.size();
-      if (rows.size() > kLongList && !repaid) return rows;
+      const bool is_worthwhile = (before - rows.size()) * kTestsPerRemoval * kLanes >= before * picks_.size();
+      if (rows.size() > kLongList && !is_worthwhile) return rows;
     }
     suppress_batch(rows, kept);
     return {};
@@ -91,7 +91,7 @@ class GreedyFilter {
   // One bit for each row that none of this round's picks suppresses. IoU > t is the same as
   // intersection > t / (1 + t) × (sum of the areas), which needs no division but rounds differently. Near equality each
   // term is at most the row's own area, which so bounds the error. Any closer call is left to the IoU itself.
-  FASTDET_INLINE uint32_t spared(const Block& block) const {
+  FASTDET_INLINE uint32_t survivors(const Block& block) const {
     using simd::broadcast;
     const Box<V>& boxes = block.boxes;
     V most = broadcast(-kInfinity);
@@ -122,12 +122,12 @@ class GreedyFilter {
         held = greater(held, rank), rank = lower;
       }
     }
-    const S bar = score_of<S>(best[3]);
+    const S cutoff = score_of<S>(best[3]);
     const int last = index_of(best[3]);
     batch_.resize(rows.size());
     size_t taken = 0, left = 0;
     for (const int row : rows) {
-      const bool takes = (scores_[row] > bar) | ((scores_[row] == bar) & (row <= last));
+      const bool takes = (scores_[row] > cutoff) | ((scores_[row] == cutoff) & (row <= last));
       batch_[taken] = rows[left] = row;
       taken += takes, left += !takes;
     }
@@ -143,11 +143,11 @@ class GreedyFilter {
     for (size_t first = 0; first < rows.size(); first += kLanes) {
       const Block block = block_at(rows, first);
       const auto pick_at = [&](int lane) { return pick_of(rows[first + lane], block.areas[lane]); };
-      uint32_t alive = spared(block);
+      uint32_t alive = survivors(block);
       for (uint32_t rest = alive; rest & (rest - 1); rest &= rest - 1) {
         const int lane = std::countr_zero(rest);
-        const uint32_t beaten = simd::bits(block.overlaps(pick_at(lane)) > threshold_) & ~1u << lane;
-        alive &= ~(beaten & -(alive >> lane & 1));  // a branch here would be mispredicted
+        const uint32_t suppressed = simd::bits(block.overlaps(pick_at(lane)) > threshold_) & ~1u << lane;
+        alive &= ~(suppressed & -(alive >> lane & 1));  // a branch here would be mispredicted
       }
       for (; alive; alive &= alive - 1) {
         picks_.push_back(pick_at(std::countr_zero(alive)));
@@ -161,7 +161,7 @@ class GreedyFilter {
   std::span<int> filter(std::span<int> rows) const {
     size_t left = 0;
     for (size_t first = 0; first < rows.size(); first += kLanes) {
-      for (uint32_t alive = spared(block_at(rows, first)); alive; alive &= alive - 1) {
+      for (uint32_t alive = survivors(block_at(rows, first)); alive; alive &= alive - 1) {
         rows[left++] = rows[first + std::countr_zero(alive)];
       }
     }

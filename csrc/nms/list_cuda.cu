@@ -32,7 +32,7 @@ struct KeptIndices {
 // `ranks` has room for a whole number of blocks.
 template <class T, class S>
 __global__ void __launch_bounds__(kSelectThreads, 1)
-    soft_list_kernel(ListParams params, List<T, S> list, Reach<T> reach, Rank<S>* ranks, int* kept_count) {
+    soft_list_kernel(ListParams params, List<T, S> list, OverlapFilter<T> filter, Rank<S>* ranks, int* kept_count) {
   const int places = round_up(params.count, kSelectThreads);
   for (int place = threadIdx.x; place < places; place += kSelectThreads) {
     const int row = soft::spread_row(place);
@@ -43,8 +43,9 @@ __global__ void __launch_bounds__(kSelectThreads, 1)
     params.keep[number] = index_of(rank);
     static_cast<S*>(params.kept_scores)[number] = score_of<S>(rank);
   };
-  soft::Pool<T, S, 2> pool(list.rows(), ranks, places, 1);
-  const int kept = soft::suppress(pool, params.limit, list.rule, reach, emit, shared_memory<soft::Shared<T, S>>());
+  soft::RemainingBoxes<T, S, 2> remaining(list.rows(), ranks, places, 1);
+  const int kept =
+      soft::suppress(remaining, params.limit, list.rule, filter, emit, shared_memory<soft::Shared<T, S>>());
   if (threadIdx.x == 0) *kept_count = kept;
 }
 
@@ -61,8 +62,8 @@ const int* suppress_list(const ListParams& params, const Rule<T, S>& rule, Conte
     return strips::suppress(list, KeptIndices{params.keep}, shape, rule, context);
   }
   int* kept = context.scratch<int>(1);
-  launch(context, soft_list_kernel<T, S>, 1, kSelectThreads, sizeof(soft::Shared<T, S>), params, list, Reach<T>(rule),
-         context.scratch<Rank<S>>(round_up(params.count, kSelectThreads)), kept);
+  launch(context, soft_list_kernel<T, S>, 1, kSelectThreads, sizeof(soft::Shared<T, S>), params, list,
+         OverlapFilter<T>(rule), context.scratch<Rank<S>>(round_up(params.count, kSelectThreads)), kept);
   return kept;
 }
 

@@ -62,15 +62,15 @@ struct Rule {
 
   FASTDET_HOST_DEVICE bool admits(const Box<T>& box, S score) const { return score >= min_score && is_finite(box); }
 
-  // A pick changes no box that it overlaps by less than `least_iou`, unless the rule acts at IoU 0 and so reaches all.
-  T least_iou() const { return method == Method::kGaussian ? 0 : iou_threshold; }
-  bool reaches_all() const {
+  // A pick changes no box that it overlaps by less than `min_iou`, unless the rule acts at IoU 0 and so reaches all.
+  T min_iou() const { return method == Method::kGaussian ? 0 : iou_threshold; }
+  bool affects_disjoint_boxes() const {
     return method == Method::kHard ? iou_threshold < 0 : method == Method::kNaive && iou_threshold <= 0;
   }
 
   // The soft methods: whether a pick leaves alone a box that it overlaps by this much, and otherwise its score's
   // factor.
-  FASTDET_HOST_DEVICE bool spares(T overlap) const {
+  FASTDET_HOST_DEVICE bool leaves_unchanged(T overlap) const {
     return method == Method::kGaussian ? overlap == 0 : overlap < iou_threshold;
   }
 
@@ -91,7 +91,7 @@ struct Rule {
   // A box's rank after a pick that it overlaps by this much, or 0 if that removes it.
   FASTDET_HOST_DEVICE Rank<S> demote(Rank<S> rank, T overlap) const {
     if (method == Method::kHard) return overlap > iou_threshold ? 0 : rank;
-    return spares(overlap) ? rank : decay(rank, factor(overlap));
+    return leaves_unchanged(overlap) ? rank : decay(rank, factor(overlap));
   }
 };
 

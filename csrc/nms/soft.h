@@ -6,7 +6,7 @@
 #pragma once
 
 #include "nms/block.h"
-#include "nms/core_index.h"
+#include "nms/overlap_index.h"
 
 namespace fastdet::suppression::soft {
 
@@ -15,7 +15,7 @@ inline constexpr int kGroups = 64;  // of neighbouring threads, each of which na
 inline constexpr int kGroupThreads = kSelectThreads / kGroups;
 inline constexpr int kAttempts = 6;  // halvings from kWindow to 1
 // On 1,000 boxes in a simulated GTX 1080, a round takes 8,800 cycles, and a single pick 2,500.
-inline constexpr int kWorthwhilePicks = 3;
+inline constexpr int kMinPicksPerRound = 3;
 inline constexpr int kMaxSinglePicks = 128;
 
 template <class T, class S>
@@ -25,17 +25,17 @@ struct Entry {
   int64_t label;
 };
 
-// The boxes that are left. Thread t owns places t, t + 512, ... of the list. It holds its first `Held` boxes in
+// The boxes that are left. Thread t owns places t, t + 512, ... of the list. It holds its first `InRegisters` boxes in
 // registers, and closes the gaps among the others as they go.
-template <class T, class S, int Held>
-class Pool {
+template <class T, class S, int InRegisters>
+class RemainingBoxes {
  public:
   // Takes the `ranks` that reach `floor`, and uses their memory.
-  __device__ __forceinline__ Pool(const Rows<T, S>& rows, Rank<S>* ranks, int count, Rank<S> floor)
+  __device__ __forceinline__ RemainingBoxes(const Rows<T, S>& rows, Rank<S>* ranks, int count, Rank<S> floor)
       : rows_(rows), ranks_(ranks), end_(threadIdx.x) {
     int i = threadIdx.x;
 #pragma unroll
-    for (Entry<T, S>& entry : held_) {
+    for (Entry<T, S>& entry : in_registers_) {
       Rank<S> rank = 0;
       for (; i < count && rank < floor; i += kSelectThreads) rank = ranks[i];
       entry = rank >= floor ? load(rank) : Entry<T, S>{};
@@ -57,7 +57,7 @@ class Pool {
   __device__ __forceinline__ void for_each_from(Rank<S> floor, const Visit& visit) const {
     if (best_ < floor) return;
 #pragma unroll
-    for (const Entry<T, S>& entry : held_) {
+    for (const Entry<T, S>& entry : in_registers_) {
       if (entry.rank >= floor) visit(entry);
     }
     for (int i = threadIdx.x; i < end_; i += kSelectThreads) {
@@ -70,7 +70,7 @@ class Pool {
   __device__ __forceinline__ void update(const Change& change) {
     best_ = 0;
 #pragma unroll
-    for (Entry<T, S>& entry : held_) {
+    for (Entry<T, S>& entry : in_registers_) {
       if (entry.rank) entry.rank = change(entry);
       best_ = greater(best_, entry.rank);
     }
@@ -93,7 +93,7 @@ class Pool {
   Rows<T, S> rows_;
   Rank<S>* ranks_;
   int end_;
-  Entry<T, S> held_[Held];
+  Entry<T, S> in_registers_[InRegisters];
   Rank<S> best_ = 0;
 };
 
@@ -112,14 +112,14 @@ struct Round {
 
 template <class T, class S>
 struct Shared {
-  Rank<S> leaders[kGroups], sorted_leaders[kGroups];
+  Rank<S> group_bests[kGroups], sorted_group_bests[kGroups];
   int listed_counts[kAttempts];
   Round round;
   Entry<T, S> listed[kGroups], window[kWindow], picks[kWindow];
-  CoreIndex window_index;
-  unsigned slot_bits[kWindow];  // for each box of the window, its bit in `round.slots`, or 0
-  S factors[kWindow][kWindow];  // between two boxes of the window, where it is not 1
-  unsigned rivals[kWindow];     // a bit for each such factor
+  OverlapIndex window_index;
+  unsigned slot_bits[kWindow];      // for each box of the window, its bit in `round.slots`, or 0
+  S factors[kWindow][kWindow];      // between two boxes of the window, where it is not 1
+  unsigned overlap_masks[kWindow];  // a bit for each such factor
   typename BlockBest<Rank<S>>::Shared best;
 };
 
@@ -147,24 +147,25 @@ struct Window {
 
 // Sorts the pool's best boxes into `shared.window`. About 44 boxes reach the 32nd best of the groups' leaders. If more
 // than 64 do, the 16th is tried, and so on.
-template <class T, class S, int Held>
-__device__ __forceinline__ Window<Rank<S>> fill_window(const Pool<T, S, Held>& pool, Shared<T, S>& shared) {
+template <class T, class S, int InRegisters>
+__device__ __forceinline__ Window<Rank<S>> fill_window(const RemainingBoxes<T, S, InRegisters>& remaining,
+                                                       Shared<T, S>& shared) {
   const int group = threadIdx.x / kGroupThreads;
-  const bool speaks = threadIdx.x % kGroupThreads == 0;
-  const Rank<S> leader = warp_best<kGroupThreads>(pool.best());
-  if (speaks) shared.leaders[group] = leader, shared.sorted_leaders[group] = 0;
-  if (threadIdx.x < kWindow) shared.rivals[threadIdx.x] = 0;
+  const bool is_first_in_group = threadIdx.x % kGroupThreads == 0;
+  const Rank<S> group_best = warp_best<kGroupThreads>(remaining.best());
+  if (is_first_in_group) shared.group_bests[group] = group_best, shared.sorted_group_bests[group] = 0;
+  if (threadIdx.x < kWindow) shared.overlap_masks[threadIdx.x] = 0;
   if (threadIdx.x < kAttempts) shared.listed_counts[threadIdx.x] = 0;
   __syncthreads();
-  const int leader_place = place_among([&](int i) { return shared.leaders[i]; }, leader);
-  if (speaks && leader) shared.sorted_leaders[leader_place] = leader;
+  const int group_place = place_among([&](int i) { return shared.group_bests[i]; }, group_best);
+  if (is_first_in_group && group_best) shared.sorted_group_bests[group_place] = group_best;
   __syncthreads();
 
   Rank<S> floor;
   int count = kGroups + 1;
   for (int attempt = 0; count > kGroups; ++attempt) {
-    floor = greater(shared.sorted_leaders[(kWindow >> attempt) - 1], Rank<S>{1});
-    pool.for_each_from(floor, [&](const Entry<T, S>& entry) {
+    floor = greater(shared.sorted_group_bests[(kWindow >> attempt) - 1], Rank<S>{1});
+    remaining.for_each_from(floor, [&](const Entry<T, S>& entry) {
       const int i = atomicAdd(&shared.listed_counts[attempt], 1);
       if (i < kGroups) shared.listed[i] = entry;
     });
@@ -174,7 +175,7 @@ __device__ __forceinline__ Window<Rank<S>> fill_window(const Pool<T, S, Held>& p
 
   const Entry<T, S> entry = shared.listed[group];
   const int place = place_among([&](int i) { return i < count ? shared.listed[i].rank : 0; }, entry.rank);
-  if (speaks && group < count && place < kWindow) shared.window[place] = entry;
+  if (is_first_in_group && group < count && place < kWindow) shared.window[place] = entry;
   __syncthreads();
   return {min(count, kWindow), count > kWindow ? shared.window[kWindow - 1].rank : floor};
 }
@@ -183,7 +184,7 @@ template <class T, class S>
 __device__ __forceinline__ S factor_between(const Entry<T, S>& a, const Entry<T, S>& b, const Rule<T, S>& rule) {
   if (a.label != b.label) return 1;
   const T overlap = iou(a.box, b.box, rule.offset);
-  return rule.spares(overlap) ? 1 : rule.factor(overlap);
+  return rule.leaves_unchanged(overlap) ? 1 : rule.factor(overlap);
 }
 
 // A thread for each pair: a warp takes the short and the long row of the triangle that have 31 pairs between them.
@@ -194,7 +195,7 @@ __device__ __forceinline__ void test_window(int size, const Rule<T, S>& rule, Sh
     if (const S factor = factor_between(Entry<T, S>(shared.window[i]), Entry<T, S>(shared.window[j]), rule);
         factor != 1) {
       shared.factors[i][j] = shared.factors[j][i] = factor;
-      atomicOr(&shared.rivals[i], 1u << j), atomicOr(&shared.rivals[j], 1u << i);
+      atomicOr(&shared.overlap_masks[i], 1u << j), atomicOr(&shared.overlap_masks[j], 1u << i);
     }
   }
   __syncthreads();
@@ -207,26 +208,26 @@ __device__ __forceinline__ void pick_from_window(const Window<Rank<S>>& window, 
                                                  Shared<T, S>& shared) {
   const int lane = lane_index();
   const Entry<T, S>& own = shared.window[lane];
-  const unsigned rivals = shared.rivals[lane];
+  const unsigned overlap_mask = shared.overlap_masks[lane];
   Rank<S> rank = lane < window.size ? own.rank : 0;
   const auto decayed_by = [&](int pick) { return rule.decay(rank, shared.factors[pick][lane]); };
 
-  const unsigned kept = settle_warp(rank >= window.floor, rivals & earlier_lanes());
-  const unsigned causes = rivals & earlier_lanes() & kept;
-  const Rank<S> decayed = causes ? decayed_by(lowest_bit(causes)) : 0;
+  const unsigned kept = resolve_warp(rank >= window.floor, overlap_mask & earlier_lanes());
+  const unsigned decayers = overlap_mask & earlier_lanes() & kept;
+  const Rank<S> decayed = decayers ? decayed_by(lowest_bit(decayers)) : 0;
   const bool any_stays = __any_sync(kFullWarp, decayed >= window.floor);
   const unsigned taken = any_stays ? kept & __ballot_sync(kFullWarp, rank > warp_best(decayed)) : kept;
   int count = __popc(taken), number = taken >> lane & 1 ? __popc(taken & earlier_lanes()) : -1;
 
   if (any_stays) {
-    for (unsigned left = rivals & taken; left && rank && number < 0; left &= left - 1) {
+    for (unsigned left = overlap_mask & taken; left && rank && number < 0; left &= left - 1) {
       rank = decayed_by(lowest_bit(left));
     }
     for (; __any_sync(kFullWarp, number < 0 && rank >= window.floor); ++count) {
       const Rank<S> best = warp_best(number < 0 ? rank : Rank<S>{0});
       const int pick = lowest_bit(__ballot_sync(kFullWarp, rank == best));
       if (lane == pick) number = count;
-      if (number < 0 && rank && rivals >> pick & 1) rank = decayed_by(pick);
+      if (number < 0 && rank && overlap_mask >> pick & 1) rank = decayed_by(pick);
     }
   }
   const int slot = any_stays ? number : lane;
@@ -238,10 +239,10 @@ __device__ __forceinline__ void pick_from_window(const Window<Rank<S>>& window, 
 // A box's rank after the round's picks, or 0 if it is one of them.
 template <class T, class S>
 __device__ __forceinline__ Rank<S> after_picks(const Entry<T, S>& entry, const Round& round, const Rule<T, S>& rule,
-                                               const Reach<T>& reach, const Shared<T, S>& shared) {
+                                               const OverlapFilter<T>& filter, const Shared<T, S>& shared) {
   S score = score_of<S>(entry.rank);
   bool is_pick = false;
-  unsigned near = shared.window_index.near(entry.box, reach);
+  unsigned near = shared.window_index.near(entry.box, filter);
   if (round.is_reordered) {
     unsigned slots = 0;
     for (; near; near &= near - 1) slots |= shared.slot_bits[lowest_bit(near)];
@@ -261,21 +262,21 @@ __device__ __forceinline__ Rank<S> after_picks(const Entry<T, S>& entry, const R
 // Returns how many boxes it picked, and has some thread call `emit(number, rank)` for each.
 // Where rounds give few picks, because all boxes overlap or scores are negative, it makes ever longer stretches of
 // single picks between them.
-template <class T, class S, int Held, class Emit>
-__device__ __forceinline__ int suppress(Pool<T, S, Held>& pool, int limit, const Rule<T, S>& rule,
-                                        const Reach<T>& reach, const Emit& emit, Shared<T, S>& shared) {
+template <class T, class S, int InRegisters, class Emit>
+__device__ __forceinline__ int suppress(RemainingBoxes<T, S, InRegisters>& remaining, int limit, const Rule<T, S>& rule,
+                                        const OverlapFilter<T>& filter, const Emit& emit, Shared<T, S>& shared) {
   // Decay can raise a negative score as far as 0.
   const Rank<S> safe_floor = rule.min_score < 0 ? pack_rank<S>(ordered_bits(S{0}), 0) + 1 : 1;
   BlockBest<Rank<S>> block_best(shared.best);
   for (int picked = 0, singles = 0;;) {
-    Window<Rank<S>> window = fill_window(pool, shared);
+    Window<Rank<S>> window = fill_window(remaining, shared);
     if (window.size == 0) return picked;
     window.floor = greater(window.floor, safe_floor);
     test_window(window.size, rule, shared);
     const int builder = kSelectWarps - 1 - warp_index();
     if (warp_index() == 0) pick_from_window(window, rule, shared);
-    if (builder < CoreIndex::kBuilders)
-      shared.window_index.build(builder, Box<T>(shared.window[lane_index()].box), reach);
+    if (builder < OverlapIndex::kBuilders)
+      shared.window_index.build(builder, Box<T>(shared.window[lane_index()].box), filter);
     __syncthreads();
     const Round round = shared.round;
     const int count = __popc(round.slots), number = picked + __popc(round.slots & earlier_lanes());
@@ -284,16 +285,16 @@ __device__ __forceinline__ int suppress(Pool<T, S, Held>& pool, int limit, const
     if ((picked += count) >= limit) return limit;
     if (window.floor == 1) return picked;  // the window held every box
     if (count > 0)
-      pool.update([&](const Entry<T, S>& entry) { return after_picks(entry, round, rule, reach, shared); });
+      remaining.update([&](const Entry<T, S>& entry) { return after_picks(entry, round, rule, filter, shared); });
 
-    singles = count < kWorthwhilePicks ? min(4 * singles + 3, kMaxSinglePicks) : 0;
+    singles = count < kMinPicksPerRound ? min(4 * singles + 3, kMaxSinglePicks) : 0;
     for (int single = 0; single < singles; ++single) {
-      const Rank<S> best = block_best(pool.best());
+      const Rank<S> best = block_best(remaining.best());
       if (!best) return picked;
       if (threadIdx.x == 0) emit(picked, best);
       if (++picked == limit) return picked;
-      const Entry<T, S> pick = pool.load(best);
-      pool.update([&](const Entry<T, S>& entry) -> Rank<S> {
+      const Entry<T, S> pick = remaining.load(best);
+      remaining.update([&](const Entry<T, S>& entry) -> Rank<S> {
         if (entry.rank == best) return 0;
         const S factor = factor_between(pick, entry, rule);
         return factor != 1 ? rule.decay(entry.rank, factor) : entry.rank;

@@ -8,7 +8,7 @@
 #pragma once
 
 #include "nms/block.h"
-#include "nms/cores.h"
+#include "nms/overlap_filter.h"
 
 namespace fastdet::suppression::strips {
 
@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(kMergeThreads)
 template <class T>
 struct TileShared {
   Box<T> boxes[kTile];
-  Core cores[kTile];
+  ShrunkBox shrunk_boxes[kTile];
   int64_t labels[kTile];
 };
 
@@ -149,7 +149,7 @@ struct TileShared {
 // those from the strip, and the others from the kept list.
 template <class T, class S>
 __global__ void __launch_bounds__(kTile* kTileWords, 1)
-    test_pairs_kernel(SortedLists<T, S> sorted, Strip strip, Reach<T> reach, T threshold) {
+    test_pairs_kernel(SortedLists<T, S> sorted, Strip strip, OverlapFilter<T> filter, T threshold) {
   auto& shared = shared_memory<TileShared<T>>();
   const int list = blockIdx.z, strip_tiles = gridDim.y, tile = blockIdx.x, own = threadIdx.x % kTile;
   const int row = blockIdx.y * kTile + own, part = threadIdx.x / kTile;
@@ -163,14 +163,14 @@ __global__ void __launch_bounds__(kTile* kTileWords, 1)
       const Box<T> staged = sorted.boxes[sorted.at(list, other)];
       if (sorted.labels) shared.labels[own] = sorted.labels[sorted.at(list, other)];
       shared.boxes[own] = staged;
-      shared.cores[own] = reach.core(staged);
+      shared.shrunk_boxes[own] = filter.shrink(staged);
     }
     __syncthreads();
   };
   // Those bits of `among` whose box, of this thread's 32, would suppress its own.
   const auto suppressors = [&](unsigned among) {
     const int first = part * kWarpSize;
-    unsigned bits = among & cores_meeting<kWarpSize>(reach.core(box), shared.cores + first);
+    unsigned bits = among & intersection_mask<kWarpSize>(filter.shrink(box), shared.shrunk_boxes + first);
     for (unsigned left = bits; left; left &= left - 1) {
       const int i = first + lowest_bit(left);
       const bool same_class = !sorted.labels || shared.labels[i] == label;
@@ -199,7 +199,7 @@ __global__ void __launch_bounds__(kTile* kTileWords, 1)
   if (out && row < strip.size) sorted.ranks[sorted.at(list, place)] = 0;
 }
 
-struct SettleShared {
+struct ResolveShared {
   BlockBits<kChunkWords> kept[kMaxChunks], rounds[2];
   int for_output;
 };
@@ -214,8 +214,8 @@ __device__ __forceinline__ BlockBits<kChunkWords> load_words(const unsigned* wor
 
 // A block for each list, which takes the strip a chunk at a time, with each box's rivals in its thread's registers.
 template <class T, class S, class Output>
-__global__ void __launch_bounds__(kChunk) settle_strip_kernel(SortedLists<T, S> sorted, Strip strip, Output output) {
-  auto& shared = shared_memory<SettleShared>();
+__global__ void __launch_bounds__(kChunk) resolve_strip_kernel(SortedLists<T, S> sorted, Strip strip, Output output) {
+  auto& shared = shared_memory<ResolveShared>();
   const int list = blockIdx.x;
   int kept = sorted.kept_counts[list];
   for (int chunk = 0; chunk * kChunk < strip.size; ++chunk) {
@@ -226,18 +226,19 @@ __global__ void __launch_bounds__(kChunk) settle_strip_kernel(SortedLists<T, S> 
     const unsigned* words = strip.words_of(list, place - strip.first);
     for (int earlier = 0; earlier < chunk; ++earlier, words += kChunkWords * strip.size) {
       const unsigned next = sorted.written_words(list, earlier + 1, place);
-      if (alive && written) alive = !load_words(words, strip.size, written).meets(shared.kept[earlier]);
+      if (alive && written) alive = !load_words(words, strip.size, written).intersects(shared.kept[earlier]);
       written = next;
     }
     if (!alive) written = 0;
-    const unsigned own = 1u << warp_index(), rivals = written & own ? words[warp_index() * strip.size] : 0;
-    const Verdict verdict = settle_block(alive, rivals, load_words(words, strip.size, written & ~own), shared.rounds);
-    if (lane_index() == 0) shared.kept[chunk].words[warp_index()] = verdict.warp_bits;
-    if (verdict.is_kept()) {
-      sorted.kept[sorted.at(list, kept + verdict.before)] = place;
-      output.keep(list, kept + verdict.before, rank);
+    const unsigned own = 1u << warp_index(), overlap_mask = written & own ? words[warp_index() * strip.size] : 0;
+    const KeepMask keep_mask =
+        resolve_block(alive, overlap_mask, load_words(words, strip.size, written & ~own), shared.rounds);
+    if (lane_index() == 0) shared.kept[chunk].words[warp_index()] = keep_mask.warp_bits;
+    if (keep_mask.is_kept()) {
+      sorted.kept[sorted.at(list, kept + keep_mask.before)] = place;
+      output.keep(list, kept + keep_mask.before, rank);
     }
-    kept += verdict.total;
+    kept += keep_mask.total;
     __syncthreads();
   }
   if (threadIdx.x == 0) sorted.kept_counts[list] = kept;
@@ -278,7 +279,7 @@ void for_each_strip(const SortedLists<T, S>& sorted, const Output& output, const
   for (strip.first = 0; strip.first < shape.best; strip.first += shape.strip) {
     strip.size = std::min(shape.strip, shape.best - strip.first);
     test_pairs(strip);
-    launch(context, settle_strip_kernel<T, S, Output>, shape.lists, kChunk, sizeof(SettleShared), sorted, strip,
+    launch(context, resolve_strip_kernel<T, S, Output>, shape.lists, kChunk, sizeof(ResolveShared), sorted, strip,
            output);
   }
 }
@@ -291,7 +292,7 @@ const int* suppress(const Input& input, const Output& output, const Shape& shape
   for_each_strip(sorted, output, shape, context, [&](const Strip& strip) {
     const unsigned tiles = ceil_div(strip.size, kTile), kept_tiles = std::min(strip.first / kTile, kMaxKeptTiles);
     launch(context, test_pairs_kernel<T, S>, dim3(tiles + kept_tiles, tiles, shape.lists), kTile * kTileWords,
-           sizeof(TileShared<T>), sorted, strip, Reach<T>(rule), rule.iou_threshold);
+           sizeof(TileShared<T>), sorted, strip, OverlapFilter<T>(rule), rule.iou_threshold);
   });
   return sorted.kept_counts;
 }

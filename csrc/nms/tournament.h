@@ -63,7 +63,7 @@ class Tournament {
   void pick() {
     int64_t position = 0;
     for (int level = tree_.top(); level >= 0; --level) {
-      const Rank<S>* ranks = heats_[tree_.id(level, position)].ranks;
+      const Rank<S>* ranks = child_ranks_[tree_.id(level, position)].ranks;
       int slot = 0;
       for (int i = 0; i < kFanOut; ++i) slot += ranks[i] == best_ ? i : 0;
       position = position * kFanOut + slot;
@@ -81,7 +81,7 @@ class Tournament {
   static constexpr int kFanOut = BoxTree<T>::kFanOut, kFanOutBits = BoxTree<T>::kFanOutBits;
 
   // The state of one node's children.
-  struct Heat {
+  struct ChildRanks {
     Rank<S> ranks[kFanOut];
     uint32_t alive;
 
@@ -113,22 +113,23 @@ class Tournament {
 
   Tournament(const std::vector<Candidate<T, S>>& candidates, const Rule<T, S>& rule, const std::vector<int>& order)
       : rule_(rule),
-        min_iou_(rule.least_iou()),
-        reaches_all_(rule.reaches_all()),
+        min_iou_(rule.min_iou()),
+        affects_disjoint_boxes_(rule.affects_disjoint_boxes()),
         tree_(order.size(), rule.offset, [&](int64_t position) { return candidates[order[position]].box; }),
-        heats_(tree_.size()),
+        child_ranks_(tree_.size()),
         labels_(order.size()) {
     for (size_t position = 0; position < order.size(); ++position) {
-      heats_[position / kFanOut].set(position % kFanOut, candidates[order[position]].rank);
+      child_ranks_[position / kFanOut].set(position % kFanOut, candidates[order[position]].rank);
       labels_[position] = candidates[order[position]].label;
     }
     for (int level = 0; level < tree_.top(); ++level) {
       for (int64_t node = 0; node < tree_.width(level); ++node) {
-        heats_[tree_.id(level + 1, node / kFanOut)].set(node % kFanOut, heats_[tree_.id(level, node)].best());
+        child_ranks_[tree_.id(level + 1, node / kFanOut)].set(node % kFanOut,
+                                                              child_ranks_[tree_.id(level, node)].best());
       }
     }
     has_classes_ = labels_.front() != labels_.back();
-    best_ = heats_.back().best();
+    best_ = child_ranks_.back().best();
   }
 
   // One bit for each child of `node` that holds any of the positions from `first` to `last`.
@@ -141,9 +142,9 @@ class Tournament {
 
   // Removes the pick and demotes its rivals below one node, whose best rank was `best`. Returns the new best.
   Rank<S> apply(const Pick& pick, int level, int64_t node, Rank<S> best) {
-    Heat& heat = heats_[tree_.id(level, node)];
-    const uint32_t near = reaches_all_ ? ~0u : tree_.reaching(level, node, pick.box, min_iou_);
-    uint32_t slots = near & heat.alive;
+    ChildRanks& children = child_ranks_[tree_.id(level, node)];
+    const uint32_t near = affects_disjoint_boxes_ ? ~0u : tree_.reaching(level, node, pick.box, min_iou_);
+    uint32_t slots = near & children.alive;
     if (has_classes_) slots &= slots_holding(pick.first, pick.last, level, node);
     const int64_t own = pick.position >> level * kFanOutBits;
     slots |= uint32_t{own >> kFanOutBits == node} << (own & (kFanOut - 1));
@@ -151,22 +152,22 @@ class Tournament {
     for (; slots; slots &= slots - 1) {
       const int slot = std::countr_zero(slots);
       const int64_t child = node * kFanOut + slot;
-      const Rank<S> before = heat.ranks[slot];
+      const Rank<S> before = children.ranks[slot];
       const Rank<S> after = level > 0 ? apply(pick, level - 1, child, before)
                             : child == pick.position
                                 ? 0
                                 : rule_.demote(before, iou(pick.box, tree_.box(child), rule_.offset));
-      heat.set(slot, after);
+      children.set(slot, after);
       stale |= (before == best && after != before) || after > before;  // decay raises a negative score
     }
-    return stale ? heat.best() : best;
+    return stale ? children.best() : best;
   }
 
   Rule<T, S> rule_;
-  T min_iou_;         // a pick changes no box that it overlaps by less
-  bool reaches_all_;  // ... unless the rule acts at IoU 0
+  T min_iou_;                    // a pick changes no box that it overlaps by less
+  bool affects_disjoint_boxes_;  // ... unless the rule acts at IoU 0
   BoxTree<T> tree_;
-  std::vector<Heat> heats_;
+  std::vector<ChildRanks> child_ranks_;
   std::vector<uint64_t> labels_;  // by position, so ascending
   bool has_classes_;
   Rank<S> best_;

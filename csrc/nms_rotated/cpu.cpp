@@ -114,13 +114,13 @@ void suppress_class(const Overlap& overlap, const SuppressParams& params, const 
     }
     const auto own = in_every_lane(shapes[place / lanes<T>], place % lanes<T>);
     undecided.search(tree.top(), 0, bounds[place], [&](int64_t leaf, uint32_t slots) {
-      uint32_t beaten = 0;
+      uint32_t suppressed = 0;
       for (int slot = 0; slot < Tree::kFanOut; slot += lanes<T>) {
         if (!(slots >> slot & ((1u << lanes<T>)-1))) continue;
-        beaten |= simd::bits(value_of(overlap, own, shapes[(leaf * Tree::kFanOut + slot) / lanes<T>]) > threshold)
-                  << slot;
+        suppressed |= simd::bits(value_of(overlap, own, shapes[(leaf * Tree::kFanOut + slot) / lanes<T>]) > threshold)
+                      << slot;
       }
-      undecided.remove(leaf, beaten & slots);
+      undecided.remove(leaf, suppressed & slots);
     });
   }
 }

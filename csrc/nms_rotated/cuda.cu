@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     __syncthreads();
     const bool is_open = row < strip.size && own_row >= 0 && !shared.hits[threadIdx.x];
     unsigned near = is_open ? lowest_bits(min(place, end) - first) : 0;
-    if (near) near &= suppression::cores_meeting<kWarpSize>(bounds, shared.bounds);
+    if (near) near &= suppression::intersection_mask<kWarpSize>(bounds, shared.bounds);
     for (unsigned left = sorted.labels ? near : 0; left; left &= left - 1) {
       if (shared.labels[__ffs(left) - 1] != label) near ^= left & -left;
     }

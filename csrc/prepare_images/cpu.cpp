@@ -16,9 +16,9 @@ class TapTable {
   TapTable(int size, int resized_size) : starts_{0} {
     for (int output = 0; output < resized_size; ++output) {
       const Filter<Real> filter(output, size, resized_size);
-      const Real share = 1 / filter.total();
+      const Real inverse_total = 1 / filter.total();
       for (int pixel = filter.first; pixel < filter.end; ++pixel) {
-        if (const Real weight = filter.weight(pixel); weight > 0) taps_.push_back({pixel, weight * share});
+        if (const Real weight = filter.weight(pixel); weight > 0) taps_.push_back({pixel, weight * inverse_total});
       }
       starts_.push_back(taps_.size());
     }

@@ -29,9 +29,9 @@ __device__ __forceinline__ void resample(const Image& image, int y, int x, Real 
       for (int c = 0; c < kColours; ++c) colours[c] += weight * __ldg(source + c * image.channel_stride);
     }
   }
-  const Real share = 1 / (rows.total() * columns.total());
+  const Real inverse_total = 1 / (rows.total() * columns.total());
 #pragma unroll
-  for (int c = 0; c < kColours; ++c) colours[c] *= share;
+  for (int c = 0; c < kColours; ++c) colours[c] *= inverse_total;
 }
 
 // `Packed` is for channels_last outputs whose pixels are whole 16-byte packs, as those padded for tensor cores are.

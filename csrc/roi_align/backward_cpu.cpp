@@ -33,7 +33,7 @@ FASTDET_INLINE void add_vectors(const Real* values, const Footprint<Real>& footp
 
 // Adds `values` to each pixel of `footprint`, times its weight.
 template <class Real>
-FASTDET_INLINE void spread(const Real* values, int count, const Footprint<Real>& footprint, Real* sums) {
+FASTDET_INLINE void scatter(const Real* values, int count, const Footprint<Real>& footprint, Real* sums) {
   constexpr int kLanes = simd::lanes<Real>, kVectors = std::min(8, kBlock / kLanes);
   int i = 0;
   for (; i + kVectors * kLanes <= count; i += kVectors * kLanes) add_vectors<kVectors>(values + i, footprint, sums + i);
@@ -51,11 +51,11 @@ Taps<Real> within(Taps<Real> taps, Range range) {
 }
 
 template <class T>
-class Spreader {
+class BackwardPass {
   using Real = Math<T>;
 
  public:
-  explicit Spreader(const Backward& params) : params_(params), grad_(params.pooled), plan_(params) {}
+  explicit BackwardPass(const Backward& params) : params_(params), grad_(params.pooled), plan_(params) {}
 
   void run(Context& context) {
     for (int level = params_.level_count; level-- > 0;) add_bands(level);  // coarse maps are the busiest: start there
@@ -70,9 +70,9 @@ class Spreader {
     const FeatureMap& map = params_.levels[level].map;
     if (map.is_empty()) return;
     const int64_t row_size = int64_t{map.width} * std::min(kBlock, map.channels);
-    const int64_t to_fit = ceil_div(map.height * row_size * int64_t{sizeof(Real)}, kBandBytes);
-    const int64_t to_share = ceil_div(2 * thread_count(), map.batch * ceil_div(map.channels, kBlock));
-    const int rows = static_cast<int>(ceil_div(map.height, std::max(to_fit, to_share)));
+    const int64_t for_cache = ceil_div(map.height * row_size * int64_t{sizeof(Real)}, kBandBytes);
+    const int64_t for_threads = ceil_div(2 * thread_count(), map.batch * ceil_div(map.channels, kBlock));
+    const int rows = static_cast<int>(ceil_div(map.height, std::max(for_cache, for_threads)));
     band_size_ = std::max(band_size_, round_up(rows * row_size, 16));
     for (int64_t image = 0; image < map.batch; ++image) {
       for (int channel = 0; channel < map.channels; channel += kBlock) {
@@ -89,7 +89,7 @@ class Spreader {
     const int64_t pixels = int64_t{band.rows.end - band.rows.begin} * map.width;
     std::fill_n(sums, pixels * band.channels, Real{0});
     for (const int roi : plan_.on_map(band.level, band.image)) {
-      if (plan_.region(roi).y.reach(0, grad_.height).overlaps(band.rows)) add_roi(band, map.width, roi, sums);
+      if (plan_.region(roi).y.pixel_range(0, grad_.height).overlaps(band.rows)) add_roi(band, map.width, roi, sums);
     }
     T* target = map.at<T>(band.image, band.first_channel) + band.rows.begin * map.row_stride;
     if (params_.channels_last) {
@@ -119,8 +119,8 @@ class Spreader {
         for (int y = top, bin = 0; y < bottom; ++y) {
           const Taps<Real> rows = within(plan_.rows(roi, y), band.rows);
           for (int x = left; x < right; ++x, ++bin) {
-            spread<Real>(tile[bin], band.channels,
-                         {rows, row_size, plan_.columns(roi, x), band.channels, band.rows.begin}, sums);
+            scatter<Real>(tile[bin], band.channels,
+                          {rows, row_size, plan_.columns(roi, x), band.channels, band.rows.begin}, sums);
           }
         }
       }
@@ -137,7 +137,7 @@ class Spreader {
 }  // namespace
 
 void run(const Backward& params, Context& context) {
-  dispatch_floating(params.dtype, [&]<class T>(T) { Spreader<T>(params).run(context); });
+  dispatch_floating(params.dtype, [&]<class T>(T) { BackwardPass<T>(params).run(context); });
 }
 
 }  // namespace fastdet::roi

@@ -14,10 +14,10 @@
 namespace fastdet::roi {
 namespace {
 
-constexpr int kWarps = kMaxShares, kThreads = kWarps * kWarpSize;
+constexpr int kWarps = kMaxSlices, kThreads = kWarps * kWarpSize;
 constexpr int kGroupsInWarp = kWarpSize / kStrip;
 constexpr int kBatch = kThreads / kPatch / kPatchStrips;  // patches weighed together
-static_assert(kBatch / kMaxShares == 1, "parts take turns at kMaxShares patches");
+static_assert(kBatch / kMaxSlices == 1, "parts take turns at kMaxShares patches");
 
 // Simulated `roi-backward` takes a fifth longer with two blocks. Only fp32 fits three: the other types' sums take more
 // registers, and in half precision more shared memory than Turing has for two.
@@ -33,7 +33,7 @@ constexpr int kResidentBlocks = sizeof(T) == 4   ? 3
 
 constexpr int kRowsAhead = 2;  // rows of bins whose loads overlap
 
-constexpr int kLeastBlocksPerMultiprocessor = 8;  // for small maps that have more jobs than tiles
+constexpr int kMinBlocksPerMultiprocessor = 8;  // for small maps that have more jobs than tiles
 
 template <class T>
 constexpr int kGroup = 16 / sizeof(T);
@@ -57,7 +57,7 @@ struct Shared {
   Job job;
   union {
     struct {
-      Strip<Math<T>> strips[kThreads / kPatch];
+      StripWeights<Math<T>> strips[kThreads / kPatch];
       Stage<T> stages[kWarps];
     } patches;
     SharedPacks<Math<T>, kGroup<T>, kThreads / 2> partial[kStrips * kTileHeight];
@@ -86,8 +86,8 @@ __device__ __forceinline__ Lane lane_of(bool channels_last, int warp_of_channels
 // Lane `x` loads column `x` of the patch's bins from `source`, so that a warp reads each value once, and spreads it
 // over the tile's rows. Zero weights are skipped, so that a NaN gradient reaches only its own pixels.
 template <class T>
-__device__ __forceinline__ void spread_down(const Strip<Math<T>>& strip, const FeatureMap& grad, bool packed,
-                                            int channel, const T* source, Stage<T>& stage) {
+__device__ __forceinline__ void accumulate_rows(const StripWeights<Math<T>>& strip, const FeatureMap& grad, bool packed,
+                                                int channel, const T* source, Stage<T>& stage) {
   const int lane = threadIdx.x % kWarpSize;
   const Math<T>* weights = strip.weights[strip.first];
 #pragma unroll 1
@@ -120,8 +120,8 @@ __device__ __forceinline__ void spread_down(const Strip<Math<T>>& strip, const F
 
 // A lane adds the columns of bins that its column of pixels is in.
 template <class T>
-__device__ __forceinline__ void add_across(const Strip<Math<T>>& strip, const Lane& lane, const Stage<T>& stage,
-                                           Column<T>& column) {
+__device__ __forceinline__ void accumulate_columns(const StripWeights<Math<T>>& strip, const Lane& lane,
+                                                   const Stage<T>& stage, Column<T>& column) {
   const int first_bin = strip.first_bins[lane.x];
   const Math<T>* weights = &strip.weights[first_bin][lane.x];
   int bin = lane.first + first_bin * lane.step;
@@ -136,13 +136,13 @@ __device__ __forceinline__ void add_across(const Strip<Math<T>>& strip, const La
 
 // Adds a team's part of the patches whose strips lie before `end`.
 template <class T>
-__device__ __forceinline__ void add_patches(const Strip<Math<T>>* strips, const Strip<Math<T>>* end, const Job& job,
-                                            const FeatureMap& grad, bool packed, const Lane& lane, Stage<T>& stage,
-                                            Columns<T>& columns) {
+__device__ __forceinline__ void add_patches(const StripWeights<Math<T>>* strips, const StripWeights<Math<T>>* end,
+                                            const Job& job, const FeatureMap& grad, bool packed, const Lane& lane,
+                                            Stage<T>& stage, Columns<T>& columns) {
   const T* first = grad.at<T>(0, lane.channel, 0, lane.x);
   const unsigned own = lane.channel < grad.channels ? 1u << lane.x : 0;
 #pragma unroll 1
-  for (; strips < end; strips += job.shares * kPatchStrips) {
+  for (; strips < end; strips += job.slices * kPatchStrips) {
     unsigned bins = 0;
 #pragma unroll
     for (int i = 1; i <= kStrips; ++i) bins |= strips[i].bins;
@@ -150,20 +150,20 @@ __device__ __forceinline__ void add_patches(const Strip<Math<T>>* strips, const 
     __syncwarp();
     if (bins & own) {
       const T* source = first + (strips[0].offset + strips[1].offset);
-      spread_down<T>(strips[0], grad, packed, lane.channel, source, stage);
+      accumulate_rows<T>(strips[0], grad, packed, lane.channel, source, stage);
     }
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kStrips; ++i) add_across<T>(strips[1 + i], lane, stage, columns[i]);
+    for (int i = 0; i < kStrips; ++i) accumulate_columns<T>(strips[1 + i], lane, stage, columns[i]);
   }
 }
 
 // The upper half of the warps hands its sums to the lower half, until only the first team is left.
 template <class T>
-__device__ __forceinline__ void add_teams(int team_threads, Shared<T>& shared, Columns<T>& columns) {
+__device__ __forceinline__ void reduce_warp_groups(int warp_group_threads, Shared<T>& shared, Columns<T>& columns) {
   const int thread = threadIdx.x;
 #pragma unroll 1
-  for (int half = kThreads / 2; half >= team_threads; half /= 2) {
+  for (int half = kThreads / 2; half >= warp_group_threads; half /= 2) {
     __syncthreads();
     if (thread >= half && thread < 2 * half) {
 #pragma unroll
@@ -199,7 +199,7 @@ __device__ __forceinline__ void store_columns(const Params& params, bool packed,
 
 // What the one team of a part has summed, in 16-byte pieces.
 template <class T>
-struct PartSums {
+struct SplitSums {
   static constexpr int kPieces = sizeof(Sums<T>) / sizeof(uint4);
   using Pieces = Pack<uint4, kPieces>;
 
@@ -208,32 +208,32 @@ struct PartSums {
 
 // Run by the first warp. Returns true in the last of a share's parts to finish, whose columns then hold the sum of all.
 template <class T>
-__device__ __forceinline__ bool add_parts(const Binning<Math<T>>& binning, const Job& job, PartSums<T>* slots,
-                                          Columns<T>& columns) {
-  constexpr int kPieces = PartSums<T>::kPieces;
-  using Pieces = typename PartSums<T>::Pieces;
-  const unsigned first = job.rest.first_slot + job.share * job.parts, lane = threadIdx.x;
+__device__ __forceinline__ bool reduce_splits(const Binning<Math<T>>& binning, const Job& job, SplitSums<T>* slots,
+                                              Columns<T>& columns) {
+  constexpr int kPieces = SplitSums<T>::kPieces;
+  using Pieces = typename SplitSums<T>::Pieces;
+  const unsigned first = job.unlisted.first_slot + job.slice * job.splits, lane = threadIdx.x;
   slots += blockIdx.y * binning.slot_count + first;
 #pragma unroll
   for (int i = 0; i < kStrips * kTileHeight; ++i) {
     const auto pieces = reinterpret<Pieces>(columns[i / kTileHeight][i % kTileHeight]);
 #pragma unroll
-    for (int k = 0; k < kPieces; ++k) slots[job.part].pieces[i * kPieces + k][lane] = pieces[k];
+    for (int k = 0; k < kPieces; ++k) slots[job.split].pieces[i * kPieces + k][lane] = pieces[k];
     columns[i / kTileHeight][i % kTileHeight] = {};
   }
   __threadfence();
   __syncwarp();
   const bool is_last =
-      lane == 0 && atomicAdd(&binning.arrivals[blockIdx.y * binning.slot_count + first], 1) == job.parts - 1;
+      lane == 0 && atomicAdd(&binning.arrivals[blockIdx.y * binning.slot_count + first], 1) == job.splits - 1;
   if (!__any_sync(kFullWarp, is_last)) return false;
   __threadfence();
 #pragma unroll 1
-  for (int part = 0; part < job.parts; ++part) {
+  for (int split = 0; split < job.splits; ++split) {
 #pragma unroll
     for (int i = 0; i < kStrips * kTileHeight; ++i) {
       Pieces pieces;
 #pragma unroll
-      for (int k = 0; k < kPieces; ++k) pieces[k] = __ldcg(&slots[part].pieces[i * kPieces + k][lane]);
+      for (int k = 0; k < kPieces; ++k) pieces[k] = __ldcg(&slots[split].pieces[i * kPieces + k][lane]);
       add_weighted(columns[i / kTileHeight][i % kTileHeight], Math<T>{1}, reinterpret<Sums<T>>(pieces));
     }
   }
@@ -242,53 +242,54 @@ __device__ __forceinline__ bool add_parts(const Binning<Math<T>>& binning, const
 
 // Run by the whole block, for the patches from `first`.
 template <class Real>
-__device__ __forceinline__ void weigh_batch(const Binning<Real>& binning, const FeatureMap& grad, const Job& job,
-                                            int first, Strip<Real>* strips) {
+__device__ __forceinline__ void compute_batch_weights(const Binning<Real>& binning, const FeatureMap& grad,
+                                                      const Job& job, int first, StripWeights<Real>* strips) {
   const unsigned item = first * kPatchStrips + threadIdx.x / kPatch, end = job.count * kPatchStrips;
   if (!__any_sync(kFullWarp, item < end)) return;
   const int patch = job.patches[min(item, end - 1) / kPatchStrips], strip = item % kPatchStrips;
-  weigh(binning.sides[2 * patch + (strip > 0)], strip, job.rest.tile, grad, strips[threadIdx.x / kPatch]);
+  compute_weights(binning.patch_axes[2 * patch + (strip > 0)], strip, job.unlisted.tile, grad,
+                  strips[threadIdx.x / kPatch]);
 }
 
 // A tile's shares and its teams are equal in number.
 template <class T>
 __device__ __forceinline__ Lane lane_in(const Params& params, const Job& job) {
-  const unsigned team_warps = kWarps >> __popc(job.shares - 1);
-  return lane_of<T>(params.channels_last,
-                    blockIdx.y * kWarps + job.share * team_warps + (threadIdx.x / kWarpSize & (team_warps - 1)));
+  const unsigned warp_group_size = kWarps >> __popc(job.slices - 1);
+  return lane_of<T>(params.channels_last, blockIdx.y * kWarps + job.slice * warp_group_size +
+                                              (threadIdx.x / kWarpSize & (warp_group_size - 1)));
 }
 
 template <class T>
-__device__ __forceinline__ void do_job(const Params& params, const Binning<Math<T>>& binning, Packing packing,
-                                       PartSums<T>* slots, Shared<T>& shared) {
+__device__ __forceinline__ void run_job(const Params& params, const Binning<Math<T>>& binning, Packing packing,
+                                        SplitSums<T>* slots, Shared<T>& shared) {
   Job& job = shared.job;
   auto& [strips, stages] = shared.patches;
   const unsigned warp = threadIdx.x / kWarpSize;
   Columns<T> columns = {};
-  while (job.weighed < job.count || job.rest.patches > 0) {
-    int first = job.weighed;
+  while (job.next_patch < job.count || job.unlisted.patches > 0) {
+    int first = job.next_patch;
     const bool needs_list = first >= job.count;
     __syncthreads();
     if (needs_list) {
-      if (warp == 0) list_hits(binning, job);
-      first = job.part * kMaxShares;
+      if (warp == 0) list_patches(binning, job);
+      first = job.split * kMaxSlices;
       __syncthreads();
     }
-    const int step = kBatch & -job.shares;  // the same number of patches for each team
-    if (threadIdx.x == 0) job.weighed = first + step * job.parts;
-    weigh_batch(binning, params.pooled, job, first, strips);
+    const int step = kBatch & -job.slices;  // the same number of patches for each team
+    if (threadIdx.x == 0) job.next_patch = first + step * job.splits;
+    compute_batch_weights(binning, params.pooled, job, first, strips);
     __syncthreads();
-    const int team = warp * job.shares / kWarps, batch = min(step, job.count - first);
+    const int warp_group = warp * job.slices / kWarps, batch = min(step, job.count - first);
     const Lane lane = lane_in<T>(params, job);
     if (__any_sync(kFullWarp, lane.channel < params.pooled.channels))
-      add_patches<T>(strips + team * kPatchStrips, strips + batch * kPatchStrips, job, params.pooled, packing.loads,
-                     lane, stages[warp], columns);
+      add_patches<T>(strips + warp_group * kPatchStrips, strips + batch * kPatchStrips, job, params.pooled,
+                     packing.loads, lane, stages[warp], columns);
   }
 
-  const unsigned team_threads = kThreads >> __popc(job.shares - 1);
-  add_teams(team_threads, shared, columns);
-  if (threadIdx.x < team_threads && (job.parts == 1 || add_parts<T>(binning, job, slots, columns)))
-    store_columns<T>(params, packing.stores, Tile(job.rest.tile), lane_in<T>(params, job), columns);
+  const unsigned warp_group_threads = kThreads >> __popc(job.slices - 1);
+  reduce_warp_groups(warp_group_threads, shared, columns);
+  if (threadIdx.x < warp_group_threads && (job.splits == 1 || reduce_splits<T>(binning, job, slots, columns)))
+    store_columns<T>(params, packing.stores, Tile(job.unlisted.tile), lane_in<T>(params, job), columns);
 }
 
 // Eight blocks zero those of eight tiles that no patch reaches. In NCHW a block's warps lie side by side, to write
@@ -298,28 +299,28 @@ __device__ __forceinline__ void zero_tiles(const Params& params, const Binning<M
   const unsigned warp = threadIdx.x / kWarpSize, turn = blockIdx.x % kWarps;
   const unsigned index = blockIdx.x - turn + (params.channels_last ? turn : warp);
   if (index >= binning.tile_count) return;
-  const Census census = binning.censuses[binning.tile_count - 1 - index];
-  if (census.patches > 0) return;
+  const TileSummary summary = binning.summaries[binning.tile_count - 1 - index];
+  if (summary.patches > 0) return;
   const Lane lane = lane_of<T>(params.channels_last, blockIdx.y * kWarps + (params.channels_last ? warp : turn));
-  store_columns<T>(params, packed, census.tile, lane, {});
+  store_columns<T>(params, packed, summary.tile, lane, {});
 }
 
 // Block `i` zeroes its part of the empty tiles and then does job `i`, so that DRAM has stores to do while jobs compute.
 template <class T>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
-    spread_kernel(const Params params, const Binning<Math<T>> binning, Packing packing, PartSums<T>* slots) {
+    backward_kernel(const Params params, const Binning<Math<T>> binning, Packing packing, SplitSums<T>* slots) {
   Shared<T>& shared = shared_memory<Shared<T>>();
-  const JobCounts counts = binning.granted();
+  const JobCounts counts = binning.final_counts();
   zero_tiles<T>(params, binning, packing.stores);
   if (blockIdx.x >= counts.total()) return;
   if (threadIdx.x < kWarpSize) begin_job(binning, blockIdx.x, counts, shared.job);
   while (true) {
     __syncthreads();
-    do_job<T>(params, binning, packing, slots, shared);
+    run_job<T>(params, binning, packing, slots, shared);
     const unsigned next = shared.job.next;
     if (next == kNoJob) return;
     __syncthreads();
-    if (threadIdx.x < kWarpSize) begin_job(binning, next, binning.granted(), shared.job);
+    if (threadIdx.x < kWarpSize) begin_job(binning, next, binning.final_counts(), shared.job);
   }
 }
 
@@ -333,10 +334,10 @@ void run(const Backward& params, Context& context) {
     FASTDET_CHECK(channel_blocks <= kMaxGridYZ, "roi_align_backward: grad has too many channels for one CUDA launch");
     const Binning<Math<T>> binning = bin_patches<Math<T>>(params, channel_blocks, context);
     const Packing packing{params.pooled.has_channel_packs<T>(), params.channels_last && channels % kGroup<T> == 0};
-    const unsigned to_fill = context.multiprocessors * kLeastBlocksPerMultiprocessor, tiles = binning.tile_count;
-    const dim3 grid(round_up(std::clamp(to_fill, tiles, tiles * kMaxShares), kWarps), channel_blocks);
-    launch(context, spread_kernel<T>, grid, kThreads, sizeof(Shared<T>), params, binning, packing,
-           context.scratch<PartSums<T>>(binning.slot_count * channel_blocks));
+    const unsigned to_fill = context.multiprocessors * kMinBlocksPerMultiprocessor, tiles = binning.tile_count;
+    const dim3 grid(round_up(std::clamp(to_fill, tiles, tiles * kMaxSlices), kWarps), channel_blocks);
+    launch(context, backward_kernel<T>, grid, kThreads, sizeof(Shared<T>), params, binning, packing,
+           context.scratch<SplitSums<T>>(binning.slot_count * channel_blocks));
   });
 }
 

@@ -78,15 +78,15 @@ class Pooler {
     double reads = 0;
     for (const int roi : rois) reads += plan_.reads(roi);
     const bool is_strided = map.channel_stride != 1 && map.channels >= kLanes && !map.is_empty();
-    const double repays = is_strided ? reads * kReadsToPixel / map.pixels() : 0;
-    const bool transposes = repays >= 1;
+    const double gain = is_strided ? reads * kReadsToPixel / map.pixels() : 0;
+    const bool transposes = gain >= 1;
     const bool is_wide = transposes && reads >= kWideReads * map.pixels() && sizeof(T) < 8;
     const int block = is_wide ? kWideBlock : transposes || !params_.channels_last ? kBlock : map.channels;
     size_t run = kRun;
     if (transposes) {
       // Threads that outnumber the blocks share a block's RoIs, each with a plane of its own.
-      const double shares = std::min<double>(ceil_div(thread_count(), ceil_div(map.channels, block)), repays);
-      run = ceil_div(rois.size(), static_cast<size_t>(shares));
+      const double tasks_per_block = std::min<double>(ceil_div(thread_count(), ceil_div(map.channels, block)), gain);
+      run = ceil_div(rois.size(), static_cast<size_t>(tasks_per_block));
       plane_size_ = std::max(plane_size_, map.pixels() * std::min(block, map.channels));
     }
     for (int channel = 0, count; channel < map.channels; channel += count) {

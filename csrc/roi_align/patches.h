@@ -20,17 +20,17 @@ inline constexpr int kStrips = 2, kTileWidth = kStrips * kStrip, kTileHeight = 4
 inline constexpr int kPatch = 8;        // bins along a patch's side
 inline constexpr int kImageMasks = 64;  // larger batches share masks, so that their memory does not grow as N × K
 // On a simulated Volta, `roi-backward` takes 24k cycles, and 26k with 6.
-inline constexpr int kLongJob = 4;  // patches. Such jobs start first, and no shorter one is split
-inline constexpr int kCrowd = 16;   // patches. A tile with so many is always split
+inline constexpr int kLongJob = 4;             // patches. Such jobs start first, and no shorter one is split
+inline constexpr int kMaxSplitThreshold = 16;  // patches. A tile with so many is always split
 // Every share weighs all the patches again. On a simulated Volta, `roi-backward` takes 41k cycles if tiles split
 // from 2.
-inline constexpr int kLeastCrowd = 4;
-inline constexpr int kMaxShares = 8;
+inline constexpr int kMinSplitThreshold = 4;
+inline constexpr int kMaxSlices = 8;
 inline constexpr int kSlotsPerMultiprocessor = 16;  // with more parts than that, the shares alone keep the GPU busy
 
 // The rows or the columns of a patch.
 template <class Real>
-struct alignas(16) Side {
+struct alignas(16) PatchAxis {
   Axis<Real> axis;
   Range bins;
   int image;
@@ -41,7 +41,7 @@ struct Tile {
   int level, image, row, column;
 };
 
-struct alignas(16) Census {
+struct alignas(16) TileSummary {
   Tile tile;
   int patches;
   int first_word;       // that has any of them
@@ -49,15 +49,15 @@ struct alignas(16) Census {
 };
 
 // The job of a share's second or later part.
-struct alignas(8) ExtraPart {
+struct alignas(8) ExtraSplit {
   unsigned job;
-  int part;
+  int split;
 };
 
 struct alignas(16) JobCounts {
-  unsigned long_ones, short_ones, extra_parts, slots;
+  unsigned long_jobs, short_jobs, extra_splits, slots;
 
-  __device__ __forceinline__ unsigned total() const { return extra_parts + long_ones + short_ones; }
+  __device__ __forceinline__ unsigned total() const { return extra_splits + long_jobs + short_jobs; }
 };
 
 struct TileGrid {
@@ -71,41 +71,46 @@ struct Binning {
   TileGrid grids[kMaxLevels];
   int level_count, mask_count;
   int patches_down, patches_across, patch_count;
-  int words;  // in each mask
-  int crowd;  // too many patches for one warp; up to `kCrowd`
+  int words;            // in each mask
+  int split_threshold;  // too many patches for one warp; up to `kMaxSplitThreshold`
   unsigned tile_count;
   unsigned* masks;
-  Side<Real>* sides;   // each patch's rows, then its columns
-  Census* censuses;    // one for each tile
-  int* first_patches;  // up to `kCrowd` for each tile
-  // Each is tile × kMaxShares + share. Long ones, which start first, fill the array from its front, and short ones from
+  PatchAxis<Real>* patch_axes;  // each patch's rows, then its columns
+  TileSummary* summaries;       // one for each tile
+  int* first_patches;           // up to `kMaxSplitThreshold` for each tile
+  // Each is tile × kMaxSlices + share. Long ones, which start first, fill the array from its front, and short ones from
   // its back. Their order varies from run to run, and changes no sum.
   unsigned* jobs;
   JobCounts* job_counts;
   // Either every crowded tile gets its parts or, if the slots are too few, none does. So the order in which tiles ask
   // changes no sum.
   unsigned slot_count, channel_blocks;
-  ExtraPart* extra_parts;  // [slot_count]
-  int* arrivals;           // [channel_blocks, slot_count]: at a share's first slot, how many of its parts have finished
+  ExtraSplit* extra_splits;  // [slot_count]
+  int* arrivals;  // [channel_blocks, slot_count]: at a share's first slot, how many of its parts have finished
 
-  __device__ __forceinline__ JobCounts granted() const {
+  __device__ __forceinline__ JobCounts final_counts() const {
     JobCounts counts = *job_counts;
-    if (counts.slots > slot_count) counts.extra_parts = 0;
+    if (counts.slots > slot_count) counts.extra_splits = 0;
     return counts;
   }
 
-  // A power of two that leaves each warp fewer than `crowd` patches, if there is one.
-  __device__ __forceinline__ int ways_for(int patches) const {
-    return patches < crowd ? 1 : patches < 2 * crowd ? 2 : patches < 4 * crowd ? 4 : kMaxShares;
+  // A power of two that leaves each warp fewer than `split_threshold` patches, if there is one.
+  __device__ __forceinline__ int split_factor(int patches) const {
+    return patches < split_threshold       ? 1
+           : patches < 2 * split_threshold ? 2
+           : patches < 4 * split_threshold ? 4
+                                           : kMaxSlices;
   }
 
-  __device__ __forceinline__ int shares_for(int patches) const { return patches < kLongJob ? 1 : ways_for(patches); }
+  __device__ __forceinline__ int slices_for(int patches) const {
+    return patches < kLongJob ? 1 : split_factor(patches);
+  }
 
   // More than one exactly where a tile has all its shares.
-  __device__ __forceinline__ int parts_for(int patches) const { return ways_for(patches / 4); }
+  __device__ __forceinline__ int splits_for(int patches) const { return split_factor(patches / 4); }
 
   __device__ __forceinline__ unsigned& short_job(unsigned index) const {
-    return jobs[tile_count * kMaxShares - 1 - index];
+    return jobs[tile_count * kMaxSlices - 1 - index];
   }
 
   __device__ __forceinline__ Tile tile(unsigned index) const {
@@ -122,7 +127,7 @@ struct Binning {
   }
 
   // Which of patches [32 × index, 32 × (index + 1)) reach the tile.
-  __device__ __forceinline__ unsigned hits(const Tile& tile, int index) const {
+  __device__ __forceinline__ unsigned patch_mask(const Tile& tile, int index) const {
     if (index >= words) return 0;
     const TileGrid& grid = grids[tile.level];
     return word(tile.image % kImageMasks, index) & word(grid.first_mask + tile.row, index) &
@@ -156,11 +161,11 @@ __global__ void mask_kernel(const Params params, const Binning<Real> binning) {
     const TileGrid& grid = binning.grids[region.level];
     const int image = static_cast<int>(region.image);
     image_mask = image % kImageMasks, first_mask = grid.first_mask, down = grid.down, across = grid.across;
-    rows = region.y.reach(top, bottom), columns = region.x.reach(left, right);
+    rows = region.y.pixel_range(top, bottom), columns = region.x.pixel_range(left, right);
     if (blockIdx.y == 0) {
-      binning.sides[2 * index] = {
+      binning.patch_axes[2 * index] = {
           region.y, {top, bottom}, image, roi * params.pooled.image_stride + top * params.pooled.row_stride};
-      binning.sides[2 * index + 1] = {region.x, {left, right}, image, left * params.pooled.column_stride};
+      binning.patch_axes[2 * index + 1] = {region.x, {left, right}, image, left * params.pooled.column_stride};
     }
   }
   for (int mask = blockIdx.y; mask < binning.mask_count; mask += gridDim.y) {
@@ -174,7 +179,7 @@ __global__ void mask_kernel(const Params params, const Binning<Real> binning) {
 }
 
 // The sum of `value` over this lane and those before it.
-__device__ __forceinline__ int sum_up_to_lane(int value) {
+__device__ __forceinline__ int warp_inclusive_scan(int value) {
 #pragma unroll
   for (unsigned distance = 1; distance < kWarpSize; distance *= 2) {
     const int before = __shfl_up_sync(kFullWarp, value, distance);
@@ -186,68 +191,68 @@ __device__ __forceinline__ int sum_up_to_lane(int value) {
 // Lists a lane's long or short jobs after those of the lanes before it, so that neighbouring tiles stay together.
 template <class Real>
 __device__ __forceinline__ void list_jobs(const Binning<Real>& binning, unsigned tile, int patches) {
-  const int shares = patches >= kLongJob ? binning.shares_for(patches) : 0, is_short = patches > 0 && shares == 0;
-  const int own = shares | is_short << 16, end = sum_up_to_lane(own), lane = threadIdx.x % kWarpSize;
+  const int slices = patches >= kLongJob ? binning.slices_for(patches) : 0, is_short = patches > 0 && slices == 0;
+  const int own = slices | is_short << 16, end = warp_inclusive_scan(own), lane = threadIdx.x % kWarpSize;
   const int total = __shfl_sync(kFullWarp, end, kWarpSize - 1) >> 16 * (lane % 2) & 0xffff;
   const unsigned first =
       lane < 2 && total > 0
-          ? atomicAdd(lane == 0 ? &binning.job_counts->long_ones : &binning.job_counts->short_ones, total)
+          ? atomicAdd(lane == 0 ? &binning.job_counts->long_jobs : &binning.job_counts->short_jobs, total)
           : 0;
   const unsigned place = __shfl_sync(kFullWarp, first, is_short) + ((end - own) >> 16 * is_short & 0xffff);
-  if (is_short) binning.short_job(place) = tile * kMaxShares;
-  for (int share = 0; share < shares; ++share) binning.jobs[place + share] = tile * kMaxShares + share;
+  if (is_short) binning.short_job(place) = tile * kMaxSlices;
+  for (int slice = 0; slice < slices; ++slice) binning.jobs[place + slice] = tile * kMaxSlices + slice;
 }
 
 // Reserves slots for the parts of the warp's crowded tiles, and returns this lane's first. The lanes list the jobs of
 // one tile after another together.
 template <class Real>
-__device__ __forceinline__ unsigned list_parts(const Binning<Real>& binning, unsigned tile, int patches) {
-  const int parts = binning.parts_for(patches), lane = threadIdx.x % kWarpSize;
+__device__ __forceinline__ unsigned list_splits(const Binning<Real>& binning, unsigned tile, int patches) {
+  const int splits = binning.splits_for(patches), lane = threadIdx.x % kWarpSize;
   unsigned first_slot = 0, first_job = 0;
   // Once the count is past the limit it need not be exact, and must not overflow.
-  if (parts > 1 && __ldcg(&binning.job_counts->slots) <= binning.slot_count) {
-    first_slot = atomicAdd(&binning.job_counts->slots, kMaxShares * parts);
-    first_job = atomicAdd(&binning.job_counts->extra_parts, kMaxShares * (parts - 1));
+  if (splits > 1 && __ldcg(&binning.job_counts->slots) <= binning.slot_count) {
+    first_slot = atomicAdd(&binning.job_counts->slots, kMaxSlices * splits);
+    first_job = atomicAdd(&binning.job_counts->extra_splits, kMaxSlices * (splits - 1));
   }
-  for (unsigned left = __ballot_sync(kFullWarp, parts > 1); left; left &= left - 1) {
-    const int owner = __ffs(left) - 1, count = kMaxShares * (__shfl_sync(kFullWarp, parts, owner) - 1);
+  for (unsigned left = __ballot_sync(kFullWarp, splits > 1); left; left &= left - 1) {
+    const int owner = __ffs(left) - 1, count = kMaxSlices * (__shfl_sync(kFullWarp, splits, owner) - 1);
     const unsigned first = __shfl_sync(kFullWarp, first_job, owner);
     for (int i = lane; i < count && first + i < binning.slot_count; i += kWarpSize)
-      binning.extra_parts[first + i] = {(tile - lane + owner) * kMaxShares + i % kMaxShares, 1 + i / kMaxShares};
+      binning.extra_splits[first + i] = {(tile - lane + owner) * kMaxSlices + i % kMaxSlices, 1 + i / kMaxSlices};
   }
   return first_slot;
 }
 
 // One thread for each tile. It counts the tile's patches and lists its jobs.
 template <class Real>
-__global__ void census_kernel(const Binning<Real> binning) {
+__global__ void list_jobs_kernel(const Binning<Real> binning) {
   const unsigned index = blockIdx.x * blockDim.x + threadIdx.x;
-  Census census{};
+  TileSummary summary{};
   if (index < binning.tile_count) {
-    census.tile = binning.tile(index);
-    int* first_patches = binning.first_patches + int64_t{index} * kCrowd;
+    summary.tile = binning.tile(index);
+    int* first_patches = binning.first_patches + int64_t{index} * kMaxSplitThreshold;
     constexpr int kTogether = 4;
     for (int first = 0; first < binning.words; first += kTogether) {
       unsigned words[kTogether];
 #pragma unroll
-      for (int i = 0; i < kTogether; ++i) words[i] = binning.hits(census.tile, first + i);
+      for (int i = 0; i < kTogether; ++i) words[i] = binning.patch_mask(summary.tile, first + i);
 #pragma unroll
       for (int i = 0; i < kTogether; ++i) {
-        if (census.patches == 0) census.first_word = first + i;
-        for (; words[i] != 0 && census.patches < kCrowd; words[i] &= words[i] - 1)
-          first_patches[census.patches++] = (first + i) * kWarpSize + __ffs(words[i]) - 1;
-        census.patches += __popc(words[i]);
+        if (summary.patches == 0) summary.first_word = first + i;
+        for (; words[i] != 0 && summary.patches < kMaxSplitThreshold; words[i] &= words[i] - 1)
+          first_patches[summary.patches++] = (first + i) * kWarpSize + __ffs(words[i]) - 1;
+        summary.patches += __popc(words[i]);
       }
     }
   }
-  census.first_slot = list_parts(binning, index, census.patches);
-  if (index < binning.tile_count) binning.censuses[index] = census;
-  list_jobs(binning, index, census.patches);
+  summary.first_slot = list_splits(binning, index, summary.patches);
+  if (index < binning.tile_count) binning.summaries[index] = summary;
+  list_jobs(binning, index, summary.patches);
 }
 
 template <class Real>
 Binning<Real> bin_patches(const Params& params, int channel_blocks, Context& context) {
-  constexpr int kThreads = 128, kMaskShares = 32;
+  constexpr int kThreads = 128, kMaskBlocks = 32;
   Binning<Real> binning{};
   const int64_t batch = params.levels[0].map.batch;
   binning.level_count = params.level_count;
@@ -268,22 +273,22 @@ Binning<Real> bin_patches(const Params& params, int channel_blocks, Context& con
   FASTDET_CHECK(patches <= 1 << 30, "roi_align_backward: grad has too many bins for one CUDA launch");
   binning.patch_count = static_cast<int>(patches);
   // A warp takes its patches one after another. The less work an SM has in all, the sooner one long job sets the time.
-  binning.crowd =
-      std::clamp<int64_t>(patches * params.pooled.channels / (64 * context.multiprocessors), kLeastCrowd, kCrowd);
+  binning.split_threshold = std::clamp<int64_t>(patches * params.pooled.channels / (64 * context.multiprocessors),
+                                                kMinSplitThreshold, kMaxSplitThreshold);
   binning.words = ceil_div(binning.patch_count, kWarpSize);
   binning.masks = context.scratch<unsigned>(int64_t{binning.mask_count} * binning.words);
-  binning.sides = context.scratch<Side<Real>>(2 * patches);
-  binning.first_patches = context.scratch<int>(tiles * kCrowd);
-  binning.censuses = context.scratch<Census>(tiles);
+  binning.patch_axes = context.scratch<PatchAxis<Real>>(2 * patches);
+  binning.first_patches = context.scratch<int>(tiles * kMaxSplitThreshold);
+  binning.summaries = context.scratch<TileSummary>(tiles);
   binning.job_counts = context.scratch<JobCounts>(1);
-  binning.jobs = context.scratch<unsigned>(tiles * kMaxShares);
+  binning.jobs = context.scratch<unsigned>(tiles * kMaxSlices);
   binning.channel_blocks = channel_blocks;
   binning.slot_count = kSlotsPerMultiprocessor * context.multiprocessors / channel_blocks;
-  binning.extra_parts = context.scratch<ExtraPart>(binning.slot_count);
+  binning.extra_splits = context.scratch<ExtraSplit>(binning.slot_count);
   binning.arrivals = context.scratch<int>(binning.slot_count * channel_blocks);
-  const dim3 grid(std::max(blocks_for(patches, kThreads), 1u), kMaskShares);
+  const dim3 grid(std::max(blocks_for(patches, kThreads), 1u), kMaskBlocks);
   launch(context, mask_kernel<Real>, grid, kThreads, 0, params, binning);
-  launch(context, census_kernel<Real>, blocks_for(tiles, kWarpSize), kWarpSize, 0, binning);
+  launch(context, list_jobs_kernel<Real>, blocks_for(tiles, kWarpSize), kWarpSize, 0, binning);
   return binning;
 }
 

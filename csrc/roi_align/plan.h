@@ -50,7 +50,7 @@ class Plan {
                     static_cast<const Real*>(params.rois)[int64_t{5} * roi], ", but the batch has ",
                     params.levels[0].map.batch, " images. Only -1, for padding, may lie outside it");
       if (region.status != Status::kValid) continue;
-      const Range rows = region.y.reach(0, down_), columns = region.x.reach(0, lists_ - down_);
+      const Range rows = region.y.pixel_range(0, down_), columns = region.x.pixel_range(0, lists_ - down_);
       keys.emplace_back(region.level, region.image, (rows.begin + rows.end) / (2 * kSortedRows),
                         columns.begin + columns.end, roi);
     }

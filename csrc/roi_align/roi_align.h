@@ -83,9 +83,9 @@ struct Axis {
   // Calls `visit(tap)` in pixel order for each pixel that has a weight in `bin`.
   template <class Visit>
   FASTDET_HOST_DEVICE void for_each_tap(int bin, Visit&& visit) const {
-    const Real share = 1 / samples;
+    const Real sample_weight = 1 / samples;
     const auto emit = [&](int pixel, Real weight) {
-      if (weight > 0) visit(Tap<Real>{pixel, weight * share});
+      if (weight > 0) visit(Tap<Real>{pixel, weight * sample_weight});
     };
     int pixel = -2;
     Real here = 0, next = 0;  // the weights so far of `pixel` and of its neighbour
@@ -106,7 +106,7 @@ struct Axis {
   }
 
   // Covers every pixel that has a weight in bins [begin, end).
-  FASTDET_HOST_DEVICE Range reach(int begin, int end) const {
+  FASTDET_HOST_DEVICE Range pixel_range(int begin, int end) const {
     if (samples == 0) return {0, 0};
     const Real from = position_of(start_of(begin), 0), to = position_of(start_of(end - 1), samples - 1);
     const auto clamp = [&](Real position) {

@@ -15,7 +15,7 @@ inline constexpr int kTapsTogether = 4;        // as many as a bin has at a samp
 // The bins that a block pools.
 struct Window {
   int roi, top, left, down, across;
-  int room;  // for taps, in each list of the table
+  int capacity;  // for taps, in each list of the table
 
   static int64_t count(const FeatureMap& pooled) {
     return pooled.batch * ceil_div(pooled.height, kWindow) * ceil_div(pooled.width, kWindow);
@@ -28,10 +28,10 @@ struct Window {
 
   // The window that comes `index` after the first.
   __device__ __forceinline__ Window advanced(const FeatureMap& pooled, int index) const {
-    if (down == pooled.height && across == pooled.width) return {index, 0, 0, down, across, room};
+    if (down == pooled.height && across == pooled.width) return {index, 0, 0, down, across, capacity};
     const int rows = ceil_div(pooled.height, kWindow), columns = ceil_div(pooled.width, kWindow);
     const int y = index / columns % rows * kWindow, x = index % columns * kWindow;
-    return {index / columns / rows, y, x, min(kWindow, pooled.height - y), min(kWindow, pooled.width - x), room};
+    return {index / columns / rows, y, x, min(kWindow, pooled.height - y), min(kWindow, pooled.width - x), capacity};
   }
 };
 
@@ -63,11 +63,11 @@ struct Listed {
 };
 
 // Lists the taps of `Axis::for_each_tap`, but with no branch that could part the lanes of a warp: each sample writes
-// both its pixels, and the next one may write over them. The list is whole if `count` is under `room`.
+// both its pixels, and the next one may write over them. The list is whole if `count` is under `capacity`.
 template <class Real>
 __device__ __forceinline__ Listed list_taps(const Axis<Real>& axis, int bin, unsigned stride, Term<Real>* terms,
-                                            int room) {
-  const Real share = 1 / axis.samples;
+                                            int capacity) {
+  const Real sample_weight = 1 / axis.samples;
   int place = -1, first = kMaxMapSide, pixel = -2;
   Real here = 0, next = 0;
   axis.for_each_sample(bin, {0, axis.size}, [&](Real position) {
@@ -77,26 +77,26 @@ __device__ __forceinline__ Listed list_taps(const Axis<Real>& axis, int bin, uns
     here = (same ? here : adjacent ? next : 0) + (1 - (position - low));
     next = (same ? next : 0) + (position - low);
     first = min(first, low), pixel = low;
-    Term<Real>* pair = terms + min(place, room - 2);
-    pair[0] = {low * stride, here * share};
-    pair[1] = {low * stride + stride, next * share};
+    Term<Real>* pair = terms + min(place, capacity - 2);
+    pair[0] = {low * stride, here * sample_weight};
+    pair[1] = {low * stride + stride, next * sample_weight};
   });
   const int count = place + 1 + (next > 0);
 #pragma unroll
-  for (int i = 0; i < kTapsTogether - 1; ++i) terms[min(count + i, room - 1)] = {};
+  for (int i = 0; i < kTapsTogether - 1; ++i) terms[min(count + i, capacity - 1)] = {};
   return {count, {first, pixel + 1 + (next > 0)}};
 }
 
 template <class Real>
 struct TapTable {
-  alignas(16) Term<Real> terms[kTableTaps];  // `room` for each row of bins, then for each column
+  alignas(16) Term<Real> terms[kTableTaps];  // `capacity` for each row of bins, then for each column
   int counts[2 * kWindow];
   Region<Real> region;
   Range pixels;  // from the first column with a weight to the last. Only for an NCHW output
   bool fits;
 
   __device__ __forceinline__ TapList<Real> rows(const Window& window, int bin) const {
-    return {terms + bin * window.room, counts[bin]};
+    return {terms + bin * window.capacity, counts[bin]};
   }
 
   __device__ __forceinline__ TapList<Real> columns(const Window& window, int bin) const {
@@ -112,10 +112,11 @@ struct TapTable {
     if (lane < window.down + window.across) {
       const int bin = is_row ? window.top + lane : window.left + lane - window.down;
       const auto stride = static_cast<unsigned>(is_row ? map.row_stride : map.column_stride);
-      own = list_taps(Axis<Real>(is_row ? placed.y : placed.x), bin, stride, terms + lane * window.room, window.room);
+      own = list_taps(Axis<Real>(is_row ? placed.y : placed.x), bin, stride, terms + lane * window.capacity,
+                      window.capacity);
     }
     counts[lane] = own.count;
-    const bool all_fit = __all_sync(kFullWarp, own.count < window.room);
+    const bool all_fit = __all_sync(kFullWarp, own.count < window.capacity);
     if (lane == 0) region = placed, fits = all_fit;
     if (params.channels_last) return;
     const int begin = warp_reduce(is_row ? kMaxMapSide : own.pixels.begin, [](int a, int b) { return min(a, b); });

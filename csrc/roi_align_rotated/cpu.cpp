@@ -89,14 +89,14 @@ const T* channels_inside(const Params& params, int64_t stride, Context& context)
 template <class T, class Real = Math<T>>
 void forward(const Params& params, Context& context) {
   const FeatureMap& pooled = params.pooled;
-  const int64_t stride = round_up(pooled.channels, lanes<T>), room = std::min(kBinsAtOnce, params.bins()) * stride;
+  const int64_t stride = round_up(pooled.channels, lanes<T>), capacity = std::min(kBinsAtOnce, params.bins()) * stride;
   const T* pixels = channels_inside<T>(params, stride, context);
   const int workers = std::clamp<int64_t>(pooled.batch * params.bins() * stride / kValuesPerThread, 1, thread_count());
-  Real* buffers = context.scratch<Real>(workers * room);
+  Real* buffers = context.scratch<Real>(workers * capacity);
   parallel_tasks(pooled.batch, workers, [&](int64_t row, int worker) __attribute__((flatten)) {
     const Region<Real> region = region_of<Real>(params, row);
     const T* image = pixels + std::max(region.image, 0) * params.map.pixels() * stride;
-    Real* sums = buffers + worker * room;
+    Real* sums = buffers + worker * capacity;
     for (int first = 0; first < params.bins(); first += kBinsAtOnce) {
       const int bins = std::min(kBinsAtOnce, params.bins() - first);
       for (int bin = 0; bin < bins; ++bin) {
@@ -123,14 +123,14 @@ void backward(const Params& params, Context& context) {
   const FeatureMap& map = params.map;
   const int wanted = ceil_div(thread_count(), map.batch);
   const int64_t stride = std::min(round_up(ceil_div(map.channels, wanted), lanes<T>), kMaxSlice);
-  const int64_t slices = ceil_div(map.channels, stride), room = (map.pixels() + kBinsAtOnce) * stride;
+  const int64_t slices = ceil_div(map.channels, stride), capacity = (map.pixels() + kBinsAtOnce) * stride;
   const int workers = std::min<int64_t>(map.batch * slices, thread_count());
-  Real* buffers = context.scratch<Real>(workers * room);
+  Real* buffers = context.scratch<Real>(workers * capacity);
   parallel_tasks(map.batch * slices, workers, [&](int64_t task, int worker) __attribute__((flatten)) {
     const int64_t image = task / slices;
     const int channel = task % slices * stride, channels = std::min<int>(stride, map.channels - channel);
-    Real *sums = buffers + worker * room, *grads = sums + map.pixels() * stride;
-    std::fill_n(sums, room, Real{0});
+    Real *sums = buffers + worker * capacity, *grads = sums + map.pixels() * stride;
+    std::fill_n(sums, capacity, Real{0});
     for (int64_t row = 0; row < params.pooled.batch; ++row) {
       if (std::floor(static_cast<const Real*>(params.rois)[6 * row]) != image) continue;
       const Region<Real> region = region_of<Real>(params, row);

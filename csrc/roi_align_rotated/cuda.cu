@@ -219,7 +219,7 @@ __global__ void __launch_bounds__(kThreads, 1) backward_kernel(Params params, co
         Real weight = 0;
         if (column < near.x.end && sample_row < near.y.end) {
           region.locate(params.map, column, sample_row, [&](const Between<Real>& across, const Between<Real>& down) {
-            weight = down.weight_of(y) * region.share * across.weight_of(x);
+            weight = down.weight_of(y) * region.sample_weight * across.weight_of(x);
           });
         }
         const int bin =

@@ -88,7 +88,7 @@ struct alignas(16) Region {
   Real x, y, cos, sin;
   Axis<Real> across, down;
   Samples on_map;
-  Real share, error;  // of a sample in its bin, and the most that rounding moves a sample
+  Real sample_weight, error;  // of a sample in its bin, and the most that rounding moves a sample
   int image;
   Status status;
 
@@ -121,7 +121,8 @@ struct alignas(16) Region {
       for (int column = columns.begin; column < columns.end; ++column) {
         locate(params.map, column, row, [&](const Between<Real>& x, const Between<Real>& y) {
           const int64_t upper = int64_t{y.low} * params.map.width, lower = int64_t{y.high} * params.map.width;
-          const Real above = (1 - y.fraction) * share, below = y.fraction * share, left = 1 - x.fraction;
+          const Real above = (1 - y.fraction) * sample_weight, below = y.fraction * sample_weight,
+                     left = 1 - x.fraction;
           visit(Taps<Real>{{upper + x.low, upper + x.high, lower + x.low, lower + x.high},
                            {above * left, above * x.fraction, below * left, below * x.fraction}});
         });
@@ -156,7 +157,7 @@ FASTDET_HOST_DEVICE Region<Real> region_of(const Params& params, int64_t row) {
   region.x = x - shift, region.y = y - shift, region.cos = cos, region.sin = sin;
   region.across = axis_of(params, width, params.pooled.width);
   region.down = axis_of(params, height, params.pooled.height);
-  region.share = 1 / greater(Real(region.across.per_bin) * Real(region.down.per_bin), Real{1});
+  region.sample_weight = 1 / greater(Real(region.across.per_bin) * Real(region.down.per_bin), Real{1});
   const Real sizes = magnitude(x) + magnitude(y) + magnitude(width) + magnitude(height);
   region.error = (sizes + map.width + map.height) * Real(0x1p-20) + Real(1e-3);
   const Real half_width = Real(map.width - 1) / 2, half_height = Real(map.height - 1) / 2;

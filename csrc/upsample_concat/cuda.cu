@@ -141,14 +141,14 @@ struct GatherShared {
   using Sums = typename Column<T, Packed>::Sums;
   static constexpr int kRows = kStagedBytes / sizeof(Sums);
 
-  Math<T> shares[2][kThreads];  // of each joined column, in its low and its high column of the part
-  int starts[kThreads];         // `first_output` of the tile's columns, and of one more on each side
+  Math<T> column_weights[2][kThreads];  // of each joined column, in its low and its high column of the part
+  int starts[kThreads];                 // `first_output` of the tile's columns, and of one more on each side
   SharedPacks<Math<T>, Column<T, Packed>::kSize, kThreads> staged[kRows];
 };
 
 // A blend's weights in its low and its high pixel.
 template <class Real>
-__device__ __forceinline__ Pack<Real, 2> shares_of(const Blend<Real>& blend) {
+__device__ __forceinline__ Pack<Real, 2> blend_weights(const Blend<Real>& blend) {
   return blend.high > blend.low ? Pack<Real, 2>{1 - blend.fraction, blend.fraction} : Pack<Real, 2>{1, 0};
 }
 
@@ -194,8 +194,8 @@ __device__ __forceinline__ void gather_rows(const Job<T>& job, const Column& sou
     for (int column = left + kHeldTaps; column < right; ++column) {
       add(sums, columns.weight(column, x), source.moved(column).load(row));
     }
-    add(upper, shares_of(down)[0], sums);
-    add(lower, shares_of(down)[1], sums);
+    add(upper, blend_weights(down)[0], sums);
+    add(lower, blend_weights(down)[1], sums);
   }
   finish_rows_above(last);
 }
@@ -222,8 +222,8 @@ __device__ __forceinline__ void sum_down(const Resize<Real> rows, const Column& 
       if (row + i >= end) break;
       const Blend<Real> down = rows.blend(row + i);
       finish_rows_above(down.low);
-      add(upper, shares_of(down)[0], grads[i]);
-      add(lower, shares_of(down)[1], grads[i]);
+      add(upper, blend_weights(down)[0], grads[i]);
+      add(lower, blend_weights(down)[1], grads[i]);
     }
   }
   finish_rows_above(last);
@@ -256,8 +256,8 @@ __device__ __forceinline__ void gather_tile(const Job<T>& job, bool channels_las
       sum_down(job.y, source, first, last, shared.staged);
     }
     if (from + thread < to) {
-      const Pack<Math<T>, 2> shares = shares_of(columns.blend(from + thread));
-      shared.shares[0][thread] = shares[0], shared.shares[1][thread] = shares[1];
+      const Pack<Math<T>, 2> column_weights = blend_weights(columns.blend(from + thread));
+      shared.column_weights[0][thread] = column_weights[0], shared.column_weights[1][thread] = column_weights[1];
     }
     __syncthreads();
     for (unsigned item = thread; item < (last - first) * width * groups; item += kThreads) {
@@ -267,7 +267,8 @@ __device__ __forceinline__ void gather_tile(const Job<T>& job, bool channels_las
       if (from == begin) sums = {};
 #pragma unroll 2
       for (int i = max(shared.starts[at.x] - from, 0); i < stop; ++i) {
-        add(sums, shared.shares[i < middle][i], shared.staged[row].load(at.group * group_step + i * column_step));
+        add(sums, shared.column_weights[i < middle][i],
+            shared.staged[row].load(at.group * group_step + i * column_step));
       }
       if (to < end) continue;
       Column(job.target, image, first_group + at.group).moved(left + at.x).store(first + row, Column::rounded(sums));
@@ -319,9 +320,9 @@ bool is_flat_and_aligned(const FeatureMap& map) {
 // Tiles read the columns between them twice, so a tile is as wide as leaves a few groups side by side in memory.
 template <class Real>
 Tiling tiling_for(const Resize<Real>& x, int groups, bool channels_last) {
-  constexpr int kLeastGroups = 4;
+  constexpr int kMinGroups = 4;
   const double ratio = x.scale > 0 ? 1.0 / x.scale : x.outputs;  // joined columns to one of the part's
-  const int wanted = std::min<double>(x.outputs, std::clamp<double>(4 * ratio, kThreads / kLeastGroups, kThreads / 2));
+  const int wanted = std::min<double>(x.outputs, std::clamp<double>(4 * ratio, kThreads / kMinGroups, kThreads / 2));
   const int fitting = kThreads / std::max(wanted, kThreads / kWarpSize);
   Tiling tiling;
   tiling.groups = std::min(groups, channels_last ? fitting / 2 * 2 : fitting);  // two packs fill a sector

@@ -4,23 +4,23 @@
 #pragma once
 
 #include "common/select.h"
-#include "nms/cores.h"
+#include "nms/overlap_filter.h"
 
 namespace fastdet::suppression {
 
-class CoreIndex {
+class OverlapIndex {
  public:
   static constexpr int kKeys = 6, kBuilders = 2 * kKeys;
 
   // Each of kBuilders warps calls this with the same box in each lane, and places half of one kind of key.
   template <class T>
-  __device__ __forceinline__ void build(int builder, const Box<T>& box, const Reach<T>& reach) {
+  __device__ __forceinline__ void build(int builder, const Box<T>& box, const OverlapFilter<T>& filter) {
     constexpr int kEach = kWarpSize / 2;
-    const Core core = reach.core(box);
-    const Span span = reach.area_span(box);
+    const ShrunkBox shrunk = filter.shrink(box);
+    const Interval areas = filter.area_interval(box);
     const int key = builder / 2, first = lane_index() % 2 * kEach;
-    const float low = key % 3 == 0 ? core.x1 : key % 3 == 1 ? core.y1 : span.low;
-    const float high = key % 3 == 0 ? core.x2 : key % 3 == 1 ? core.y2 : span.high;
+    const float low = key % 3 == 0 ? shrunk.x1 : key % 3 == 1 ? shrunk.y1 : areas.low;
+    const float high = key % 3 == 0 ? shrunk.x2 : key % 3 == 1 ? shrunk.y2 : areas.high;
     float* keys = unsorted_[builder];
     keys[lane_index()] = distinct(key < 3 ? low : -high, lane_index());
     __syncwarp();
@@ -40,10 +40,10 @@ class CoreIndex {
 
   // A bit for each box that may overlap `box` enough.
   template <class T>
-  __device__ __forceinline__ unsigned near(const Box<T>& box, const Reach<T>& reach) const {
-    const Core core = reach.core(box);
-    const Span span = reach.area_span(box);
-    const float bounds[kKeys] = {core.x2, core.y2, span.high, -core.x1, -core.y1, -span.low};
+  __device__ __forceinline__ unsigned near(const Box<T>& box, const OverlapFilter<T>& filter) const {
+    const ShrunkBox shrunk = filter.shrink(box);
+    const Interval areas = filter.area_interval(box);
+    const float bounds[kKeys] = {shrunk.x2, shrunk.y2, areas.high, -shrunk.x1, -shrunk.y1, -areas.low};
     const float* places[kKeys];
 #pragma unroll
     for (int key = 0; key < kKeys; ++key) places[key] = sorted_[key];
