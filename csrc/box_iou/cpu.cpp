@@ -1,5 +1,6 @@
-// A tile's shapes stay in the L1 cache, and each of its rows meets a vector of columns at a time. Backward adds up a
-// tile's gradients both ways in one pass, and then the tiles' sums in order, whatever the number of threads.
+// Pairwise overlaps on the CPU. A task owns a tile of pairs, whose shapes stay in the L1 cache. Each row is compared
+// with a vector of columns at a time. Backward adds up a tile's gradients both ways in one pass, and then the tiles'
+// sums in order, whatever the number of threads.
 #include "common/cpu.h"
 
 #include "box_iou/box_iou.h"

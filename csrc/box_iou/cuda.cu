@@ -1,6 +1,10 @@
-// A thread keeps one box in registers, and meets many of the other list, whose shapes wait in shared memory.
-// Neighbouring threads have neighbouring pairs, however short the rows are. IoU is bound by bandwidth, and the rest by
-// arithmetic.
+// Pairwise overlaps on the GPU. A thread keeps one box in registers, and pairs it with many boxes of the other list,
+// whose shapes are in shared memory. In forward, a block owns a tile of the result, and its stores are coalesced
+// however short the rows are. IoU is bound by bandwidth, and the other kinds by arithmetic.
+//
+// Backward runs once for each list. A block owns a few of its boxes and a slice of the other list, and adds its
+// threads' sums in a tree. If there are several slices (split-K), a second launch adds them. There are no atomics and
+// the order of the sums is fixed, so the result repeats exactly on a given GPU.
 #include "common/cuda.h"
 
 #include <algorithm>
@@ -24,7 +28,7 @@ __device__ __forceinline__ Shape<T> shape_at(const void* boxes, int64_t i) {
   return measured<K, T>(box, [](T y, T x) { return std::atan2(y, x); });
 }
 
-// A block writes a band of `height` rows in a strip of `width` columns, `rows_at_once` rows a turn.
+// A block writes a band of `height` rows in a strip of `width` columns, `rows_at_once` rows in each iteration.
 struct Tiling {
   unsigned width, height, rows_at_once, threads, strips, bands;
 
@@ -83,7 +87,7 @@ struct Side {
         own_stride(is_columns ? 1 : lists.columns),
         other_stride(is_columns ? lists.columns : 1),
         is_columns(is_columns) {
-    // Eight floats fill a memory sector. More threads on a row would leave fewer rows to share the others' shapes.
+    // Eight floats fill a memory sector. More threads on a row would leave fewer rows to reuse the others' shapes.
     const unsigned lanes = std::bit_ceil<unsigned>(std::min<int64_t>(lists.columns, is_columns ? kWarpSize : 8));
     lane_bits = std::countr_zero(lanes);
     group = is_columns ? lanes : kThreads / lanes;

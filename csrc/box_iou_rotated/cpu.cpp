@@ -1,6 +1,7 @@
-// A tile's shapes stay in the L1 cache, and each of its rows meets a vector of columns at a time. For polygons a row
-// first tests upright bounds, and only the columns that pass are packed into vectors and clipped.
-// Backward gives each lane one box, which adds up its pairs in order, whatever the number of threads.
+// Pairwise overlaps of rotated boxes on the CPU. A task owns a tile of pairs, whose shapes stay in the L1 cache. Each
+// row is compared with a vector of columns at a time. For polygons a row first tests upright bounds, and only the
+// columns that pass are packed into vectors and clipped. Backward gives each lane one box, which adds up its pairs in
+// order, whatever the number of threads.
 #include "common/cpu.h"
 
 #include <bit>

@@ -1,7 +1,10 @@
-// A first launch works out each box's shape and upright bounds. In the second, a thread has one column and 32 rows, so
-// that stores are coalesced. For polygons it writes zeros, and queues the pairs whose bounds meet for its block to
-// clip. That is bound by bandwidth where few boxes meet. ProbIoU is never exactly 0, and is bound by arithmetic. In
-// backward, a warp adds up one box's pairs in a fixed order. Aligned pairs take a thread each, in one launch.
+// Pairwise overlaps of rotated boxes on the GPU. A first launch computes each box's shape and upright bounds. In the
+// second, a thread owns one column of 32 rows, so that stores are coalesced. For polygons it writes zeros, and queues
+// the pairs whose bounds intersect for its block to clip. That is bound by bandwidth where few boxes intersect. ProbIoU
+// needs the full formula for every pair, and is bound by arithmetic. Aligned pairs take a thread each, in one launch.
+//
+// A pair's value does not depend on which thread computes it. In backward, a warp owns one box and adds up its pairs in
+// a fixed order. So both directions are deterministic.
 #include "common/rotated_cuda.h"
 
 #include "box_iou_rotated/box_iou_rotated.h"

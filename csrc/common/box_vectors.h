@@ -8,7 +8,8 @@
 
 namespace fastdet::simd {
 
-// Riffles the four vectors as one deck. log2(lanes) rounds turn rows of boxes into coordinates, and two turn them back.
+// A perfect shuffle of the four vectors, taken as one array. log2(lanes) rounds turn rows of boxes into coordinates,
+// and two turn them back.
 template <int Rounds, class T>
 FASTDET_INLINE Box<Vec<T>> perfect_shuffle(const Box<Vec<T>>& vectors) {
   if constexpr (Rounds == 0) {

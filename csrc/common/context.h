@@ -1,4 +1,4 @@
-// All that a kernel's host code sees of torch: scratch memory and the stream.
+// All that a kernel's launching code sees of torch: scratch memory and the stream.
 #pragma once
 
 #include <cstdint>

@@ -18,7 +18,8 @@ inline int thread_count() {
   return static_cast<int>(count);
 }
 
-// Calls `body(begin, end)` on even shares of [0, count), one a thread. A count up to `grain` is not shared out.
+// Calls `body(begin, end)` on equal ranges of [0, count), one for each thread. A count up to `grain` runs on one
+// thread.
 template <class Body>
 void parallel_for(int64_t count, int64_t grain, const Body& body) {
   if (count <= 0) return;

@@ -114,7 +114,7 @@ class Terms {
     return K == kComplete ? x * x + y * y : product(x, x) + product(y, y);
   }
 
-  // The derivative of max(a, b) by a. A tie is shared, as in PyTorch.
+  // The derivative of max(a, b) by a. At a tie each gets half, as in PyTorch.
   static FASTDET_HOST_DEVICE V max_slope(V a, V b) { return a > b ? all(1) : a == b ? all(0.5) : V{}; }
 
   // by_x is the derivative of the loss by x. A denominator that rests on its floor has none.
@@ -157,7 +157,7 @@ class Terms {
   V shared_width_, shared_height_, union_, iou_;
   V hull_width_, hull_height_;
   V hull_{}, diagonal_{};  // the hull's area or c², and c² as a denominator
-  V penalty_{};            // the share of the hull that is empty, or ρ²/c²
+  V penalty_{};            // the fraction of the hull that is empty, or ρ²/c²
   V v_{}, alpha_{};
 };
 

@@ -135,7 +135,7 @@ struct Polygon {
     const V outline = (under_edge(first, x1, y1, x2, y2) + under_edge(first, x3, y3, x4, y4)) +
                       (under_edge(first, x2, y2, x3, y3) + under_edge(first, x4, y4, x1, y1));
 
-    // Boxes that one of their four axes parts share exactly nothing, where the sum would leave its rounding.
+    // If one of their four axes separates the boxes, the area is exactly 0, where the sum would leave a rounding error.
     const V c = magnitude(cos), s = magnitude(sin);
     const V gap = greater(greater(magnitude(x) - (first.a + dot(second.a, second.b, c, s)),
                                   magnitude(y) - (first.b + dot(second.a, second.b, s, c))),

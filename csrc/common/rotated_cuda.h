@@ -1,5 +1,5 @@
 // What the CUDA kernels for rotated boxes share. An overlap costs hundreds of instructions and few pairs need one, so
-// each thread first tests 32 pairs' upright bounds. The pairs that pass go into a queue that the block shares out
+// each thread first tests 32 pairs' upright bounds. The pairs that pass go into a queue that the block's threads divide
 // evenly.
 #pragma once
 

@@ -58,7 +58,7 @@ struct SelectShared {
   CutShared cut;
 };
 
-// Calls `visit(rank)` for this thread's share of the ranks, with four loads in flight.
+// Calls `visit(rank)` for this thread's part of the ranks, with four loads in flight.
 template <class R, class Visit>
 __device__ __forceinline__ void for_each_rank(const R* ranks, int count, const Visit& visit) {
   constexpr int kLoads = 4;

@@ -1,4 +1,6 @@
-// The sum of a loss over a grid, in two launches and always in the same order.
+// The sum of a loss over a grid, in two launches. Each block of the loss's kernel reduces its threads' values with
+// `block_sum`, and then one block adds the blocks' sums in double. There are no atomics, so the order is always the
+// same.
 #pragma once
 
 #include "common/cuda.h"

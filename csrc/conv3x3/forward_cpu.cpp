@@ -1,6 +1,7 @@
-// A task transforms a block of tiles once, then works through its share of the output channels a panel at a time.
-// Weights are transformed as they are needed: that is a few per cent of the arithmetic, while keeping them transformed
-// would take four times the memory and the bandwidth. Bound by the multiply-adds.
+// Winograd convolution on the CPU. A task owns a block of tiles in a slice of the output channels, so each output has
+// one writer. It transforms the tiles once, and then works through its channels a panel at a time. Weights are
+// transformed as they are needed: that is a few per cent of the arithmetic, while keeping them transformed would take
+// four times the memory and the bandwidth. Bound by the multiply-adds.
 #include <cmath>
 #include <numeric>
 #include <vector>
@@ -121,7 +122,7 @@ void run(const Forward& params, Context& context) {
   // channels, and 96 or more for 256 to 256.
   const int64_t most = std::clamp<int64_t>(shape.outputs / 2, 48, 120);
   const int64_t block = round_up(ceil_div(tiles, ceil_div(tiles, most)), kRows), blocks = ceil_div(tiles, block);
-  // Too few blocks to keep the threads evenly busy share out the output channels too.
+  // If the blocks are too few to keep the threads evenly busy, the output channels are divided too.
   const int64_t wanted_slices = blocks >= 4 * threads ? 1 : threads / std::gcd(blocks, threads);
   const int64_t slice = round_up(ceil_div(shape.outputs, wanted_slices), kWidth);
   const int64_t slices = ceil_div(shape.outputs, slice);

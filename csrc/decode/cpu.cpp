@@ -1,5 +1,6 @@
-// One box per lane. Deltas that are dense, or whose columns are, load straight into vectors. Any others, such as four
-// columns among a predictor's logits, are first packed into a small buffer.
+// Box decoding and its gradient on the CPU. A thread owns a range of boxes, and each lane of a vector one box. Deltas
+// that are dense, or whose columns are, load straight into vectors. Any others, such as four columns among a
+// predictor's logits, are first packed into a small buffer.
 #include "common/cpu.h"
 
 #include "common/box_vectors.h"

@@ -1,4 +1,5 @@
-// One thread per box. A detector's few thousand boxes cost little more than the launch.
+// Box decoding and its gradient on the GPU, in one launch. A thread owns one box, and no sum crosses threads, so the
+// result is deterministic. A detector's few thousand boxes cost little more than the launch.
 #include "common/cuda.h"
 
 #include "decode/decode.h"

@@ -1,5 +1,6 @@
-// Vectors run along a head's channels. Forward shares out rows. Backward shares out maps, each being one level of one
-// head of one image, so only one thread adds to a pixel's gradient, and it does so in the order of the queries.
+// Deformable attention on the CPU, with vectors along a head's channels. In forward, a thread owns a range of rows. In
+// backward, it owns a range of maps, where a map is one level of one head of one image. So only one thread adds to a
+// pixel's gradient, and it does so in the order of the queries.
 #include "common/cpu.h"
 
 #include <vector>
@@ -94,7 +95,7 @@ void attend(const Forward& p, int64_t first_row, int64_t end_row) {
   }
 }
 
-// Adds a sample's share of `grad` to an image's `sums`, if there are any, and writes the sample's own gradients.
+// Adds a sample's weighted `grad` to an image's `sums`, if there are any, and writes the sample's own gradients.
 template <class T, class Real = Math<T>>
 FASTDET_INLINE void differentiate(const Backward& p, int64_t index, int head, const Level& level, const T* grad,
                                   const T* image, Real* sums) {

@@ -1,9 +1,11 @@
-// The kernels that go through the rows: forward, and the gradients of locations and weights.
+// Deformable attention's forward on the GPU, and the gradients of its locations and weights. A block owns eight rows of
+// one head, and a subwarp of 8 lanes owns one row. Each lane locates one of 8 samples, and then the whole subwarp reads
+// each sample's corners, up to 16 bytes a lane. The backward kernel also fills the bitmaps of tiles.h.
 //
-// A team of 8 lanes takes a row. Each lane locates one of 8 samples, and then the whole team reads each one's corners,
-// 16 bytes a lane. In half precision four lanes cover 32 channels, so each half of the team reads its own four samples.
-// The sums are taken in the same order for both, so half precision differs only in the rounding of its results.
-// Blocks take one head after another, so that the caches hold one head's pixels at a time.
+// In half precision four lanes cover 32 channels, so each half of the subwarp reads its own four samples. Every sum
+// stays within one subwarp and has the same fixed order in both cases. So the result is deterministic, and half
+// precision differs only in its rounding. Blocks take one head after another, so that the caches hold one head's pixels
+// at a time.
 #include "deformable_attention/tiles.h"
 
 namespace fastdet::attention {
@@ -42,8 +44,8 @@ __device__ __forceinline__ V from_reader(V value, int reader) {
 
 // A lane's sample. Every lane of the warp must construct one, and call `load_corners`, together.
 //
-// Turns take a row's samples from both ends. Fine levels wait for DRAM and coarse ones for the cache, so the two
-// overlap.
+// Positions alternate between the two ends of a row's samples. Fine levels wait for DRAM and coarse ones for the cache,
+// so the two overlap.
 template <class Real, int N>
 struct Sample {
   int64_t index;
@@ -75,7 +77,7 @@ struct Sample {
     }
   }
 
-  // This lane's channels of the corners of kBatch members' samples. A lane that is not `active` has none.
+  // This lane's channels of the corners of kBatch readers' samples. A lane that is not `active` has none.
   template <class T>
   __device__ __forceinline__ void load_corners(const T* value, int pixel_stride, int first_reader, bool active,
                                                Pack<T, N> (&pixels)[kBatch][4]) const {
@@ -145,7 +147,7 @@ __global__ void __launch_bounds__(kThreads, 1) attend_kernel(const Forward p, co
   }
 }
 
-// Leaves the readers' sum of `parts[m % kBatch]` in `parts[0]` of each member m. A lane that holds several samples'
+// Leaves the readers' sum of `parts[m % kBatch]` in `parts[0]` of each reader m. A lane that holds several samples'
 // parts hands half of them over at each step.
 template <int N, class Real>
 __device__ __forceinline__ void sum_over_readers(Real (&parts)[kBatch][4]) {

@@ -1,9 +1,10 @@
-// How the GPU shares out the gradient of `value`, with no float atomics.
+// How the GPU divides the gradient of `value` among warps, so that it needs no float atomics.
 //
 // Each map (one level of one head of one image) is cut into tiles, and its samples into groups of 32. A task is one
-// warp's work: a tile and the groups that touch it. It has a bit for each group, its "marks", which samples set in any
-// order and which the warp reads in a fixed one. A coarse level has few tiles for as many samples, so its groups are
-// dealt in turn to several tasks for each tile, the "parts", whose sums are added afterwards.
+// warp's work: a tile and the groups that touch it. The task has a bitmap with a bit for each group. Samples set the
+// bits in any order, and the warp reads them in a fixed one. A coarse level has few tiles for as many samples, so each
+// of its tiles is several tasks that take the groups round-robin (split-K). The sums of these splits are added
+// afterwards. docs/design/backward-scatters.md has a diagram.
 #pragma once
 
 #include <algorithm>
@@ -16,7 +17,8 @@ namespace fastdet::attention {
 
 inline constexpr int kTileWidth = 8, kTileHeight = 8;
 
-// This many lanes share a head's channels, each taking `N` at a time: 4, or 1 if the channels are no multiple of 4.
+// A subwarp is this many lanes, which divide a head's channels, each taking `N` at a time: 4, or 1 if the channels are
+// no multiple of 4.
 inline constexpr int kSubwarpSize = 8;
 
 // Calls `body(T{}, N)`. With `Wide`, N is 8 in half precision if the channels allow, so that a pack has 16 bytes.
@@ -41,11 +43,11 @@ __device__ __forceinline__ Pack<T, N> load_if(bool wanted, const T* source, int 
 
 struct LevelTiles {
   int across;      // tiles in a row
-  int split_bits;  // a tile has 2^part_bits parts
-  int words;       // of marks, for each task
+  int split_bits;  // a tile has 2^split_bits splits
+  int words;       // of each task's bitmap
   int first_task;  // among a head's tasks
   int64_t first_word;
-  int64_t first_partial;  // among an image's pixels of partial sums, if there are several parts
+  int64_t first_partial;  // among an image's pixels of partial sums, if there are several splits
 };
 
 struct Tiles {
@@ -56,7 +58,7 @@ struct Tiles {
   int64_t partials;  // pixels of each image
   unsigned* bitmap;  // [batch, heads, words], or null if the gradient of `value` is not wanted
 
-  // Tells each tile that holds a corner of `cell` about the sample's group. `head` counts through the batch.
+  // Sets the bit of the sample's group for each tile that holds a corner of `cell`. `head` counts through the batch.
   template <class Real>
   __device__ __forceinline__ void mark(int64_t head, int level_index, const Level& level, int query, int point,
                                        const Cell<Real>& cell) const {
@@ -75,10 +77,10 @@ struct Tiles {
   }
 };
 
-// The tiles of a call, with cleared marks.
+// The tiles of a call, with cleared bitmaps.
 Tiles make_tiles(const Params& params, Context& context);
 
-// Writes `grad_value`, once all marks are set.
+// Writes `grad_value`, once all bitmaps are filled.
 void scatter_value_gradient(const Backward& params, const Tiles& tiles, Context& context);
 
 }  // namespace fastdet::attention

@@ -1,9 +1,11 @@
-// The gradient of `value`. A warp keeps a tile's sums in shared memory, and adds its samples in the order of their
-// numbers.
+// Deformable attention's gradient of `value` on the GPU. A block is one warp, which owns one task (tiles.h) in up to 32
+// channels and keeps the tile's sums in shared memory. It reads the task's bitmap, queues the samples that touch the
+// tile, adds them in the order of their numbers, and stores the tile. A second launch adds the splits in order. Every
+// sum has a fixed order, so the result is deterministic.
 //
 // Of a sample's four corners, exactly one is in an even column and an even row, one in an odd column and an even row,
-// and so on. Each of the warp's four teams owns the pixels of one such parity. So all lanes work on every sample, and
-// no two ever add to the same sum.
+// and so on. Each of the warp's four subwarps owns the pixels of one such parity. So all lanes work on every sample,
+// and no two ever add to the same sum.
 #include "deformable_attention/tiles.h"
 
 namespace fastdet::attention {
@@ -14,9 +16,8 @@ constexpr int kQueue = 2 * kWarpSize;
 constexpr int kGroupsInFlight = 4, kGradsInFlight = 8;
 constexpr int kReduceThreads = 256;
 
-// The most that a task should expect of a map's samples: 173 for 300 queries of 4 points, and 1,414 for 20,000. Long
-// tasks leave SMs idle, and short ones are all overhead: with 64, attention-backward-encoder takes 904k simulated
-// cycles.
+// The most samples that a task should get on average: 173 for 300 queries of 4 points, and 1,414 for 20,000. Long tasks
+// leave SMs idle, and short ones are all overhead: with 64, attention-backward-encoder takes 904k simulated cycles.
 int64_t samples_per_task(int64_t map_samples) { return 5 * std::sqrt(static_cast<double>(map_samples)); }
 
 struct Task {
@@ -219,7 +220,7 @@ __global__ void __launch_bounds__(kWarpSize, 1)
   }
 }
 
-// Adds the parts of level `blockIdx.y` in order. Each image has `blocks` blocks.
+// Adds the splits of level `blockIdx.y` in order. Each image has `blocks` blocks.
 template <class T, int N>
 __global__ void __launch_bounds__(kReduceThreads)
     reduce_splits_kernel(const Backward p, const Tiles tiles, const Math<T>* __restrict__ partials, unsigned blocks) {
@@ -244,7 +245,7 @@ __global__ void __launch_bounds__(kReduceThreads)
 
 }  // namespace
 
-// The parts follow from one image's shapes, so an image gets the same bits in any batch and on any card.
+// The splits follow from one image's shapes, so an image gets the same bits in any batch and on any GPU.
 Tiles make_tiles(const Params& p, Context& context) {
   Tiles tiles{};
   tiles.point_bits = std::bit_width(p.points - 1u);
@@ -268,7 +269,7 @@ Tiles make_tiles(const Params& p, Context& context) {
 }
 
 void scatter_value_gradient(const Backward& p, const Tiles& tiles, Context& context) {
-  int largest = 0;  // of the levels that have parts
+  int largest = 0;  // of the levels that are split
   for (int i = 0; i < p.level_count; ++i) {
     if (tiles.levels[i].split_bits > 0) largest = std::max(largest, p.levels[i].height * p.levels[i].width);
   }

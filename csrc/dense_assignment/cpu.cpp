@@ -1,5 +1,5 @@
-// Threads take whole images. A box tests a vector of points at a time against its region, scores only those inside, and
-// keeps the best in a short sorted list.
+// The dense assigners on the CPU. A thread owns an image, and runs the steps of steps.h on it in order. A box tests a
+// vector of points at a time against its region, scores only those inside, and keeps the best in a short sorted list.
 #include "common/cpu.h"
 
 #include <array>

@@ -1,6 +1,7 @@
-// A launch for each step, with a thread for each point or a warp for each box. A warp reads 32 neighbouring points at a
-// time, and keeps its best in registers, sorted, one in each lane. Claims are integer sums, so their order is no
-// matter.
+// The dense assigners on the GPU, with a launch for each step of steps.h. A thread prepares each point, a warp claims
+// each box's best points, and a thread resolves each point's claims. Task-aligned assignment then normalises with a
+// warp for each box. A warp reads 32 neighbouring points at a time, and keeps its best in registers, sorted, one in
+// each lane. Ranks are unique and claims are integer sums, so the order of the atomics does not change the result.
 #include "common/select.h"
 #include "dense_assignment/steps.h"
 
@@ -78,7 +79,7 @@ struct FocalSum {
 
 enum class Step { kPrepare, kClaim, kResolve, kNormalise };
 
-// The bounds ask for one block an SM, so that the compiler never spills to fit more.
+// The launch bounds ask for an occupancy of one block for each SM, so that the compiler never spills to fit more.
 template <class Rule, Step S, class T>
 __global__ void __launch_bounds__(kThreads, 1)
     point_kernel(typename Rule::Params params, Claims* claims, T* point_terms) {

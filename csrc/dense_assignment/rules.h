@@ -59,7 +59,7 @@ struct Image {
   }
 };
 
-// TOOD (Feng et al., 2021), with the complete IoU. A point's `note` is the aspect of its predicted box.
+// TOOD (Feng et al., 2021), with the complete IoU. A point's entry in `point_terms` is the aspect of its predicted box.
 template <class T>
 struct TaskAligned : Image<T> {
   using Params = TaskAlignedParams;
@@ -121,8 +121,8 @@ FASTDET_HOST_DEVICE V focal_of_background(V logit, const Exp& exp) {
   return (greater(logit, V{}) + z * series) * probability * probability;
 }
 
-// SimOTA (Ge et al., 2021), with YOLOX's cost or RTMDet's. A candidate's `note` is its class cost if every class's
-// target were 0, and any other point's is -1.
+// SimOTA (Ge et al., 2021), with YOLOX's cost or RTMDet's. A candidate's entry in `point_terms` is its class cost if
+// every class's target were 0, and any other point's is -1.
 template <class T>
 struct DynamicK : Image<T> {
   using Params = DynamicKParams;

@@ -68,7 +68,7 @@ FASTDET_HOST_DEVICE int winner(const Image<T>& image, Claims claims, const RankO
   return index_of(best);
 }
 
-// Leaves the pair's alignment as the point's quality, and its overlap as the point's note.
+// Leaves the pair's alignment as the point's quality, and its overlap in `point_terms`.
 template <class T>
 FASTDET_HOST_DEVICE void resolve_point(const TaskAligned<T>& rule, const Claims* claims, int point) {
   const T x = rule.x(point), y = rule.y(point);

@@ -1,12 +1,13 @@
-// A task owns a block of channels over a share of the pixels. For each tile and head it recomputes the activation,
-// and makes both products while the tile is in cache: the gradient of the input, and its share of the weights'.
-// The shares depend on the shape alone and are added in order, so no sum depends on the threads.
+// A stage's backward on the CPU. A task owns a block of channels over one split of the pixels (split-K). For each tile
+// and head it recomputes the activation, and makes both products while the tile is in cache: the gradient of the input,
+// and its partial sum of the weights' gradient. The splits depend on the shape alone and are added in order, so no sum
+// depends on the threads.
 #include "dilated_chain/tile_cpu.h"
 
 namespace fastdet::dilated_chain {
 namespace {
 
-constexpr int kTasks = 64;  // enough for a large machine; each share costs one copy of the weights
+constexpr int kTasks = 64;  // enough for a large machine; each split costs one copy of the weights
 
 template <class M>
 struct Workspace {
@@ -14,13 +15,13 @@ struct Workspace {
   M active[kTilePixels][kPanel<M>];
 };
 
-// What the shares of the pixels add up to, one set each.
+// The partial sums, one set for each split of the pixels.
 template <class M>
 struct Partials {
   int splits, heads;
   int64_t panels, outputs;  // the latter padded to whole strips
-  M* weights;               // [shares, heads, panels, outputs, kPanel]
-  NormSums* norms;          // [shares, heads, panels, kPanel]
+  M* weights;               // [splits, heads, panels, outputs, kPanel]
+  NormSums* norms;          // [splits, heads, panels, kPanel]
 
   int64_t index(int split, int head, int channel) const {
     return (split * heads + head) * panels + channel / kPanel<M>;
@@ -107,7 +108,7 @@ void backward_tile(const Backward& p, const Window& window, const Window& next, 
   store_tile(stage.input, p.grad_input, window, work.grad_x);
 }
 
-// Adds up the shares for the panel that starts at `channel`.
+// Adds up the splits for the panel that starts at `channel`.
 template <class M>
 void finish_panel(const Backward& p, const Partials<M>& partials, int channel, M* correction) {
   const int count = std::min(kPanel<M>, p.stage.input.channels - channel);

@@ -1,5 +1,12 @@
-// A stage's backward: the input's gradient, the weights', a sum of their partial results in a fixed order, and with
-// batch statistics one more pass over the input. The activation is recomputed.
+// A stage's backward on the GPU, which recomputes the activation. It has up to four launches:
+//
+// 1. The input's gradient. A block owns a tile of pixels and channels, and also writes partial sums for the norms.
+// 2. The weights' gradient. A block owns a tile of the weights over one split of the pixels (split-K).
+// 3. The reduction of both kinds of partial sums.
+// 4. With batch statistics, one more pass that corrects the input's gradient.
+//
+// A thread keeps a small tile of each product in registers. There are no atomics, and partial sums are added in a fixed
+// order, so the result repeats exactly on a given GPU.
 #include <algorithm>
 
 #include "dilated_chain/pass_cuda.h"
@@ -12,7 +19,7 @@ template <class M>
 struct Partials {
   int spans, splits, width;  // the last is the channels, in whole quads
   Pack<M, 2>* norms;         // [spans, heads, channels]: what NormSums holds
-  M* weights;                // [shares, heads, outputs, width]
+  M* weights;                // [splits, heads, outputs, width]
   M* correction;             // [3, channels]
 };
 
@@ -169,7 +176,7 @@ __global__ void __launch_bounds__(kInputThreads, 2)
   });
 }
 
-// A block owns a tile of channels and three jobs (product_cuda.h), over one share of the pixels.
+// A block owns a tile of channels and three jobs (product_cuda.h), over one split of the pixels.
 template <class T, bool ChannelsLast, class M = Math<T>>
 __global__ void __launch_bounds__(kProductThreads, kProductBlocks<T>)
     weight_gradient_kernel(const Backward p, const Partials<M> partials) {
@@ -306,7 +313,7 @@ void backward(const Backward& p, Context& context) {
   const int width = round_up(map.channels, 4);
   const int64_t columns = int64_t{heads} * map.channels, weights = int64_t{heads} * p.stage.outputs * width;
   const int blocks = ceil_div(map.channels, kProductRows<M>), jobs = ceil_div(jobs_of(p.stage), kJobs);
-  // Three waves of blocks even out the multiprocessors' loads. A share has at least 8 steps, to repay its sum.
+  // Three waves of blocks even out the multiprocessors' loads. A split has at least 8 steps, to repay its sum.
   const int waves = 3 * kProductBlocks<T> * context.multiprocessors;
   const int splits = std::max(1, std::min(waves / (blocks * jobs), map.spans(kProductDepth) / 8));
   const Partials<M> partials{spans,

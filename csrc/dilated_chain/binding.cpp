@@ -170,7 +170,8 @@ Tensor _chain_fold(Tensor input, Tensor parameters, Tensor running, int64_t grow
   return table;
 }
 
-// The input's share of every bottleneck. The Triton kernel can take this step's place.
+// The input's contribution to every bottleneck, which the op's name calls its shares. The Triton kernel can take this
+// step's place.
 Tensor _chain_shares(Tensor input, Tensor parameters, Tensor table, int64_t growth, int64_t bottleneck, Sizes dilations,
                      Sizes training, std::vector<double> eps) {
   Chain chain(input, parameters, growth, bottleneck, dilations, training, eps);

@@ -1,7 +1,7 @@
 // The layers of the dilated chain are all one step, a stage: BN, ReLU and a 1×1 convolution, with nothing stored in
 // between. A stage can have several heads, each with a norm and weights of its own, that share one read of the input.
 //
-//   - The wide input is one stage with a head per layer, which gives its share of every bottleneck.
+//   - The wide input is one stage with a head per layer, which gives its contribution to every bottleneck.
 //   - The channels grown so far are a narrow stage, which adds the rest of one bottleneck.
 //   - A dilated 3×3 is a stage with 9 × growth outputs, one set per tap, followed by a sum of shifted taps.
 //

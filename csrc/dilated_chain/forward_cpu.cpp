@@ -1,5 +1,5 @@
-// A task owns a span of pixels. It reads each tile of the input once, and every head normalises and multiplies it
-// while it is in cache. Bound by arithmetic.
+// A stage's forward on the CPU. A task owns a span of pixels, so each output has one writer. It reads each tile of the
+// input once, and every head normalises and multiplies it while it is in cache. Bound by arithmetic.
 #include "dilated_chain/tile_cpu.h"
 
 namespace fastdet::dilated_chain {

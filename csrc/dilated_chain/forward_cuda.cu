@@ -1,5 +1,8 @@
-// A stage's forward pass: a block owns a tile of pixels and three jobs (product_cuda.h). Where that makes too few
-// blocks to fill the card, as one image does, they split the channels, and a second kernel adds their shares in order.
+// A stage's forward on the GPU. A block owns a tile of pixels and three jobs (product_cuda.h), and a thread keeps a
+// small tile of the product in registers. Each step loads 16 channels, applies the BN-ReLUs on the way to shared
+// memory, and multiplies. Where the blocks are too few to fill the GPU, as for one image, they divide the channels
+// (split-K), and a second kernel adds the splits in order. There are no atomics, so the result repeats exactly on a
+// given GPU.
 #include <algorithm>
 
 #include "dilated_chain/product_cuda.h"
@@ -16,10 +19,10 @@ constexpr int kMaxBlocks = 1;
 constexpr int kMaxBlocks = 2;
 #endif
 
-// The first share goes to the output, and the others here.
+// The first split goes to the output, and the others here.
 template <class M>
 struct Splits {
-  int count, channels;  // the latter of each
+  int count, channels;  // the number of splits, and the channels of each
   int64_t size, stride;
   M* later;
 };

@@ -1,6 +1,7 @@
-// A layer's dilated 3×3 in one launch, with the steps after it that need no other pixel. A block owns 32 pixels, or
-// 8 if that would leave SMs idle. Each of its nine warps takes one tap, so that a single image still has the threads to
-// hide its loads. The order of the sums is the same for both sizes.
+// A layer's dilated 3×3 in one launch, with the steps after it that need no other pixel. A block owns 32 pixels, or 8
+// if that would leave SMs idle. Each of its nine warps takes one tap, so that a single image still has the threads to
+// hide its loads. The taps are then added in shared memory. The order of the sums is fixed, and the same for both
+// sizes, so the result is deterministic.
 #include "dilated_chain/tile_cuda.h"
 
 namespace fastdet::dilated_chain {
@@ -78,7 +79,7 @@ __device__ __forceinline__ void multiply_tap(const Grow& p, int neighbour, int f
   });
 }
 
-// Adds the grown channels' share to the next bottleneck. A thread owns one output of every sixth pixel.
+// Adds the grown channels' contribution to the next bottleneck. A thread owns one output of every sixth pixel.
 template <int Pixels, class M>
 __device__ __forceinline__ void add_narrow(const Forward& p, int first, int count, GrowShared<M>& shared) {
   constexpr int kThreadLines = kThreads / kColumns, kOwn = ceil_div(Pixels, kThreadLines);

@@ -1,5 +1,5 @@
 // The blocks of the kernels that visit each value of a map once. A thread has one quad of channels in a few pixels, and
-// neighbouring lanes follow the memory: 12 quads of a pixel in channels_last, and 32 pixels of a channel in NCHW.
+// accesses are coalesced: 12 quads of a pixel in channels_last, and 32 pixels of a channel in NCHW.
 #pragma once
 
 #include "dilated_chain/tile_cuda.h"

@@ -20,8 +20,8 @@ template <class M>
 inline constexpr int kRowQuads = 8 / sizeof(M);
 template <class M>
 inline constexpr int kProductRows = 64 * kRowQuads<M>;
-// On a multiprocessor. Only floats fit the 168 registers that two blocks leave a thread. Half precision comes here
-// mainly on Turing, whose shared memory holds one block anyway.
+// Occupancy, in blocks for each SM. Only floats fit the 168 registers that two blocks leave a thread. Half precision
+// comes here mainly on Turing, whose shared memory holds one block anyway.
 template <class T>
 inline constexpr int kProductBlocks = std::is_same_v<T, float> ? 2 : 1;
 

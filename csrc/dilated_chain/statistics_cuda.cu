@@ -1,4 +1,7 @@
-// The table of folded norms, from the running statistics or from the batch's.
+// Fills the table of folded norms on the GPU. From the running statistics, that is one launch with a thread for each
+// channel. The batch's statistics take two. In the first, a block measures some channels of one span of pixels. In the
+// second, a block adds up all spans of eight channels in double. There are no atomics and the order of the sums is
+// fixed, so the result repeats exactly on a given GPU.
 #include <algorithm>
 
 #include "dilated_chain/pass_cuda.h"

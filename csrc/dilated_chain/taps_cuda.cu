@@ -1,4 +1,5 @@
-// The backward of the sum of a dilated 3×3's taps. A thread gathers N neighbouring channels of one pixel's nine taps.
+// The backward of the sum of a dilated 3×3's taps, in one launch. A thread gathers N neighbouring channels of one
+// pixel's nine taps. It only copies values, so the result is deterministic.
 #include "common/cuda.h"
 #include "dilated_chain/dilated_chain.h"
 

@@ -197,8 +197,8 @@ struct Slot {
   int row, quad;
 };
 
-// Adds the spans' results in double. A block takes 8 channels, and 32 threads share each one's spans, so that few warps
-// go through the last steps: GeForce cards issue doubles at 1/32 of their rate or less.
+// Adds the spans' results in double. A block takes 8 channels, and 32 threads divide each one's spans, so that few
+// warps go through the last steps: GeForce GPUs issue doubles at 1/32 of their rate or less.
 struct SpanSums {
   static constexpr int kChannels = 8, kSplits = 32, kThreads = kChannels * kSplits;
 

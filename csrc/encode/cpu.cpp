@@ -1,4 +1,5 @@
-// One box per lane. Only the logarithms are taken lane by lane.
+// Box encoding on the CPU. A thread owns a range of boxes, and each lane of a vector one box. Only the logarithms are
+// taken lane by lane.
 #include "common/cpu.h"
 
 #include <cmath>

@@ -1,4 +1,5 @@
-// One thread per box. Bound by bandwidth: two boxes in, and one out.
+// Box encoding on the GPU, in one launch. A thread owns one box, and no sum crosses threads, so the result is
+// deterministic. Bound by bandwidth: two boxes in, and one out.
 #include "common/cuda.h"
 
 #include <cmath>

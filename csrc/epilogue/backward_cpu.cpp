@@ -1,4 +1,5 @@
-// A task is a band of one map's rows. Bands fix the order of the channels' sums, whatever the number of threads.
+// The epilogue's backward on the CPU. A task owns a band of one map's rows. Bands fix the order of the channels' sums,
+// whatever the number of threads.
 #include "epilogue/rows.h"
 
 namespace fastdet::epilogue {
@@ -6,7 +7,7 @@ namespace {
 
 constexpr int kRowsPerTask = 16;
 
-// One thread's way through the backward's tasks.
+// One thread's buffers, and the steps of a task.
 template <class T>
 class BackwardWorker {
   using Real = Math<T>;

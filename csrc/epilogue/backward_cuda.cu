@@ -1,5 +1,7 @@
-// One pass, bound by bandwidth, writes the maps' gradients and each group's share of the channels' sums. A second,
-// small launch adds the shares in a fixed order.
+// The epilogue's backward on the GPU. One pass, bound by bandwidth, writes the maps' gradients. A thread owns a few
+// packs that all have the same channels (walk.h), and sums their bias and weight gradients in registers. Each block, or
+// each warp in NCHW, reduces those to partial sums. A second, small launch adds the partial sums in a fixed order, so
+// the result is deterministic.
 #include "epilogue/window.h"
 
 namespace fastdet::epilogue {

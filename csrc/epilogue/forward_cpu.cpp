@@ -1,4 +1,4 @@
-// Threads share out the rows of the output.
+// The epilogue's forward on the CPU. A thread owns a range of the output's rows, and no sum crosses threads.
 #include "epilogue/rows.h"
 
 namespace fastdet::epilogue {

@@ -1,4 +1,6 @@
-// One launch, bound by bandwidth. A thread has the loads of its input and first residual in flight before it uses any.
+// The epilogue's forward on the GPU, in one launch that is bound by bandwidth. A thread owns a few packs of the output
+// that all have the same channels (walk.h). It starts its loads, computes its channels' scales and shifts, and then
+// applies them with the residuals or the pool, and the ReLU. No sum crosses threads, so the result is deterministic.
 #include <span>
 
 #include "epilogue/window.h"

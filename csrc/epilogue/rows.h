@@ -10,8 +10,8 @@ namespace fastdet::epilogue {
 
 inline constexpr int64_t kValuesPerThread = 1 << 15;
 
-// Every channel's line. In channels-last the table runs on into the first channels again, so that a vector can start
-// at any channel.
+// Every channel's scale and shift. In channels-last the table runs on into the first channels again, so that a vector
+// can start at any channel.
 template <class T>
 class ScaleShiftTable {
   using Real = Math<T>;
@@ -52,7 +52,7 @@ class ScaleShiftTable {
   std::vector<Real> scales_, shifts_, means_;
 };
 
-// The two input rows under a row of a pool, after their lines. A missing pixel never wins.
+// The two input rows under a row of a pool, after their scale and shift. A missing pixel never wins.
 template <class T>
 class Windows {
   using Real = Math<T>;

@@ -1,5 +1,5 @@
-// How CUDA threads share out a dense map, so that each keeps the same channels from one pack of N values to its next.
-// A thread then works out its channels' scales once, and can sum their gradients in registers.
+// How CUDA threads divide a dense map, so that each keeps the same channels from one pack of N values to its next. A
+// thread then works out its channels' scales once, and can sum their gradients in registers.
 //
 // In channels-last, the channels of the packs repeat with a period of lcm(channels, N) values. The map is a matrix with
 // rows that long, a block takes a tile of it, and a thread goes down one column. In NCHW a warp takes a segment of one

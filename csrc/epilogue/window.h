@@ -47,7 +47,7 @@ struct Window {
 
   struct Winner {
     int corner;
-    Math<T> before, after;  // the line
+    Math<T> before, after;  // the scale and shift
   };
 
   __device__ __forceinline__ Winner winner(int i, const ScaleShift<Math<T>>& scale_shift) const {

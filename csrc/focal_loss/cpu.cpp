@@ -13,7 +13,7 @@ namespace {
 
 using simd::lanes, simd::Vec;
 
-// Sums are formed chunk by chunk, so they do not depend on how threads share the chunks.
+// Sums are formed chunk by chunk, so they do not depend on how threads divide the chunks.
 constexpr int kChunk = 1024;
 constexpr int kChunksPerThread = 32;
 

@@ -1,5 +1,9 @@
-// The logits are one flat list, and a thread takes four neighbours at a time, whatever the number of classes. It
-// divides once to find its row, and then steps. Bound by bandwidth.
+// The sigmoid focal loss on the GPU. The logits are one flat list, and a thread takes four neighbours at a time in a
+// grid-stride loop, whatever the number of classes. It divides once to find its row, and then steps. Bound by
+// bandwidth.
+//
+// To reduce the loss, each block writes its sum and a second launch adds those (common/sum_cuda.h). There are no
+// atomics, so the result repeats exactly on a given GPU. Backward is one launch with no sums.
 #include "common/cuda.h"
 
 #include <algorithm>

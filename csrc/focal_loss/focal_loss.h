@@ -123,7 +123,7 @@ class Terms {
   Focus<T> focus_;
   V logit_;
   V likely_, unlikely_;  // the sigmoids of |logit| and of -|logit|
-  V against_;            // the share of the target that the logit's sign contradicts
+  V against_;            // the fraction of the target that the logit's sign contradicts
   V entropy_, miss_;     // the cross-entropy, and 1 - p_t
   V power_, balance_;    // miss^γ, and α_t
 };

@@ -1,4 +1,5 @@
-// A vector of pairs at a time, transposed in registers. Bound by arithmetic.
+// The IoU losses on the CPU. A thread owns a range of chunks, and takes a vector of pairs at a time, transposed in
+// registers. Bound by arithmetic.
 #include "common/cpu.h"
 
 #include <numeric>
@@ -13,7 +14,7 @@ namespace {
 
 using simd::lanes, simd::Vec;
 
-// Sums are formed chunk by chunk, so they do not depend on how threads share the chunks.
+// Sums are formed chunk by chunk, so they do not depend on how threads divide the chunks.
 constexpr int kChunk = 256;
 constexpr int kChunksPerThread = 16;
 

@@ -1,4 +1,6 @@
-// A thread for each pair, with 16-byte loads and stores. Bound by bandwidth, and at training's sizes by the launch.
+// The IoU losses on the GPU. A thread owns one pair, with 16-byte loads and stores. To reduce the loss, each block
+// writes its sum and a second launch adds those in a fixed order (common/sum_cuda.h), so the result is deterministic.
+// Bound by bandwidth, and at training's sizes by the launch.
 #include "common/cuda.h"
 
 #include "common/sum_cuda.h"

@@ -1,5 +1,5 @@
-// Threads take whole problems. Each copies its costs so that a row is contiguous, and a step of the search then relaxes
-// a vector of columns at a time.
+// Linear assignment on the CPU. A thread owns a problem. It copies its costs so that a row is contiguous, and a step of
+// the search then relaxes a vector of columns at a time.
 #include "common/cpu.h"
 
 #include <bit>

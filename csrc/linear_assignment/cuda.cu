@@ -1,5 +1,6 @@
-// A block for each problem, all in one launch. A thread owns every kThreads-th column, so a step of the search is one
-// pass over a row of costs and one reduction, with one barrier. The state is in shared memory where it fits. Bound by
+// Linear assignment on the GPU, in one launch. A block owns one problem. A thread owns every kThreads-th column, so a
+// step of the search is one pass over a row of costs and one reduction, with one barrier. The reduction takes the
+// maximum of unique ranks, so ties are always broken alike. The state is in shared memory where it fits. Bound by
 // latency: the steps of a problem follow one another, and there are a few for each row.
 #include "common/select.h"
 #include "linear_assignment/linear_assignment.h"
@@ -57,7 +58,7 @@ __device__ __forceinline__ bool solve(const Problem<T>& problem, const State& st
   return true;
 }
 
-// The bounds ask for one block an SM, so that the compiler never spills to fit more.
+// The launch bounds ask for an occupancy of one block for each SM, so that the compiler never spills to fit more.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1) solve_kernel(Params params, int64_t size, double* large_states) {
   auto& shared = shared_memory<Shared>();

@@ -1,5 +1,5 @@
-// Most priors are far from any box, so each box searches a tree of the priors for the few that reach the threshold.
-// Threads take whole images.
+// Matching of priors to boxes on the CPU. Most priors are far from any box, so each box searches a tree of the priors
+// for the few that reach the threshold. A thread owns an image.
 #include <optional>
 #include <queue>
 #include <unordered_map>

@@ -1,6 +1,10 @@
-// A thread for each prior, and the image's boxes in shared memory, a tile at a time. Forcing needs each box's best IoU
-// first, so it goes over the pairs twice rather than store them. IoUs are never negative, so their bits order as they
-// do, and an integer atomicMax finds the best whatever the order of threads.
+// Matching of priors to boxes on the GPU. A thread owns one prior, and its block holds the image's boxes in shared
+// memory, a tile at a time. The first launch matches by threshold, and finds each box's best IoU. If matches are
+// forced, a second launch computes the IoUs again, rather than store them, to find the priors that reach it. For
+// bipartite matching, a third launch resolves conflicts, with a block for each image.
+//
+// IoUs are never negative, so their bits order as they do. The only atomic is an integer atomicMax, whose result does
+// not depend on the order of the threads.
 #include "common/select.h"
 #include "matching/matching.h"
 

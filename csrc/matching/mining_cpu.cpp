@@ -1,5 +1,6 @@
-// Selects by counting, not sorting: one pass fills a histogram, and a second marks the losses above the bin in which
-// the selection ends. Only that bin's losses are compared with each other. Threads take whole images.
+// Hard negative mining on the CPU, by counting in place of sorting: one pass fills a histogram, and a second marks the
+// losses above the bin in which the selection ends. Only that bin's losses are compared with each other. A thread owns
+// an image.
 #include <vector>
 
 #include "common/cpu.h"

@@ -1,6 +1,7 @@
-// Radix select in place of sorting. The whole GPU makes the two passes over the losses: one fills each image's
-// histogram, and one marks the losses above the bin in which the selection ends. A block for each image then chooses
-// among that bin's.
+// Hard negative mining on the GPU, by radix select in place of sorting. In the first two launches a thread owns eight
+// losses. The first fills each image's histogram. The second marks the losses above the bin in which the selection
+// ends, and lists those in that bin. In the third, a block for each image chooses among the listed losses. The counts
+// are integers and the choice goes by unique ranks, so the order of the atomics does not change the result.
 #include "common/select.h"
 #include "matching/matching.h"
 

@@ -1,5 +1,5 @@
-// Forward gives each lane of a vector its own row, so that few classes vectorise as well as many. Backward is mostly
-// zeros, since mining keeps few rows.
+// SSD's losses on the CPU. A thread owns a range of rows. Forward gives each lane of a vector its own row, so that few
+// classes vectorise as well as many. Backward is mostly zeros, since mining keeps few rows.
 #include "common/cpu.h"
 
 #include "common/simd_math.h"

@@ -1,6 +1,9 @@
-// One launch each way. A team of neighbouring lanes shares a row. Rows are short and seldom aligned, so memory is moved
-// for many rows at once, in 16-byte packs. In a simulated GTX 1080, forward is bound by DRAM, at nine tenths of a
-// copy's traffic a cycle, and backward by the chain of loads from a row's gradient to its logits.
+// SSD's losses on the GPU, in one launch each way. A subwarp, which is a power of two of neighbouring lanes, owns a
+// row. It reduces the row's maximum and then its sum of exponentials by shuffles, in a fixed order, so the result is
+// deterministic. Rows are short and seldom aligned, so a block or a warp moves many rows at once, in 16-byte packs.
+//
+// In a simulated GTX 1080, forward is bound by DRAM, at nine tenths of a copy's traffic a cycle, and backward by the
+// chain of loads from a row's gradient to its logits.
 #include "common/cuda.h"
 
 #include <algorithm>
@@ -24,7 +27,7 @@ struct Subwarp {
   __device__ Subwarp(int shift, int thread)
       : shift(shift), width(1 << shift), lane(thread & (width - 1)), number(thread >> shift) {}
 
-  // Visits this lane's share of a row. The steps are counted here, where nvcc would divide.
+  // Visits this lane's elements of a row. The steps are counted here, where nvcc would divide.
   template <class T, class Visit>
   __device__ __forceinline__ void for_each(const T* row, int count, const Visit& visit) const {
     row += lane;
@@ -79,7 +82,7 @@ __global__ void __launch_bounds__(kThreads)
   const Subwarp subwarp(subwarp_shift, threadIdx.x);
   const int64_t first = uint64_t{blockIdx.x} * static_cast<unsigned>(rows_per_block);
   const int rows = lesser<int64_t>(params.inputs.rows - first, rows_per_block);
-  const int own = min(subwarp.number, rows - 1);  // the last block's spare teams stand on the last row
+  const int own = min(subwarp.number, rows - 1);  // the last block's spare subwarps repeat the last row
   const T* logits = static_cast<const T*>(params.inputs.logits) + first * classes;
   if constexpr (Staged) {
     shared_memory<Stage<T>>().fill(logits, rows * classes);
@@ -108,7 +111,7 @@ struct LiveLanes {
   int lists[kThreads / kWarpSize][kWarpSize];
 };
 
-// After mining, most rows have no gradient. A warp's teams share out those that have one, and it then clears the runs
+// After mining, most rows have no gradient. A warp's subwarps divide those that have one, and it then clears the runs
 // between them without reading them. Simulated, that is 58k cycles; clearing every row first takes 65k.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 8)  // left to itself, ptxas spills fp64 on sm_90
@@ -150,7 +153,7 @@ __global__ void __launch_bounds__(kThreads, 8)  // left to itself, ptxas spills 
   }
 }
 
-// The log2 of the lanes in a team.
+// The log2 of the lanes in a subwarp.
 int subwarp_shift(int classes, int per_lane) {
   return std::bit_width<unsigned>(std::min(ceil_div(classes, per_lane), int{kWarpSize}) - 1);
 }

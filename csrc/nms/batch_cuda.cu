@@ -1,7 +1,16 @@
-// A batch on a GPU, with no wait. Each image and class is a list, and the last launch takes each image's best picks.
-// Usually the whole GPU deals the few scores that pass into the lists, and a block suppresses each. A few long lists of
-// which much is wanted, such as an RPN's levels, would leave most of the GPU idle that way, so they go in strips.
-// Where classes suppress each other, one more launch joins an image's lists into one, whose rows are its candidates.
+// Multi-class NMS of a batch on the GPU, with no synchronisation with the CPU. The candidates of one image and class
+// form a list. The usual phases are:
+//
+// 1. Binning. A thread reads four scores, and appends those that pass the threshold to their lists.
+// 2. Merging, only if classes suppress each other. A block moves one class's best candidates into its image's list.
+// 3. Suppression. A block owns one list, and runs hard.h or soft.h on it. Spare blocks help with hard NMS's IoU tests.
+// 4. Output. The blocks of an image sort its picks, write the best, and pad the rest.
+//
+// A few long lists of which most boxes are wanted, such as an RPN's levels, would leave most of the GPU idle in phase
+// 3. For them, strips.h replaces phases 1 to 3.
+//
+// Atomics append to the lists in any order. The result is still deterministic, because ranks (common/rank.h) are unique
+// and every later step selects or sorts by rank. docs/design/nms.md has a diagram.
 #include "nms/hard.h"
 #include "nms/soft.h"
 #include "nms/strips.h"
@@ -11,7 +20,7 @@ namespace {
 
 constexpr int kBinThreads = 256;
 constexpr int kScoresPerThread = 4;
-constexpr int kMaxGroupBlocks = ceil_div(hard::tiles_before(kSelectWarps), kSelectWarps);  // a tile for each warp
+constexpr int kMaxGroupBlocks = ceil_div(hard::tiles_before(kSelectWarps), kSelectWarps);  // one tile for each warp
 constexpr int kBatchStrip = 2 * strips::kChunk;  // its pairs take 512 KB for each list
 
 template <class T, class S>
@@ -26,7 +35,7 @@ struct Batch {
     return {&image.box(0, label), image.scores(0) + label * params.class_stride, nullptr, image.box_stride(),
             params.row_stride};
   }
-  // Blocks have the scores in their ranks, and read only boxes.
+  // The per-list kernels take the scores from the ranks, so they read only the boxes.
   __device__ Rows<T, S> rows_in_blocks(unsigned list) const {
     if (!params.class_agnostic) return rows(list);
     const unsigned rows_per_box = params.box_per_class ? 1 : params.classes;
@@ -35,10 +44,10 @@ struct Batch {
   __device__ bool admits(const Box<T>& box, S score) const { return score > threshold && rule.admits(box, score); }
 };
 
-// In no order, and indexed by row.
+// The candidates of each list, unordered. A rank's index is the candidate's row.
 template <class S>
 struct Candidates {
-  Rank<S>* ranks;  // [lists, room]
+  Rank<S>* ranks;  // [lists, capacity]
   int* counts;     // [lists]
   int capacity, top_k;
 
@@ -55,7 +64,7 @@ struct Picks {
   Rank<S>* of_lists;   // [images, classes, limit], indexed by row
   Rank<S>* of_images;  // [images, classes × limit], in no order, indexed by row × classes + class
   int* counts;         // [images]
-  int classes;         // 1 where they are joined
+  int classes;         // 1 where the classes are merged
   int limit;           // the most that one class can contribute
 
   __device__ Rank<S>* of_list(unsigned list) const { return of_lists + int64_t{list} * limit; }
@@ -80,7 +89,7 @@ struct Picks {
   }
 };
 
-// Neighbouring threads read neighbouring scores. Bound by bandwidth, since few pass the threshold.
+// Reads of the scores are coalesced. Bound by bandwidth, since few pass the threshold.
 template <class T, class S>
 __global__ void __launch_bounds__(kBinThreads)
     bin_candidates_by_class_kernel(Batch<T, S> batch, Candidates<S> candidates, unsigned blocks_per_image) {
@@ -134,15 +143,16 @@ struct ListShared {
   int first_pick;
 };
 
-// One for each list, of gridDim.y blocks. For an SSD's best 400 boxes in a simulated GTX 1080, the kernel takes 46,000
-// cycles with one block, which is bound by the instructions of the pairs, and 26,000 with a team.
+// Global memory for each list's block group, which has up to gridDim.y blocks. For an SSD's best 400 boxes in a
+// simulated GTX 1080, the kernel takes 46,000 cycles with one block, which is bound by the instructions of the pairs,
+// and 26,000 with a block group.
 struct BlockGroupScratch {
   unsigned* tiles;  // [lists, kTileWords], if they have several blocks
   int* finished;    // [lists]
 };
 
-// Takes the list's best candidates up to 512 at a time, and stops at the limit: the rest are never sorted.
-// Where the GPU has blocks to spare, a team tests the first batch, which is usually the only one.
+// Takes the list's best candidates up to 512 at a time, and stops at the limit: the rest are never sorted. Where the
+// GPU has blocks to spare, a block group tests the first batch, which is usually the only one.
 template <class T, class S>
 __global__ void __launch_bounds__(kSelectThreads, kResidentLists<T, S>)
     hard_class_kernel(Batch<T, S> batch, BlockGroupScratch group_scratch, Candidates<S> candidates, Picks<S> picks) {
@@ -201,7 +211,7 @@ struct OutputShared {
   SelectShared select;
 };
 
-// A warp for each pick counts those that beat it, which gives its place.
+// A warp for each pick counts the picks that outrank it, which gives its place in the output.
 template <class T, class S>
 __device__ __forceinline__ void output_by_counting(const Image<T, S>& image, const Rank<S>* ranks, int count,
                                                    OutputShared<S>& shared) {
@@ -216,8 +226,9 @@ __device__ __forceinline__ void output_by_counting(const Image<T, S>& image, con
   }
 }
 
-// Blocks along y share an image. Counting has one barrier, but its work grows as the square of the picks. So it serves
-// where the GPU has blocks to spare, as at batch 1. Otherwise a block selects and sorts each 512 places of the output.
+// The blocks along y work on the same image. Counting has one barrier, but its work grows as the square of the picks.
+// So it serves where the GPU has blocks to spare, as at batch 1. Otherwise a block selects and sorts each 512 places of
+// the output.
 template <class T, class S>
 __global__ void __launch_bounds__(kSelectThreads) output_kernel(BatchParams params, Picks<S> picks) {
   constexpr int kMaxComparisons = 8192;  // for a warp
@@ -238,7 +249,7 @@ __global__ void __launch_bounds__(kSelectThreads) output_kernel(BatchParams para
   if (slot < total) image.write(slot, rank);
 }
 
-// In this order: each image's picks, each class's candidates and finished blocks, and each image's joined candidates.
+// In this order: each image's picks, each class's candidates and finished blocks, and each image's merged candidates.
 int64_t counter_count(const BatchParams& params) { return 2 * params.images * (1 + params.classes); }
 
 template <class T, class S>
@@ -272,8 +283,8 @@ void suppress_in_blocks(const Batch<T, S>& batch, const Picks<S>& picks, Context
          sizeof(ListShared<hard::Shared<T, S>>), batch, group_scratch, candidates, picks);
 }
 
-// Strips sort every row and test every pair, so they pay only where a block would need several turns for each list, and
-// the lists are too few to fill the GPU.
+// Strips sort every row and test every pair, so they pay only where a block would need several batches for each list,
+// and the lists are too few to fill the GPU.
 bool suits_strips(const BatchParams& params, int limit, const Context& context) {
   return params.settings.method == Method::kHard && !params.class_agnostic && params.top_k > kSelectThreads &&
          params.rows <= 4 * limit && params.images * params.classes <= 2 * context.multiprocessors;

@@ -1,4 +1,7 @@
-// The steps of suppression that run inside one warp or block.
+// The steps of hard NMS that run inside one warp or block. Each thread owns one box, in rank order, and has a bit mask
+// of the better boxes that overlap it too much. Greedy NMS is then a fixed point: a box is kept if no kept box is in
+// its mask. All threads iterate at once until nothing changes. A box depends only on better boxes, so the fixed point
+// is unique and equals the sequential result.
 #pragma once
 
 #include "common/select.h"
@@ -9,7 +12,7 @@ namespace fastdet::suppression {
 __device__ __forceinline__ unsigned earlier_lanes() { return (1u << lane_index()) - 1; }
 __device__ __forceinline__ int lowest_bit(unsigned bits) { return __ffs(bits) - 1; }
 
-// One list of the input, where it lies.
+// A strided view of one list of the input.
 template <class T, class S>
 struct Rows {
   const Box<T>* boxes;
@@ -28,8 +31,8 @@ struct Rows {
 };
 
 // Hard suppression among 32 boxes in rank order; `overlap_mask` has a bit for each earlier lane whose box would
-// suppress this one. Returns a bit for each box kept, starting from any guess. Each vote settles at least one more
-// lane, and two or three usually settle all.
+// suppress this one. Returns a bit for each box kept, starting from any guess. Each ballot makes at least one more lane
+// final, and two or three ballots usually suffice.
 __device__ __forceinline__ unsigned resolve_warp(bool alive, unsigned overlap_mask, unsigned kept = 0) {
   while (true) {
     const unsigned next = __ballot_sync(kFullWarp, alive && !(overlap_mask & kept));
@@ -64,9 +67,9 @@ struct KeepMask {
   __device__ __forceinline__ bool is_kept() const { return warp_bits >> lane_index() & 1; }
 };
 
-// `resolve_warp` for a block, with the rivals of earlier warps in `earlier`. Every warp answers again to what the
-// others kept, until none changes its mind. Each round settles at least one more warp; all are settled after as many
-// rounds as the longest chain of suppressions has links.
+// `resolve_warp` for a block. `earlier` has a bit for each box of an earlier warp that would suppress this one. In each
+// round, every warp resolves again against what the others kept, until no warp's result changes. Each round makes at
+// least one more warp final, and the longest chain of suppressions also bounds the number of rounds.
 template <int Warps>
 __device__ __forceinline__ KeepMask resolve_block(bool alive, unsigned overlap_mask, const BlockBits<Warps>& earlier,
                                                   BlockBits<Warps> (&shared)[2]) {

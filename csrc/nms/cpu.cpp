@@ -1,6 +1,9 @@
-// Threads share out a list's classes. Hard NMS filters each class (greedy.h), and leaves to a tournament only a long
-// one that does not thin out. Soft-NMS is a tournament from the start.
-// An image of a batch goes through one with only its best candidates, and again with more until it has enough picks.
+// NMS on the CPU. For one list, the classes are partitioned among the threads. Hard NMS filters each class in rounds
+// (greedy.h), and passes a long class that does not thin out to a tournament tree (tournament.h). Soft-NMS uses the
+// tree from the start. The threads' picks are then merged by rank, so the result does not depend on their number.
+//
+// For a batch, a thread owns an image. It builds a tree of only the best candidates, and starts again with more of them
+// until it has enough picks.
 #include "common/cpu.h"
 
 #include <mutex>
@@ -58,7 +61,7 @@ void keep_if(std::vector<int>& rows, const Test& test) {
   rows.resize(count);
 }
 
-// The rows that the rule admits, of one share of the classes.
+// The rows that the rule admits, in one partition of the classes.
 template <class T, class S>
 std::vector<int> admitted_rows(const ListParams& params, const Rule<T, S>& rule, int partition, int partitions) {
   const auto* boxes = static_cast<const T*>(params.boxes);
@@ -89,7 +92,7 @@ int64_t suppress_list(const ListParams& params, const Rule<T, S>& rule) {
     std::ranges::reverse(picks[partition]);
   });
 
-  // Classes do not meet, so the next pick of the whole list is the best of each share's next.
+  // Classes do not affect each other, so the next pick of the whole list is the best of the partitions' next picks.
   const auto next = [](const std::vector<Rank<S>>& partition) { return partition.empty() ? 0 : partition.back(); };
   for (int kept = 0;; ++kept) {
     std::vector<Rank<S>>& partition = *std::ranges::max_element(picks, {}, next);
@@ -140,12 +143,12 @@ class Shortlist {
   }
 
  private:
-  // At least the best `count` candidates below `floor` in these rows. The bar rises as better ones turn up.
+  // At least the best `count` candidates below `floor` in these rows. The cutoff rises as better ones turn up.
   std::vector<Rank<S>> scan(int begin, int end, size_t count) const {
     const BatchParams& params = image_.params;
     const int classes = params.classes, vectorised = params.class_stride == 1 ? classes - classes % simd::lanes<S> : 0;
     std::vector<Rank<S>> ranks;
-    S cutoff = static_cast<S>(params.score_threshold);  // a later score that only equals the bar has a worse index
+    S cutoff = static_cast<S>(params.score_threshold);  // a later score that only equals the cutoff has a worse index
     const auto offer = [&](int row, int label, S score) {
       const Rank<S> rank = make_rank(score, row * classes + label);
       if (rank >= floor || capacity_[label] == 0 || !rule_.admits(image_.box(row, label), score)) return;

@@ -33,7 +33,7 @@ class GreedyFilter {
   std::span<int> run(std::span<int> rows, std::vector<int>& kept) {
     for (size_t batch = kFirstBatch; rows.size() > 2 * batch; batch = std::min(kGrowth * batch, kLongList / 2)) {
       const size_t before = split_off_best(rows, batch);
-      if (batch_.size() > kLongList) {  // the sample misled
+      if (batch_.size() > kLongList) {  // the sample gave too low a cutoff
         std::ranges::copy(batch_, rows.begin() + before);
         return rows;
       }
@@ -88,9 +88,9 @@ class GreedyFilter {
 
   Pick pick_of(int row, T area) const { return {boxes_[row], area, area > 0 ? area_factor_ * area : kInfinity}; }
 
-  // One bit for each row that none of this round's picks suppresses. IoU > t is the same as
-  // intersection > t / (1 + t) × (sum of the areas), which needs no division but rounds differently. Near equality each
-  // term is at most the row's own area, which so bounds the error. Any closer call is left to the IoU itself.
+  // One bit for each row that none of this round's picks suppresses. IoU > t is the same as intersection > t / (1 +
+  // t) × (sum of the areas), which needs no division but rounds differently. Near equality each term is at most the
+  // row's own area, which so bounds the error. Within that error, the exact IoU decides.
   FASTDET_INLINE uint32_t survivors(const Block& block) const {
     using simd::broadcast;
     const Box<V>& boxes = block.boxes;
@@ -112,7 +112,7 @@ class GreedyFilter {
 
   // Moves about the best `count` rows to `batch_`, and the rest to the front. Both still ascend. Returns how many stay.
   size_t split_off_best(std::span<int> rows, size_t count) {
-    // The bar is the fourth best of an even sample.
+    // The cutoff is the fourth best of an even sample.
     const size_t step = count / 4;
     Rank<S> best[4] = {};
     for (size_t i = 0; i < rows.size(); i += step) {

@@ -1,18 +1,24 @@
-// Hard suppression of up to 512 sorted boxes by one block, a box for each thread.
+// Hard NMS of up to 512 sorted boxes by one block. A thread owns one box. There are three phases:
+//
+// 1. `stage` tests each box against the picks of earlier batches, and puts it in shared memory.
+// 2. `test_tiles` tests every pair. A warp takes a tile of 32 × 32 pairs at a time, and writes one mask for each lane.
+// 3. `resolve` finds the kept boxes from the masks (block.h).
+//
+// Several blocks can divide the tiles of phase 2. Each mask has one writer and does not depend on who that is, so the
+// result is deterministic.
 #pragma once
 
 #include "nms/block.h"
 
 namespace fastdet::suppression::hard {
 
-// The best boxes of one class crowd together, so a filter such as that of cores.h would pass most
-// pairs. Every pair gets a test with no branch
-// or division: IoU exceeds t where the intersection exceeds the sum of the boxes' dues, which are t / (1 + t) of their
-// areas.
+// The best boxes of one class are clustered, so overlap_filter.h would pass most pairs. Instead, every pair gets a test
+// with no branch or division: IoU exceeds t where the intersection exceeds the sum of the two scaled areas. A box's
+// scaled area is t / (1 + t) times its area.
 template <class T>
 class IouTest {
  public:
-  static constexpr T kInactive = std::numeric_limits<T>::infinity();  // the due of a box that takes no part
+  static constexpr T kInactive = std::numeric_limits<T>::infinity();  // the scaled area of an inactive box
 
   struct SharedBoxes {
     Box<T> boxes[kSelectThreads];
@@ -21,14 +27,14 @@ class IouTest {
 
   __device__ explicit IouTest(T threshold) : threshold_(threshold), area_factor_(threshold / (1 + threshold)) {}
 
-  // NaN where the test does not hold.
+  // NaN where the division-free test is not valid, which makes `test_pack` compute the exact IoU.
   __device__ __forceinline__ T scaled_area(const Box<T>& box) const {
     if (!(threshold_ > T(1e-6) && area(box) < std::numeric_limits<T>::max() / 4))
       return std::numeric_limits<T>::quiet_NaN();
     return box.x1 < box.x2 && box.y1 < box.y2 ? area_factor_ * area(box) : kInactive;
   }
 
-  // A bit for each of the 32 rivals from `first` on that would suppress the box.
+  // A bit for each of the 32 staged boxes from `first` on that would suppress the box.
   __device__ __forceinline__ unsigned suppressors(const Box<T> box, T own_scaled_area, const SharedBoxes& staged,
                                                   int first) const {
     unsigned bits = 0;
@@ -43,7 +49,7 @@ class IouTest {
  private:
   static constexpr int kPackSize = 4;
 
-  // Where rounding could decide for one of the group, IoU itself decides.
+  // If any pair of the pack is within rounding error of the threshold, the exact IoU decides for the whole pack.
   __device__ __forceinline__ unsigned test_pack(const Box<T>& box, T own_scaled_area, const Box<T>* boxes,
                                                 const Pack<T, kPackSize>& scaled_areas) const {
     const T error_bound = 32 * std::numeric_limits<T>::epsilon() * area(box) + std::numeric_limits<T>::min();
@@ -68,12 +74,13 @@ class IouTest {
   T threshold_, area_factor_;
 };
 
-// A tile is the pairs between the boxes of one warp and those of the same or an earlier one. They go warp by warp.
+// A tile is the pairs between the boxes of one warp and those of the same or an earlier one. Tiles are numbered by the
+// later warp, and then by the earlier.
 FASTDET_HOST_DEVICE constexpr int tiles_before(int warp) { return warp * (warp + 1) / 2; }
 
 inline constexpr int kTileWords = tiles_before(kSelectWarps) * kWarpSize;
 
-// Blocks that hold the same boxes, and share out their tiles. The last to finish goes on alone, so none ever waits.
+// Blocks that hold the same boxes, and divide their tiles. The last to finish goes on alone, so none ever waits.
 struct BlockGroup {
   int index, size;
   unsigned* tiles;  // [kTileWords]
@@ -129,7 +136,7 @@ __device__ __forceinline__ bool stage(const Rows<T, S>& rows, Rank<S> rank, int 
   return alive;
 }
 
-// Fills `shared.tiles` for the `size` staged boxes. Returns false in a block whose team goes on without it.
+// Fills `shared.tiles` for the `size` staged boxes. Returns false in a block whose group goes on without it.
 template <class T, class S>
 __device__ __forceinline__ bool test_tiles(int size, const IouTest<T>& test, const BlockGroup& block_group,
                                            Shared<T, S>& shared) {

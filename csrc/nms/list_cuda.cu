@@ -1,4 +1,6 @@
-// One list of boxes on a GPU: in strips for hard suppression, and in one block for soft.
+// NMS of one list of boxes on the GPU. Hard NMS uses the whole GPU, through strips.h. Soft-NMS is one launch of one
+// block, whose threads rank the boxes and then run soft.h. Those files describe the phases, and why each is
+// deterministic. The CPU waits once, to read how many boxes were kept.
 #include "nms/soft.h"
 #include "nms/strips.h"
 
@@ -29,7 +31,7 @@ struct KeptIndices {
   __device__ void finish(int, int, int&) const {}
 };
 
-// `ranks` has room for a whole number of blocks.
+// `ranks` must hold the count rounded up to a multiple of the block size.
 template <class T, class S>
 __global__ void __launch_bounds__(kSelectThreads, 1)
     soft_list_kernel(ListParams params, List<T, S> list, OverlapFilter<T> filter, Rank<S>* ranks, int* kept_count) {

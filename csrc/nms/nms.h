@@ -1,5 +1,7 @@
-// Non-maximum suppression, hard and soft. All of it has one definition: pick the best box that is left, lower the
-// ranks of the boxes of its class that it overlaps, and repeat. T is the type of boxes, and S that of scores.
+// Non-maximum suppression (NMS), hard and soft. Both have one definition: pick the best box that is left, lower the
+// ranks of the boxes of its class that it overlaps, and repeat. A pick is a box that has been selected for the output.
+// A rank is a score and an index packed into one sort key (common/rank.h). T is the type of boxes, and S that of
+// scores.
 #pragma once
 
 #include <cmath>
@@ -62,7 +64,7 @@ struct Rule {
 
   FASTDET_HOST_DEVICE bool admits(const Box<T>& box, S score) const { return score >= min_score && is_finite(box); }
 
-  // A pick changes no box that it overlaps by less than `min_iou`, unless the rule acts at IoU 0 and so reaches all.
+  // A pick changes no box that it overlaps by less than `min_iou`, unless the rule acts at IoU 0 too.
   T min_iou() const { return method == Method::kGaussian ? 0 : iou_threshold; }
   bool affects_disjoint_boxes() const {
     return method == Method::kHard ? iou_threshold < 0 : method == Method::kNaive && iou_threshold <= 0;

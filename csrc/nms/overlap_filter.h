@@ -1,7 +1,9 @@
-// A cheap test that clears most pairs of boxes before their IoU is computed.
-// IoU is at most the IoU of two boxes' spans on one axis. So at IoU t or more, the spans share t / (1 + t) of the sum
-// of their lengths, and the boxes still meet after each has lost that share of its size from every side. What is left
-// of a box is its core. Cores are fp32 for any box, since rounding never reverses the order of two edges.
+// A cheap, conservative test that rejects most pairs of boxes before their IoU is computed.
+//
+// The IoU of two boxes is at most the IoU of their intervals on one axis. So at an IoU of t or more, the intervals
+// overlap by at least t / (1 + t) of the sum of their lengths. The boxes therefore still intersect after each is shrunk
+// on every side by that fraction of its size. Shrunk boxes are fp32 for any input, since rounding never reverses the
+// order of two edges.
 #pragma once
 
 #include <algorithm>
@@ -19,11 +21,11 @@ struct Interval {
 
 inline constexpr float kFar = 1e38f;  // edges are clamped to this, so that they are finite and so are their differences
 
-// Under a rule, a pick changes no box whose core its own core misses.
+// Under the given rule, a pick cannot change a box unless their shrunk boxes intersect.
 template <class T>
 class OverlapFilter {
  public:
-  // The share is lowered, and the offset raised, by more than rounding can move IoU.
+  // The shrink factor is lowered, and the offset raised, by more than rounding can move IoU.
   template <class S>
   explicit OverlapFilter(const Rule<T, S>& rule) : offset_(rule.offset), passes_all_(rule.affects_disjoint_boxes()) {
     const double iou_bound = std::clamp(rule.min_iou() - 1e-6, 0.0, 1.0);
@@ -39,7 +41,7 @@ class OverlapFilter {
     return {edge(box.x1 + x), edge(box.y1 + y), edge(box.x2 + (pad - x)), edge(box.y2 + (pad - y))};
   }
 
-  // IoU is also at most the ratio of the two areas, so these spans meet too.
+  // IoU is also at most the ratio of the two areas, so these intervals must intersect too.
   __device__ __forceinline__ Interval area_interval(const Box<T>& box) const {
     if (passes_all_) return {-kFar, kFar};
     const T size = area(box, offset_);
@@ -53,8 +55,8 @@ class OverlapFilter {
   bool passes_all_;
 };
 
-// A bit for each of `Count` cores that meets `own`. Subtractions run at twice the rate of comparisons, so the test
-// collects their signs.
+// A bit for each of `Count` shrunk boxes that intersects `own`. Subtractions run at twice the rate of comparisons, so
+// the test collects their signs.
 template <int Count>
 __device__ __forceinline__ unsigned intersection_mask(const ShrunkBox& own, const ShrunkBox* shrunk_boxes) {
   unsigned disjoint = ~0u;

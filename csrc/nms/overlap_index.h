@@ -1,6 +1,7 @@
-// Finds which of 32 boxes may overlap another enough, by binary search: their cores meet, and so do their spans of
-// area. That is six conditions, each that a key of the one box is at most a bound from the other. For each, the index
-// holds the 32 keys in order, and for each place in that order a bit for every box before it.
+// Finds which of 32 boxes may overlap a query box enough to change it, by binary search. Their shrunk boxes must
+// intersect, and so must their area intervals (overlap_filter.h). That makes six conditions, each of which compares one
+// key of an indexed box with one bound of the query. For each condition, the index holds the 32 keys in order, and for
+// each position a bit mask of the boxes before it. A query is six searches and the AND of their masks.
 #pragma once
 
 #include "common/select.h"
@@ -12,7 +13,7 @@ class OverlapIndex {
  public:
   static constexpr int kKeys = 6, kBuilders = 2 * kKeys;
 
-  // Each of kBuilders warps calls this with the same box in each lane, and places half of one kind of key.
+  // Each of kBuilders warps calls this with the same box in each lane, and sorts half of the keys of one condition.
   template <class T>
   __device__ __forceinline__ void build(int builder, const Box<T>& box, const OverlapFilter<T>& filter) {
     constexpr int kEach = kWarpSize / 2;

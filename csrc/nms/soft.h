@@ -1,7 +1,14 @@
-// Soft-NMS of one list by one block, many picks at a time.
-// A score that is not negative never rises. So a round takes the best 32 boxes that are left as its window, and runs
-// the sequential definition on them alone for as long as its picks outrank everything outside. The block then applies
-// those picks to every box, in their order, which gives each score the roundings that one pick at a time would.
+// Soft-NMS of one list by one block, many picks at a time. A thread owns every 512th box. A score that is not negative
+// never rises, so the block can work in rounds:
+//
+// 1. `fill_window` sorts the best 32 remaining boxes, the window, into shared memory.
+// 2. `test_window` computes the decay factor of each pair in the window, with a thread for each pair.
+// 3. One warp runs sequential Soft-NMS on the window, for as long as its picks outrank every box outside it.
+// 4. Every thread applies those picks to its own boxes.
+//
+// Ranks are unique, and each box takes its decays in the order of the picks. So each score is rounded as it would be
+// with one pick at a time, and the result is deterministic. docs/design/soft-nms.md has a diagram.
+//
 // Bound by latency: in the simulator, half of a round is six short steps that find its picks, and half applies them.
 #pragma once
 
@@ -11,7 +18,7 @@
 namespace fastdet::suppression::soft {
 
 inline constexpr int kWindow = kWarpSize;
-inline constexpr int kGroups = 64;  // of neighbouring threads, each of which names its best box
+inline constexpr int kGroups = 64;  // of neighbouring threads, each of which reports its best box
 inline constexpr int kGroupThreads = kSelectThreads / kGroups;
 inline constexpr int kAttempts = 6;  // halvings from kWindow to 1
 // On 1,000 boxes in a simulated GTX 1080, a round takes 8,800 cycles, and a single pick 2,500.
@@ -26,7 +33,7 @@ struct Entry {
 };
 
 // The boxes that are left. Thread t owns places t, t + 512, ... of the list. It holds its first `InRegisters` boxes in
-// registers, and closes the gaps among the others as they go.
+// registers, and keeps the others' ranks in global memory, which it compacts as boxes are removed.
 template <class T, class S, int InRegisters>
 class RemainingBoxes {
  public:
@@ -97,8 +104,8 @@ class RemainingBoxes {
   Rank<S> best_ = 0;
 };
 
-// The row that a list in any order should put at this place. If the rows are sorted by score, as they often are, the
-// best of them then belong to different groups.
+// The input row to load at this place. It interleaves the rows, so that if they are sorted by score, as they often are,
+// the best of them belong to different thread groups.
 __device__ __forceinline__ int spread_row(int place) {
   return place - threadIdx.x + threadIdx.x % kGroupThreads * kGroups + threadIdx.x / kGroupThreads;
 }
@@ -145,8 +152,8 @@ struct Window {
   R floor;  // every box outside ranks below this
 };
 
-// Sorts the pool's best boxes into `shared.window`. About 44 boxes reach the 32nd best of the groups' leaders. If more
-// than 64 do, the 16th is tried, and so on.
+// Sorts the best remaining boxes into `shared.window`. The cutoff is the 32nd highest of the groups' best ranks, which
+// about 44 boxes reach. If more than 64 do, the 16th highest is tried, and so on.
 template <class T, class S, int InRegisters>
 __device__ __forceinline__ Window<Rank<S>> fill_window(const RemainingBoxes<T, S, InRegisters>& remaining,
                                                        Shared<T, S>& shared) {
@@ -254,7 +261,7 @@ __device__ __forceinline__ Rank<S> after_picks(const Entry<T, S>& entry, const R
     is_pick |= index_of(pick.rank) == index_of(entry.rank);
     score = product(score, factor_between(pick, entry, rule));
   }
-  // A score that fell below the minimum stays there. A pick whose core misses even itself has kept its rank.
+  // A score that fell below the minimum stays there. A pick whose shrunk box is empty has kept its rank.
   const Rank<S> rank = rule.rank_if_left(score, index_of(entry.rank));
   return is_pick || rank >= shared.picks[kWindow - 1 - __clz(round.slots)].rank ? 0 : rank;
 }

@@ -1,7 +1,16 @@
-// Hard suppression of a few long lists, on the whole GPU.
-// The lists are sorted and taken in strips. For each strip, the whole GPU tests its boxes against those kept so far and
-// against each other, and then a block for each list settles them. Only a strip's pairs are ever stored, and a box that
-// was suppressed is never tested against a later strip.
+// Hard NMS of a few long lists, on the whole GPU. A strip is a few thousand consecutive boxes of a sorted list. The
+// first two phases run once, and the last two once for each strip:
+//
+// 1. `sort_runs_kernel` sorts runs of 1,024 boxes. For each box, 16 lanes count the boxes that outrank it.
+// 2. `merge_runs_kernel` merges the runs. A thread places one box by binary searches.
+// 3. `test_pairs_kernel` tests the strip against itself and against the boxes kept so far. A block owns 64 of its
+//    boxes.
+// 4. `resolve_strip_kernel` finds the strip's kept boxes (block.h). A block owns a list, and a thread one box at a
+//    time.
+//
+// Only one strip's overlap masks are ever stored, and a suppressed box is never tested against a later strip. Ranks are
+// unique, each mask has one writer, and the only atomic is an OR, so the result is deterministic. docs/design/nms.md
+// has a diagram.
 //
 // An `Input` has `rows(list)` and `admits(box, score)`. An `Output` has `start(list)` and `keep(list, number, rank)`,
 // which one thread calls, and `finish(list, count, shared_int)`, which a whole block calls.
@@ -21,13 +30,13 @@ inline constexpr int kMergeThreads = 128;
 inline constexpr int kTile = 64;  // boxes on each side of one block's pairs; 1,000 boxes then make 136 blocks
 inline constexpr int kTileWords = kTile / kWarpSize;
 inline constexpr int kMaxKeptTiles = 128;
-inline constexpr int kChunk = 1024;  // boxes that are settled together
+inline constexpr int kChunk = 1024;  // boxes that are resolved together
 inline constexpr int kChunkWords = kChunk / kWarpSize;
 inline constexpr int kMaxChunks = 4;  // in a strip
 
 struct Shape {
   int lists, rows;
-  int best;   // how many of each list's take part
+  int best;   // how many of each list's best boxes take part
   int strip;  // a multiple of kChunk
   bool has_labels;
 };
@@ -70,9 +79,9 @@ struct Strip {
 };
 
 // Writes sorted runs, or the lists themselves if `runs` is null. A box's place in its run is the number of ranks that
-// beat it, so a run spreads over many blocks that never wait for each other.
-// A box that is out from the start gets a rank with no score bits. That is still unique, and sorts last. Where the
-// whole list takes part, a box that is not finite may keep its place, which saves every block from reading every box.
+// beat it, so a run spreads over many blocks that never wait for each other. A box that is not admitted gets a rank
+// with no score bits. That is still unique, and sorts last. Where the whole list takes part, a box that is not finite
+// may keep its place, which saves every block from reading every box.
 template <class T, class S, class Input, class Output>
 __global__ void __launch_bounds__(kSortThreads)
     sort_runs_kernel(Input input, Output output, int count, Rank<S>* runs, SortedLists<T, S> sorted) {
@@ -212,7 +221,8 @@ __device__ __forceinline__ BlockBits<kChunkWords> load_words(const unsigned* wor
   return bits;
 }
 
-// A block for each list, which takes the strip a chunk at a time, with each box's rivals in its thread's registers.
+// A block for each list, which takes the strip a chunk at a time, with each box's overlap masks in its thread's
+// registers.
 template <class T, class S, class Output>
 __global__ void __launch_bounds__(kChunk) resolve_strip_kernel(SortedLists<T, S> sorted, Strip strip, Output output) {
   auto& shared = shared_memory<ResolveShared>();
@@ -270,7 +280,7 @@ SortedLists<T, S> sort(const Input& input, const Output& output, const Shape& sh
   return sorted;
 }
 
-// Settles each strip, after `test_pairs(strip)` has launched what finds its overlaps.
+// Resolves each strip, after `test_pairs(strip)` has launched what finds its overlaps.
 template <class T, class S, class Output, class TestPairs>
 void for_each_strip(const SortedLists<T, S>& sorted, const Output& output, const Shape& shape, Context& context,
                     const TestPairs& test_pairs) {

@@ -1,6 +1,7 @@
-// Suppression on the CPU. The candidates are put in an R-tree, by class and then by place in the image, and each node
-// also holds the best rank below each of its children. So the next pick is at the root, and a pick touches only the
-// live boxes near it: the cost follows the number of overlaps, not the square of the number of boxes.
+// NMS on the CPU with a tournament tree, on one thread. The candidates are put in an R-tree, by class and then by
+// position in the image, and each node also holds the best rank below each of its children. So the next pick is found
+// from the root, and a pick touches only the remaining boxes near it. The cost follows the number of overlaps, and not
+// the square of the number of boxes.
 #pragma once
 
 #include <algorithm>
@@ -140,7 +141,8 @@ class Tournament {
     return slots_before((last >> level * kFanOutBits) + 1) & ~slots_before(first >> level * kFanOutBits);
   }
 
-  // Removes the pick and demotes its rivals below one node, whose best rank was `best`. Returns the new best.
+  // Removes the pick and demotes the boxes that it overlaps below one node, whose best rank was `best`. Returns the new
+  // best.
   Rank<S> apply(const Pick& pick, int level, int64_t node, Rank<S> best) {
     ChildRanks& children = child_ranks_[tree_.id(level, node)];
     const uint32_t near = affects_disjoint_boxes_ ? ~0u : tree_.reaching(level, node, pick.box, min_iou_);

@@ -1,7 +1,7 @@
 // Each class's boxes go into an R-tree, by the upright bounds that two boxes must share to pass the threshold. The
 // boxes are then taken best first. One that may suppress searches the tree for the worse boxes that are still
-// undecided, and meets a leaf of them a vector at a time. Memory is proportional to the boxes. Threads share out
-// images, then classes.
+// undecided, and tests a leaf of them a vector at a time. Memory is proportional to the boxes. Threads divide the
+// images, and then the classes. Each class is one thread's work, so the result does not depend on their number.
 #include "common/cpu.h"
 
 #include "common/box_tree.h"

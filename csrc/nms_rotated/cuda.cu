@@ -1,7 +1,10 @@
-// Rotated boxes are sorted and settled in strips by the kernels of upright ones (nms/strips.h), which see only each
-// box's bounds. What differs is the test of a strip's pairs: those whose bounds meet are queued, and a block shares out
-// their overlaps. Under the fast rule one hit removes a box, so no pair is stored and settling only collects the
-// survivors.
+// NMS of rotated boxes on the GPU. A first launch computes each box's shape and upright bounds, with a thread for each
+// box. The kernels of nms/strips.h then sort the boxes and resolve each strip, and see only the bounds. The test of a
+// strip's pairs differs: a thread owns one box and queues the pairs whose bounds intersect, and its block divides the
+// queued overlaps evenly. Under the fast rule any overlap removes a box, so no mask is stored and resolving only
+// collects the survivors.
+//
+// The queue's order varies, but its results are combined by OR, so the output is deterministic.
 #include "common/rotated_cuda.h"
 
 #include "nms/strips.h"
@@ -13,7 +16,7 @@ namespace {
 namespace strips = suppression::strips;
 using Sorted = strips::SortedLists<float, float>;
 
-constexpr int kMaxEarlierBlocks = 128;  // that share out the boxes of earlier strips
+constexpr int kMaxEarlierBlocks = 128;  // that divide the boxes of earlier strips
 
 // As the sort takes them.
 struct Candidates {
@@ -73,8 +76,8 @@ struct PairsShared {
   PairQueue queue;
 };
 
-// A thread has one box of the strip, and its block meets 32 better ones at a time. The first blocks in x take those
-// from the strip, and the others from the earlier strips.
+// A thread has one box of the strip, and its block tests it against 32 better ones at a time. The first blocks in x
+// take those from the strip, and the others from the earlier strips.
 template <class Overlap, class Shape = typename Overlap::Shape>
 __global__ void __launch_bounds__(kThreads, 1)
     test_pairs_kernel(Overlap overlap, SuppressParams params, typename Overlap::T threshold, Sorted sorted,

@@ -1,6 +1,9 @@
-// One thread per output pixel, which sums its filter's window for the three colours in a fixed order.
+// Image preparation on the GPU. A block owns up to 128 pixels of one output row, and a thread owns one pixel. The
+// thread sums its filter's window for the three colours in a fixed order, so the result is deterministic. It then
+// applies the colour jitter, normalises and stores.
+//
 // Neighbouring threads read overlapping windows, so each source byte leaves device memory once and is then found in L1.
-// The images' addresses and sizes travel as kernel parameters, so nothing is uploaded and the host never waits.
+// The images' addresses and sizes travel as kernel parameters, so nothing is uploaded and the CPU never waits.
 #include <algorithm>
 
 #include "common/cuda.h"

@@ -1,5 +1,6 @@
-// A task owns a band of rows of one map in a block of channels, and adds its RoIs' bins to a channels-last copy of it
-// that stays in the cache. A pixel's terms come in the plan's order however the bands are cut, so sums repeat exactly.
+// RoIAlign's backward on the CPU. A task owns a band of rows of one map in a block of channels, and adds its RoIs' bins
+// to a channels-last copy of it that stays in the cache. A pixel's terms come in the plan's order however the bands are
+// cut, so sums repeat exactly.
 #include "roi_align/plan.h"
 
 namespace fastdet::roi {

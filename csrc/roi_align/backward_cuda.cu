@@ -1,8 +1,15 @@
-// A warp sums 16 × 4 pixels of one gradient in registers: a lane has two columns of the tile in a group of channels. It
-// takes the RoIs that touch the tile in order and writes each pixel once, in either layout, so there are no float
-// atomics and nothing to zero first. A block's warps have different channels. On a crowded tile they form teams that
-// have the same channels and different RoIs, and the teams' sums are added in a fixed order. So are the sums of
-// the blocks that split a still more crowded tile's RoIs.
+// RoIAlign's backward on the GPU. It is a scatter from bins to pixels, computed as a gather: each pixel is written
+// once, in either layout, so there are no float atomics and nothing to zero first. patches.h first finds the patches
+// (up to 8 × 8 bins of a RoI) that touch each tile of 16 × 4 pixels, and lists the jobs.
+//
+// A block runs one job at a time. A warp owns the tile in a few channels, and a lane sums two of its columns in
+// registers. For each batch of patches, the block computes their separable weights (tile_weights.h). Each warp then
+// accumulates the gradient along y into shared memory, and from there along x into its registers.
+//
+// A tile with many patches is divided in two ways. Its channels are cut into slices, one for each block, whose warps
+// form warp groups that have the same channels and different patches. With still more patches, several blocks divide
+// each slice's patches (split-K). Patches are taken in index order, and the sums of warp groups and of splits are added
+// in a fixed order, so the result repeats exactly on a given GPU. docs/design/backward-scatters.md has a diagram.
 //
 // Mostly bound by DRAM. With the sums left out, simulated `roi-backward` still takes two thirds of its cycles, for the
 // stores. NCHW opens 2.7 times as many DRAM pages as channels-last, since a row of a tile has only 64 bytes.
@@ -16,11 +23,12 @@ namespace {
 
 constexpr int kWarps = kMaxSlices, kThreads = kWarps * kWarpSize;
 constexpr int kGroupsInWarp = kWarpSize / kStrip;
-constexpr int kBatch = kThreads / kPatch / kPatchStrips;  // patches weighed together
-static_assert(kBatch / kMaxSlices == 1, "parts take turns at kMaxShares patches");
+constexpr int kBatch = kThreads / kPatch / kPatchStrips;  // patches whose weights are computed together
+static_assert(kBatch / kMaxSlices == 1, "splits take kMaxSlices patches at a time");
 
-// Simulated `roi-backward` takes a fifth longer with two blocks. Only fp32 fits three: the other types' sums take more
-// registers, and in half precision more shared memory than Turing has for two.
+// Occupancy, in blocks for each SM. Simulated `roi-backward` takes a fifth longer with two blocks than with three. Only
+// fp32 fits three: the other types' sums take more registers, and in half precision more shared memory than Turing has
+// for two.
 #if __CUDA_ARCH__ == 750
 constexpr int kResidentHalfBlocks = 1;
 #else
@@ -69,7 +77,7 @@ struct Packing {
   bool loads, stores;
 };
 
-// Neighbouring lanes write neighbouring elements.
+// The column and channels that a lane owns, chosen so that stores are coalesced in either layout.
 struct Lane {
   int x, channel;
   int first, step;  // column `x` of this lane's channels is in lane `first + x × step`
@@ -102,7 +110,7 @@ __device__ __forceinline__ void accumulate_rows(const StripWeights<Math<T>>& str
     packed ? load_rows([&] { return load_pack<kGroup<T>>(source); })
            : load_rows([&] { return Group<T, kGroup<T>, false>(grad, channel).load(source); });
 #pragma unroll
-    for (int top = 0; top < kTileHeight; top += 2) {  // two rows at a time, for want of registers
+    for (int top = 0; top < kTileHeight; top += 2) {  // two rows at a time, to save registers
       Sums<T> sums[2] = {};
       if (done > 0) sums[0] = stage[top].load(lane), sums[1] = stage[top + 1].load(lane);
 #pragma unroll
@@ -134,7 +142,7 @@ __device__ __forceinline__ void accumulate_columns(const StripWeights<Math<T>>& 
   }
 }
 
-// Adds a team's part of the patches whose strips lie before `end`.
+// Adds one warp group's patches, from `strips` up to `end`.
 template <class T>
 __device__ __forceinline__ void add_patches(const StripWeights<Math<T>>* strips, const StripWeights<Math<T>>* end,
                                             const Job& job, const FeatureMap& grad, bool packed, const Lane& lane,
@@ -158,7 +166,7 @@ __device__ __forceinline__ void add_patches(const StripWeights<Math<T>>* strips,
   }
 }
 
-// The upper half of the warps hands its sums to the lower half, until only the first team is left.
+// A tree reduction: the upper half of the warps adds its sums to the lower half's, until one warp group is left.
 template <class T>
 __device__ __forceinline__ void reduce_warp_groups(int warp_group_threads, Shared<T>& shared, Columns<T>& columns) {
   const int thread = threadIdx.x;
@@ -197,7 +205,7 @@ __device__ __forceinline__ void store_columns(const Params& params, bool packed,
   packed ? store(Group<T, kGroup<T>, true>(map, lane.channel)) : store(Group<T, kGroup<T>, false>(map, lane.channel));
 }
 
-// What the one team of a part has summed, in 16-byte pieces.
+// The partial sums of one split, in 16-byte pieces.
 template <class T>
 struct SplitSums {
   static constexpr int kPieces = sizeof(Sums<T>) / sizeof(uint4);
@@ -206,7 +214,8 @@ struct SplitSums {
   uint4 pieces[kStrips * kTileHeight * kPieces][kWarpSize];
 };
 
-// Run by the first warp. Returns true in the last of a share's parts to finish, whose columns then hold the sum of all.
+// Run by the first warp. Returns true in the last of a slice's splits to finish, whose columns then hold the sum of all
+// splits, added in index order.
 template <class T>
 __device__ __forceinline__ bool reduce_splits(const Binning<Math<T>>& binning, const Job& job, SplitSums<T>* slots,
                                               Columns<T>& columns) {
@@ -251,7 +260,7 @@ __device__ __forceinline__ void compute_batch_weights(const Binning<Real>& binni
                   strips[threadIdx.x / kPatch]);
 }
 
-// A tile's shares and its teams are equal in number.
+// A block has as many warp groups as its tile has channel slices.
 template <class T>
 __device__ __forceinline__ Lane lane_in(const Params& params, const Job& job) {
   const unsigned warp_group_size = kWarps >> __popc(job.slices - 1);
@@ -275,7 +284,7 @@ __device__ __forceinline__ void run_job(const Params& params, const Binning<Math
       first = job.split * kMaxSlices;
       __syncthreads();
     }
-    const int step = kBatch & -job.slices;  // the same number of patches for each team
+    const int step = kBatch & -job.slices;  // the same number of patches for each warp group
     if (threadIdx.x == 0) job.next_patch = first + step * job.splits;
     compute_batch_weights(binning, params.pooled, job, first, strips);
     __syncthreads();
@@ -292,8 +301,8 @@ __device__ __forceinline__ void run_job(const Params& params, const Binning<Math
     store_columns<T>(params, packing.stores, Tile(job.unlisted.tile), lane_in<T>(params, job), columns);
 }
 
-// Eight blocks zero those of eight tiles that no patch reaches. In NCHW a block's warps lie side by side, to write
-// whole lines. They start at the finest map, where jobs come last.
+// Each eight blocks look at eight tiles, and zero those that no patch touches. In NCHW a block's warps take
+// neighbouring tiles, to write whole cache lines. They start at the finest map, whose jobs come last.
 template <class T>
 __device__ __forceinline__ void zero_tiles(const Params& params, const Binning<Math<T>>& binning, bool packed) {
   const unsigned warp = threadIdx.x / kWarpSize, turn = blockIdx.x % kWarps;

@@ -1,5 +1,6 @@
-// A bin is a weighted sum of a few pixels, with vectors along the channels. Where channels are not innermost, a block
-// of them is first transposed into a channels-last plane, unless its RoIs read too little of it to repay that.
+// RoIAlign's forward on the CPU. A task owns some RoIs of one map in a block of channels, so each output has one
+// writer. A bin is a weighted sum of a few pixels, with vectors along the channels. Where channels are not innermost, a
+// block of them is first transposed into a channels-last plane, unless its RoIs read too little of it to repay that.
 //
 // An NCHW output is pooled into a tile of bins and transposed back. It is written in scattered pieces, one for each RoI
 // and block, so a large one takes non-temporal stores.
@@ -58,7 +59,8 @@ class Pooler {
  private:
   int64_t output_size() const { return pooled_.batch * pooled_.channels * pooled_.pixels(); }
 
-  // Shares out the page faults of a fresh output. Threads walk the same RoIs at once, and would each clear every page.
+  // Divides among the threads the page faults of a fresh output. Threads walk the same RoIs at once, and would each
+  // clear every page.
   void touch_output() const {
     constexpr int64_t kHugePage = (2 << 20) / sizeof(T);
     parallel_for(output_size() / kHugePage, 2, [&](int64_t begin, int64_t end) {
@@ -84,7 +86,7 @@ class Pooler {
     const int block = is_wide ? kWideBlock : transposes || !params_.channels_last ? kBlock : map.channels;
     size_t run = kRun;
     if (transposes) {
-      // Threads that outnumber the blocks share a block's RoIs, each with a plane of its own.
+      // Threads that outnumber the blocks divide a block's RoIs, each with a plane of its own.
       const double tasks_per_block = std::min<double>(ceil_div(thread_count(), ceil_div(map.channels, block)), gain);
       run = ceil_div(rois.size(), static_cast<size_t>(tasks_per_block));
       plane_size_ = std::max(plane_size_, map.pixels() * std::min(block, map.channels));

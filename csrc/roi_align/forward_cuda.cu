@@ -1,8 +1,11 @@
-// One launch for all levels. A block serves one RoI in a slice of the channels, and merges each bin's samples into taps
-// in shared memory. All RoIs take their turn at one slice before the next, so that those that overlap meet in L2.
+// RoIAlign's forward on the GPU, in one launch for all levels. A block owns up to 16 × 16 bins of one RoI in a slice of
+// the channels. Its first warp merges each bin's samples into taps (a pixel and its weight) in shared memory. A thread
+// then sums one bin in a group of channels. For NCHW, the block usually sums along y first and then along x, so that
+// its reads are coalesced. Each sum has one owner and a fixed order, so the result is deterministic.
 //
-// Bound by DRAM. In the simulated `roi-forward` cases it reads each pixel about once, and is busy three quarters of
-// the time. The rest is the table's 3,600 cycles and the last blocks.
+// The grid takes all RoIs through one slice before the next, so that RoIs that overlap find their pixels in L2. Bound
+// by DRAM: in the simulated `roi-forward` cases it reads each pixel about once, and is busy three quarters of the time.
+// The rest is the table's 3,600 simulated cycles and the last blocks.
 #include <algorithm>
 
 #include "common/divisor.h"
@@ -85,7 +88,7 @@ __device__ __forceinline__ void add_terms(Pack<Math<T>, N>& sums, Math<T> scale,
   for (int i = 0; i < kTapsTogether; ++i) add_weighted(sums, scale * terms[i].weight, values[i]);
 }
 
-// A thread sums a bin with `add(sums, group, y, x)`. Neighbouring threads write neighbouring elements.
+// A thread sums a bin with `add(sums, group, y, x)`. Stores are coalesced in either layout.
 template <class T, bool Packed, class Add>
 __device__ __forceinline__ void pool_bins(const Slice<T, Packed>& slice, bool channels_last, Status status,
                                           const Add& add) {

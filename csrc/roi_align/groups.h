@@ -1,4 +1,4 @@
-// How a CUDA thread moves a group of neighbouring channels of one pixel. Loads are apart from sums, so that a kernel
+// How a CUDA thread moves a group of neighbouring channels of one pixel. Loads are separate from sums, so that a kernel
 // can start many before it waits for the first.
 #pragma once
 

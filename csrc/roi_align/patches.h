@@ -1,9 +1,14 @@
-// How a tile of a gradient finds the RoIs that touch it, in their order, with no sort.
+// The binning phase of RoIAlign's backward: each tile of a gradient finds the RoIs that touch it, in order, with no
+// sort.
 //
-// A patch is up to 8 × 8 bins of one RoI, so at 7 × 7 it is the RoI. Each image, and each row and column of tiles of
-// each level, has a mask with one bit for every patch that reaches it. A tile's patches are the AND of its three masks.
-// A tile that has any is a job for one block. A crowded one is several jobs, each with a share of its channels.
-// Where that still leaves a warp too many patches, each share is cut into parts that take different patches (split-K).
+// A patch is up to 8 × 8 bins of one RoI, so at 7 × 7 it is the whole RoI. Each image, and each row and column of tiles
+// of each level, has a bit mask of the patches that touch it. `mask_kernel` fills them, with a thread for each patch. A
+// tile's patches are the AND of its three masks.
+//
+// `list_jobs_kernel` has a thread for each tile. A tile with a few patches is one job, which is one block's work. A
+// tile with many is several jobs, each with a slice of the channels. Where that still leaves a warp too many patches,
+// each slice becomes several splits that take different patches (split-K). Atomics decide only the order in which jobs
+// are listed and where their partial sums are stored, and neither changes a sum.
 #pragma once
 
 #include <algorithm>
@@ -14,19 +19,19 @@
 namespace fastdet::roi {
 
 // An NCHW tile that is 8 pixels wide writes 32 bytes in a row, which wastes DRAM. Simulated `roi-backward-nchw` took
-// 168k cycles with 8 × 8 tiles and 148k with these, at two blocks a multiprocessor.
+// 168k cycles with 8 × 8 tiles and 148k with these, at an occupancy of two blocks for each SM.
 inline constexpr int kStrip = 8;  // pixels across
 inline constexpr int kStrips = 2, kTileWidth = kStrips * kStrip, kTileHeight = 4;
 inline constexpr int kPatch = 8;        // bins along a patch's side
 inline constexpr int kImageMasks = 64;  // larger batches share masks, so that their memory does not grow as N × K
 // On a simulated Volta, `roi-backward` takes 24k cycles, and 26k with 6.
-inline constexpr int kLongJob = 4;             // patches. Such jobs start first, and no shorter one is split
-inline constexpr int kMaxSplitThreshold = 16;  // patches. A tile with so many is always split
-// Every share weighs all the patches again. On a simulated Volta, `roi-backward` takes 41k cycles if tiles split
-// from 2.
+inline constexpr int kLongJob = 4;             // patches. Such jobs start first, and no shorter one is sliced
+inline constexpr int kMaxSplitThreshold = 16;  // patches. A tile with so many is always sliced
+// Every slice computes the weights of all the patches again. On a simulated Volta, `roi-backward` takes 41k cycles if
+// tiles are sliced from 2 patches on.
 inline constexpr int kMinSplitThreshold = 4;
 inline constexpr int kMaxSlices = 8;
-inline constexpr int kSlotsPerMultiprocessor = 16;  // with more parts than that, the shares alone keep the GPU busy
+inline constexpr int kSlotsPerMultiprocessor = 16;  // with more splits than that, the slices alone fill the GPU
 
 // The rows or the columns of a patch.
 template <class Real>
@@ -44,11 +49,11 @@ struct Tile {
 struct alignas(16) TileSummary {
   Tile tile;
   int patches;
-  int first_word;       // that has any of them
-  unsigned first_slot;  // of its parts' sums, share by share, if it has several parts
+  int first_word;       // the first word of the masks that has any of its patches
+  unsigned first_slot;  // of its splits' partial sums, slice by slice, if it is split
 };
 
-// The job of a share's second or later part.
+// The job of a slice's second or later split.
 struct alignas(8) ExtraSplit {
   unsigned job;
   int split;
@@ -72,21 +77,21 @@ struct Binning {
   int level_count, mask_count;
   int patches_down, patches_across, patch_count;
   int words;            // in each mask
-  int split_threshold;  // too many patches for one warp; up to `kMaxSplitThreshold`
+  int split_threshold;  // the patch count that is too many for one warp; up to `kMaxSplitThreshold`
   unsigned tile_count;
   unsigned* masks;
   PatchAxis<Real>* patch_axes;  // each patch's rows, then its columns
   TileSummary* summaries;       // one for each tile
   int* first_patches;           // up to `kMaxSplitThreshold` for each tile
-  // Each is tile × kMaxSlices + share. Long ones, which start first, fill the array from its front, and short ones from
+  // Each is tile × kMaxSlices + slice. Long jobs, which start first, fill the array from its front, and short ones from
   // its back. Their order varies from run to run, and changes no sum.
   unsigned* jobs;
   JobCounts* job_counts;
-  // Either every crowded tile gets its parts or, if the slots are too few, none does. So the order in which tiles ask
-  // changes no sum.
+  // Either every tile that needs splits gets them or, if the slots are too few, none does. So the order in which tiles
+  // ask changes no sum.
   unsigned slot_count, channel_blocks;
   ExtraSplit* extra_splits;  // [slot_count]
-  int* arrivals;  // [channel_blocks, slot_count]: at a share's first slot, how many of its parts have finished
+  int* arrivals;             // [channel_blocks, slot_count]: at a slice's first slot, its finished splits
 
   __device__ __forceinline__ JobCounts final_counts() const {
     JobCounts counts = *job_counts;
@@ -106,7 +111,7 @@ struct Binning {
     return patches < kLongJob ? 1 : split_factor(patches);
   }
 
-  // More than one exactly where a tile has all its shares.
+  // More than one exactly where a tile has kMaxSlices slices.
   __device__ __forceinline__ int splits_for(int patches) const { return split_factor(patches / 4); }
 
   __device__ __forceinline__ unsigned& short_job(unsigned index) const {
@@ -137,7 +142,7 @@ struct Binning {
 
 __device__ __forceinline__ Range tile_range(int index, int size) { return {index * size, (index + 1) * size}; }
 
-// One thread for each patch. A warp's ballot is a word of a mask, and the blocks along y share out the masks.
+// One thread for each patch. A warp's ballot is a word of a mask, and the blocks along y divide the masks.
 template <class Real>
 __global__ void mask_kernel(const Params params, const Binning<Real> binning) {
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
@@ -203,8 +208,8 @@ __device__ __forceinline__ void list_jobs(const Binning<Real>& binning, unsigned
   for (int slice = 0; slice < slices; ++slice) binning.jobs[place + slice] = tile * kMaxSlices + slice;
 }
 
-// Reserves slots for the parts of the warp's crowded tiles, and returns this lane's first. The lanes list the jobs of
-// one tile after another together.
+// Reserves slots for the splits of the warp's tiles, and returns this lane's first slot. The whole warp lists the extra
+// jobs of one split tile at a time.
 template <class Real>
 __device__ __forceinline__ unsigned list_splits(const Binning<Real>& binning, unsigned tile, int patches) {
   const int splits = binning.splits_for(patches), lane = threadIdx.x % kWarpSize;

@@ -1,5 +1,5 @@
 // RoIAlign. A bin averages a grid of bilinear samples, which is separable: along each axis its samples merge into one
-// weight for each pixel they touch, and a pixel's share of the bin is the product of its two weights.
+// weight for each pixel they touch, and a pixel's weight in the bin is the product of its two weights.
 //
 // Pixel i lies at coordinate i. A sample outside [-1, size] counts as zero, and one inside is clamped to the map.
 #pragma once

@@ -62,8 +62,8 @@ struct Listed {
   Range pixels;
 };
 
-// Lists the taps of `Axis::for_each_tap`, but with no branch that could part the lanes of a warp: each sample writes
-// both its pixels, and the next one may write over them. The list is whole if `count` is under `capacity`.
+// Lists the taps of `Axis::for_each_tap`, but with no branch on which a warp could diverge: each sample writes both its
+// pixels, and the next one may write over them. The list is whole if `count` is under `capacity`.
 template <class Real>
 __device__ __forceinline__ Listed list_taps(const Axis<Real>& axis, int bin, unsigned stride, Term<Real>* terms,
                                             int capacity) {

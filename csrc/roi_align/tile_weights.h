@@ -1,5 +1,6 @@
-// A block's job, the patches of its tile, and the weight that each of their bins has in each of its rows and columns of
-// pixels.
+// The steps of RoIAlign's backward that come before the sums. A block's first warp reads its job and lists the tile's
+// patches in index order. The block then computes the weight of each patch's bins in each row and column of the tile,
+// with a lane for each bin.
 #pragma once
 
 #include "roi_align/patches.h"
@@ -17,7 +18,7 @@ struct Job {
   int patches[kWarpSize * kWarpSize];
 };
 
-// Run by the first warp. A tile that is not crowded has its list already.
+// Run by the first warp. A tile with fewer than kMaxSplitThreshold patches has its list already.
 template <class Real>
 __device__ __forceinline__ void begin_job(const Binning<Real>& binning, unsigned index, JobCounts counts, Job& job) {
   const unsigned first_short = counts.extra_splits + counts.long_jobs;
@@ -49,7 +50,7 @@ __device__ __forceinline__ void list_patches(const Binning<Real>& binning, Job& 
     job.patches[place++] = index * kWarpSize + __ffs(word) - 1;
 }
 
-// A patch along the rows of a tile, or along a strip of its columns.
+// A patch's weights along the rows of a tile, or along a strip of kStrip of its columns.
 template <class Real>
 struct StripWeights {
   alignas(16) Real weights[kPatch][kStrip];  // of each bin in each pixel

@@ -1,6 +1,6 @@
 // A sample's four pixels are read or updated a vector of channels at a time, so NCHW tensors are transposed on the way
-// in and out. Forward shares out the RoIs. Backward shares out images and slices of channels, and each task adds up its
-// RoIs in order, so the sums do not depend on the number of threads.
+// in and out. In forward, a task owns a RoI. In backward, a task owns an image in a slice of the channels, and adds up
+// its RoIs in order, so the sums do not depend on the number of threads.
 #include "common/cpu.h"
 
 #include "roi_align_rotated/roi_align_rotated.h"

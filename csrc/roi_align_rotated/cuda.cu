@@ -1,8 +1,12 @@
-// Every read is a 16-byte pack of channels, so an NCHW tensor is first transposed. A thread has eight channels, which
-// share the arithmetic of a sample.
-// Forward: a block has one RoI and 64 channels, and writes its bins through shared memory, coalesced in either layout.
-// Backward gathers, with no atomics: a warp has one pixel and 256 channels. A bit mask names the RoIs near the pixel's
-// tile. For each of them in order, the lanes weigh the few samples near the pixel, and the warp adds those that count.
+// RoIAlign of rotated boxes on the GPU. Every read is a 16-byte pack of channels, so an NCHW tensor is first
+// transposed. A small launch places each RoI on the map. A thread has eight channels, so it locates a sample once for
+// all eight.
+//
+// In forward, a block owns up to 64 bins of one RoI in 64 channels, and writes them through shared memory, coalesced in
+// either layout. In backward, a warp owns one pixel in 256 channels, and gathers with no atomics. A bit mask names the
+// RoIs near the pixel's tile. For each of them in order, the lanes compute the weights of the few samples near the
+// pixel, and the warp adds those that are not zero. Each sum has one owner and a fixed order, so both are
+// deterministic.
 #include "common/cuda.h"
 
 #include "roi_align_rotated/roi_align_rotated.h"
@@ -14,7 +18,7 @@ constexpr int kThreads = 256, kWarps = kThreads / kWarpSize;
 constexpr int kChannelsPerThread = 8;
 constexpr int kBinLanes = 8, kSlab = kBinLanes * kChannelsPerThread, kBinsAtOnce = 64;
 constexpr int kTile = 8;                                      // pixels on a side
-constexpr int kPatchWidth = 8, kPatchHeight = kWarpSize / 8;  // samples that a warp weighs at once
+constexpr int kPatchWidth = 8, kPatchHeight = kWarpSize / 8;  // samples that a warp tests at once
 
 template <class T>
 constexpr int kPack = 16 / sizeof(T);

@@ -1,4 +1,5 @@
-// Threads take whole images. One pass keeps the best keys of each kind so far, and soon few keys reach that floor.
+// Balanced sampling on the CPU. A thread owns an image. One pass keeps the best keys of each kind so far, and soon few
+// keys reach that floor.
 #include "common/cpu.h"
 
 #include <vector>

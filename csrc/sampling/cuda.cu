@@ -1,5 +1,7 @@
-// A block for each image. Radix select finds the lowest key that is taken of each kind. Each warp then counts what is
-// taken in its own stretch of the priors, and writes it after what the warps before it took, so the rows are in order.
+// Balanced sampling on the GPU, in one launch. A block owns one image. Radix select finds the lowest key that is taken
+// among the positives, and among the background. Each warp then counts what is taken in its own range of the priors,
+// and writes it after what the warps before it took. Ranks are unique and the rows come out in order, so the same keys
+// always give the same result.
 #include "common/select.h"
 #include "sampling/sampling.h"
 

@@ -35,7 +35,7 @@ class Column {
     return other;
   }
 
-  // Through L1, which plain loads pass by on Pascal: neighbouring threads read the same pixels.
+  // Through the read-only cache, since neighbouring threads read the same pixels.
   __device__ __forceinline__ Stored load(unsigned row) const {
     const T* at = data_ + row * row_stride_;
     if constexpr (Packed) {

@@ -1,6 +1,10 @@
-// One launch each way, in which every part has its own range of blocks. Resizing is separable, and bound by bandwidth.
-// A thread takes a few channels of one column, and walks down a strip of its rows. It is a column of the map that is
-// written, except in the backward pass of `gather_tile`, since a large scale would leave few threads with long loops.
+// Resizing and concatenation on the GPU, in one launch each way for up to 16 parts. Every part has its own range of
+// blocks. A thread owns a few channels of one column of the map that is written, and walks down a strip of its rows.
+// Resizing is separable, and bound by bandwidth.
+//
+// Backward is a gather: each input pixel adds the gradients of the output pixels that read it. At a large scale that
+// would leave a few threads with long loops, so there, and where channels are not packed, a block sums a tile through
+// shared memory (`gather_tile`). There are no atomics and the terms have a fixed order, so the result is deterministic.
 #include <algorithm>
 
 #include "common/shared_packs.h"
@@ -231,7 +235,7 @@ __device__ __forceinline__ void sum_down(const Resize<Real> rows, const Column& 
 
 // Backward, at larger scales or with no packs. The block sums the joined map's columns down into shared memory, and
 // then sums those across. The order of the terms does not depend on the tiling. A tile that reads more than
-// `tiling.columns` columns takes them in turns, and then has at most one result for each thread.
+// `tiling.columns` columns takes them in several passes, and then has at most one result for each thread.
 template <class T, bool Packed>
 __device__ __forceinline__ void gather_tile(const Job<T>& job, bool channels_last, unsigned image, unsigned tile,
                                             int first, int last) {
