@@ -1,6 +1,8 @@
 // What an op's cuda.cu is written with.
 #pragma once
 
+#include <cstring>
+
 #include "common/launch.h"
 #include "common/scalar.h"
 
@@ -32,19 +34,22 @@ __device__ __forceinline__ Pack<T, N> load_pack(const T* source) {
 }
 
 // As `load_pack`, but through the read-only cache, for values that several threads read. Pascal keeps only such loads
-// in L1. A pack of more than 16 bytes takes several accesses.
-template <int N, class T>
+// in L1. A pack of more than 16 bytes takes several accesses. A 4-byte pack is loaded as a `Word32`, which can change
+// the instructions that nvcc chooses around the load, but not the values.
+template <int N, class Word32 = float, class T>
 __device__ __forceinline__ Pack<T, N> load_read_only(const T* source) {
-  constexpr int kBytes = sizeof(T) * N;
-  using Short = std::conditional_t<kBytes == 2, unsigned short, float>;
-  using Word = std::conditional_t<kBytes >= 16, uint4, std::conditional_t<kBytes == 8, unsigned long long, Short>>;
-  struct {
-    Word values[kBytes / sizeof(Word)];
-  } words;
-#pragma unroll
-  for (unsigned i = 0; i < kBytes / sizeof(Word); ++i)
-    words.values[i] = __ldg(reinterpret_cast<const Word*>(source) + i);
-  return __builtin_bit_cast(Pack<T, N>, words);
+  constexpr int kBytes = sizeof(Pack<T, N>);
+  Pack<T, N> pack;
+  if constexpr (kBytes > 16) {
+    const Pack<T, N / 2> halves[] = {load_read_only<N / 2>(source), load_read_only<N / 2>(source + N / 2)};
+    std::memcpy(static_cast<void*>(&pack), halves, kBytes);
+  } else {
+    using Short = std::conditional_t<kBytes == 2, unsigned short, Word32>;
+    using Long = std::conditional_t<kBytes == 8, unsigned long long, uint4>;
+    const auto bits = __ldg(reinterpret_cast<const std::conditional_t<kBytes <= 4, Short, Long>*>(source));
+    std::memcpy(static_cast<void*>(&pack), &bits, kBytes);
+  }
+  return pack;
 }
 
 template <int N, class T>

@@ -74,11 +74,11 @@ __device__ __forceinline__ Pack<T, N> load_coarse(const Residual& residual, cons
   const Position coarse{at.map, at.y >> k, at.x >> k, at.channel};
   const T* source = static_cast<const T*>(residual.data) +
                     offset_in<ChannelsLast>(shape.channels, shape.height >> k, shape.width >> k, coarse);
-  if constexpr (ChannelsLast || N == 1) return load_read_only<N>(source);
+  if constexpr (ChannelsLast || N == 1) return load_read_only<N, unsigned>(source);
   if (k == 0) return load_pack<N>(source);
   Pack<T, N> pack;
 #pragma unroll
-  for (int i = 0; i < N; i += 2) pack[i] = pack[i + (N > 1)] = load_read_only<1>(source + (i >> k))[0];
+  for (int i = 0; i < N; i += 2) pack[i] = pack[i + (N > 1)] = load_read_only<1, unsigned>(source + (i >> k))[0];
   return pack;
 }
 

@@ -170,11 +170,11 @@ class Walk {
     const int channels = tiling_.shape.channels;
     Pack<T, kChannels> pack;
     if (channels % kChannels == 0) {
-      pack = load_read_only<kChannels>(static_cast<const T*>(values) + channel_);
+      pack = load_read_only<kChannels, unsigned>(static_cast<const T*>(values) + channel_);
     } else {
 #pragma unroll
       for (int i = 0, channel = channel_; i < kChannels; ++i) {
-        pack[i] = load_read_only<1>(static_cast<const T*>(values) + channel)[0];
+        pack[i] = load_read_only<1, unsigned>(static_cast<const T*>(values) + channel)[0];
         if (++channel == channels) channel = 0;
       }
     }
