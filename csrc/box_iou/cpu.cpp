@@ -1,5 +1,6 @@
-// A tile's shapes stay in the L1 cache, and each of its rows meets a vector of columns at a time. Backward adds up a
-// tile's gradients both ways in one pass, and then the tiles' sums in order, whatever the number of threads.
+// Pairwise overlaps on the CPU. A task owns a tile of pairs, whose shapes stay in the L1 cache. Each row is compared
+// with a vector of columns at a time. Backward adds up a tile's gradients both ways in one pass, and then the tiles'
+// sums in order, whatever the number of threads.
 #include "common/cpu.h"
 
 #include "box_iou/box_iou.h"
@@ -75,10 +76,10 @@ void forward(const ForwardParams& params) {
       const Shape<Vec<T>> shape = tile.rows.in_every_lane(row);
       T* overlaps = static_cast<T*>(params.overlaps) + tile.offset(lists, row);
       // Where the tile's rows follow one another in memory, a last vector may run on into those still to be written.
-      const int room = width == lists.columns ? (tile.rows.size - row) * width : width;
+      const int capacity = width == lists.columns ? (tile.rows.size - row) * width : width;
       for (int at = 0; at < width; at += lanes<T>) {
         simd::store(overlaps + at, Overlap<K, T, Vec<T>>(shape, tile.columns.shapes[at / lanes<T>], eps).value(),
-                    room - at);
+                    capacity - at);
       }
     }
   });

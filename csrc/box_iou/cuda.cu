@@ -1,6 +1,10 @@
-// A thread keeps one box in registers, and meets many of the other list, whose shapes wait in shared memory.
-// Neighbouring threads have neighbouring pairs, however short the rows are. IoU is bound by bandwidth, and the rest by
-// arithmetic.
+// Pairwise overlaps on the GPU. A thread keeps one box in registers, and pairs it with many boxes of the other list,
+// whose shapes are in shared memory. In forward, a block owns a tile of the result, and its stores are coalesced
+// however short the rows are. IoU is bound by bandwidth, and the other kinds by arithmetic.
+//
+// Backward runs once for each list. A block owns a few of its boxes and a slice of the other list, and adds its
+// threads' sums in a tree. If there are several slices (split-K), a second launch adds them. There are no atomics and
+// the order of the sums is fixed, so the result repeats exactly on a given GPU.
 #include "common/cuda.h"
 
 #include <algorithm>
@@ -12,11 +16,11 @@ namespace fastdet::box_iou {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kMaxBand = 512;   // rows of a forward block
-constexpr int kMaxTurns = 128;  // pairs of a forward thread
+constexpr int kMaxBand = 512;        // rows of a forward block
+constexpr int kMaxIterations = 128;  // pairs of a forward thread
 // Work is split until every SM has this many threads, which fit with 40 registers each.
 // `pairwise-giou` takes 60,500 simulated cycles, and 61,900 with 1,280.
-constexpr int kThreadsPerSm = 1600;
+constexpr int kThreadsPerMultiprocessor = 1600;
 
 template <Kind K, class T>
 __device__ __forceinline__ Shape<T> shape_at(const void* boxes, int64_t i) {
@@ -24,7 +28,7 @@ __device__ __forceinline__ Shape<T> shape_at(const void* boxes, int64_t i) {
   return measured<K, T>(box, [](T y, T x) { return std::atan2(y, x); });
 }
 
-// A block writes a band of `height` rows in a strip of `width` columns, `rows_at_once` rows a turn.
+// A block writes a band of `height` rows in a strip of `width` columns, `rows_at_once` rows in each iteration.
 struct Tiling {
   unsigned width, height, rows_at_once, threads, strips, bands;
 
@@ -32,10 +36,10 @@ struct Tiling {
     width = strips == 1 ? lists.columns : round_up(ceil_div(lists.columns, strips), kWarpSize);
     rows_at_once = std::min<int64_t>(kThreads / width, lists.rows);
     threads = round_up(width * rows_at_once, kWarpSize);
-    const int64_t all_turns = lists.batch * strips * ceil_div(lists.rows, rows_at_once);
-    const int64_t wave = kThreadsPerSm / threads * context.multiprocessors;
-    const int64_t waves = ceil_div(all_turns, wave * std::min<int>(kMaxTurns, kMaxBand / rows_at_once));
-    height = rows_at_once * ceil_div(all_turns, wave * waves);
+    const int64_t all_iterations = lists.batch * strips * ceil_div(lists.rows, rows_at_once);
+    const int64_t wave = kThreadsPerMultiprocessor / threads * context.multiprocessors;
+    const int64_t waves = ceil_div(all_iterations, wave * std::min<int>(kMaxIterations, kMaxBand / rows_at_once));
+    height = rows_at_once * ceil_div(all_iterations, wave * waves);
     bands = blocks_for(lists.rows, height);
   }
 };
@@ -59,7 +63,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t step = tiling.rows_at_once * lists.columns;
   const Shape<T>* source = rows + row;
 #pragma unroll 4
-  for (int turns = ceil_div(height - row, tiling.rows_at_once); turns > 0; --turns) {
+  for (int iterations = ceil_div(height - row, tiling.rows_at_once); iterations > 0; --iterations) {
     const Shape<T> other = *source;
     *target = Overlap<K, T, T>(other, own, eps).value();
     source += tiling.rows_at_once, target += step;
@@ -83,12 +87,13 @@ struct Side {
         own_stride(is_columns ? 1 : lists.columns),
         other_stride(is_columns ? lists.columns : 1),
         is_columns(is_columns) {
-    // Eight floats fill a memory sector. More threads on a row would leave fewer rows to share the others' shapes.
+    // Eight floats fill a memory sector. More threads on a row would leave fewer rows to reuse the others' shapes.
     const unsigned lanes = std::bit_ceil<unsigned>(std::min<int64_t>(lists.columns, is_columns ? kWarpSize : 8));
     lane_bits = std::countr_zero(lanes);
     group = is_columns ? lanes : kThreads / lanes;
     groups = blocks_for(own_count, group);
-    const int64_t wanted = ceil_div(kThreadsPerSm / kThreads * context.multiprocessors, lists.batch * groups);
+    const int64_t wanted =
+        ceil_div(kThreadsPerMultiprocessor / kThreads * context.multiprocessors, lists.batch * groups);
     slices = std::max<int64_t>(std::min(wanted, ceil_div(other_count, kThreads)), 1);
   }
 };
@@ -106,10 +111,10 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 4)  // left to 
   auto& shared = shared_memory<BackwardShared<T>>();
   const unsigned image = blockIdx.x / side.groups, lane = threadIdx.x & ((1 << side.lane_bits) - 1),
                  line = threadIdx.x >> side.lane_bits;
-  const unsigned member = side.is_columns ? lane : line, helper = side.is_columns ? line : lane,
-                 helpers = kThreads / side.group;
+  const unsigned own_index = side.is_columns ? lane : line, worker = side.is_columns ? line : lane,
+                 workers = kThreads / side.group;
   const int64_t first = int64_t{blockIdx.x - image * side.groups} * side.group;
-  const int64_t index = min(first + member, side.own_count - 1);  // a thread past the end repeats the last box
+  const int64_t index = min(first + own_index, side.own_count - 1);  // a thread past the end repeats the last box
   const Shape<T> own = shape_at<K, T>(side.own, image * side.own_count + index);
   grads += image * side.own_count * side.other_count + index * side.own_stride;
 
@@ -120,15 +125,15 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 4)  // left to 
       shared.others[threadIdx.x] = shape_at<K, T>(side.others, image * side.other_count + start + threadIdx.x);
     }
     __syncthreads();
-    const T* source = grads + (start + helper) * side.other_stride;
-    for (int i = helper; i < count; i += helpers, source += helpers * side.other_stride) {
+    const T* source = grads + (start + worker) * side.other_stride;
+    for (int i = worker; i < count; i += workers, source += workers * side.other_stride) {
       const Shape<T> other = shared.others[i];
       Overlap<K, T, T>(own, other, eps).add_gradient1(sum, *source);
     }
     __syncthreads();
   }
 
-  shared.sums[helper * side.group + member] = sum;
+  shared.sums[worker * side.group + own_index] = sum;
   for (unsigned half = kThreads / 2; half >= side.group; half /= 2) {
     __syncthreads();
     if (threadIdx.x < half) add(shared.sums[threadIdx.x], shared.sums[threadIdx.x + half]);

@@ -1,11 +1,14 @@
-// A first launch works out each box's shape and upright bounds. In the second, a thread has one column and 32 rows, so
-// that stores are coalesced. For polygons it writes zeros, and queues the pairs whose bounds meet for its block to
-// clip. That is bound by bandwidth where few boxes meet. ProbIoU is never exactly 0, and is bound by arithmetic. In
-// backward, a warp adds up one box's pairs in a fixed order. Aligned pairs take a thread each, in one launch.
+// Pairwise overlaps of rotated boxes on the GPU. A first launch computes each box's shape and upright bounds. In the
+// second, a thread owns one column of 32 rows, so that stores are coalesced. For polygons it writes zeros, and queues
+// the pairs whose bounds intersect for its block to clip. That is bound by bandwidth where few boxes intersect. ProbIoU
+// needs the full formula for every pair, and is bound by arithmetic. Aligned pairs take a thread each, in one launch.
+//
+// A pair's value does not depend on which thread computes it. In backward, a warp owns one box and adds up its pairs in
+// a fixed order. So both directions are deterministic.
 #include "common/rotated_cuda.h"
 
 #include "box_iou_rotated/box_iou_rotated.h"
-#include "nms/cores.h"
+#include "nms/overlap_filter.h"
 
 namespace fastdet::rotated {
 namespace {
@@ -75,7 +78,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     shared.of_thread[threadIdx.x] = own;
     unsigned near = 0;
     if (height > 0)
-      near = suppression::cores_meeting<kWarpSize>(Box<float>(boxes.bounds[own.column]), boxes.bounds + row);
+      near = suppression::intersection_mask<kWarpSize>(Box<float>(boxes.bounds[own.column]), boxes.bounds + row);
     for (int i = 0; i < height; ++i, target += lists.columns) *target = 0;
     for_each_pair(near & lowest_bits(height), shared.queue, [&](int thread, int i) {
       const Pairs pairs = shared.of_thread[thread];

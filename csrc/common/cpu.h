@@ -18,7 +18,8 @@ inline int thread_count() {
   return static_cast<int>(count);
 }
 
-// Calls `body(begin, end)` on even shares of [0, count), one a thread. A count up to `grain` is not shared out.
+// Calls `body(begin, end)` on equal ranges of [0, count), one for each thread. A count up to `grain` runs on one
+// thread.
 template <class Body>
 void parallel_for(int64_t count, int64_t grain, const Body& body) {
   if (count <= 0) return;
@@ -29,7 +30,7 @@ void parallel_for(int64_t count, int64_t grain, const Body& body) {
     std::atomic<bool> failed{false};
     std::exception_ptr error{};
   } job{body};
-  const auto share = [](int64_t begin, int64_t end, void* opaque) {
+  const auto run_range = [](int64_t begin, int64_t end, void* opaque) {
     Job& job = *static_cast<Job*>(opaque);
     try {
       job.body(begin, end);
@@ -37,7 +38,8 @@ void parallel_for(int64_t count, int64_t grain, const Body& body) {
       if (!job.failed.exchange(true)) job.error = std::current_exception();
     }
   };
-  FASTDET_CHECK(torch_parallel_for(0, count, grain, share, &job) == AOTI_TORCH_SUCCESS, "torch's thread pool failed");
+  FASTDET_CHECK(torch_parallel_for(0, count, grain, run_range, &job) == AOTI_TORCH_SUCCESS,
+                "torch's thread pool failed");
   if (job.error) std::rethrow_exception(job.error);
 }
 

@@ -1,5 +1,6 @@
-// Vectors run along a head's channels. Forward shares out rows. Backward shares out maps, each being one level of one
-// head of one image, so only one thread adds to a pixel's gradient, and it does so in the order of the queries.
+// Deformable attention on the CPU, with vectors along a head's channels. In forward, a thread owns a range of rows. In
+// backward, it owns a range of maps, where a map is one level of one head of one image. So only one thread adds to a
+// pixel's gradient, and it does so in the order of the queries.
 #include "common/cpu.h"
 
 #include <vector>
@@ -30,7 +31,7 @@ FASTDET_INLINE Sample<Real> read_sample(const Params& p, int64_t index, int head
   for (int corner = 0; corner < 4; ++corner) {
     const int64_t offset = (pixel + corner / 2 * level.width + corner % 2) * p.pixel_stride() + head * p.channels;
     sample.offsets[corner] = sample.cell.has(corner, level) ? offset : -1;
-    sample.weights[corner] = weight * sample.cell.share(corner);
+    sample.weights[corner] = weight * sample.cell.corner_weight(corner);
   }
   return sample;
 }
@@ -94,7 +95,7 @@ void attend(const Forward& p, int64_t first_row, int64_t end_row) {
   }
 }
 
-// Adds a sample's share of `grad` to an image's `sums`, if there are any, and writes the sample's own gradients.
+// Adds a sample's weighted `grad` to an image's `sums`, if there are any, and writes the sample's own gradients.
 template <class T, class Real = Math<T>>
 FASTDET_INLINE void differentiate(const Backward& p, int64_t index, int head, const Level& level, const T* grad,
                                   const T* image, Real* sums) {

@@ -170,7 +170,8 @@ Tensor _chain_fold(Tensor input, Tensor parameters, Tensor running, int64_t grow
   return table;
 }
 
-// The input's share of every bottleneck. The Triton kernel can take this step's place.
+// The input's contribution to every bottleneck, which the op's name calls its shares. The Triton kernel can take this
+// step's place.
 Tensor _chain_shares(Tensor input, Tensor parameters, Tensor table, int64_t growth, int64_t bottleneck, Sizes dilations,
                      Sizes training, std::vector<double> eps) {
   Chain chain(input, parameters, growth, bottleneck, dilations, training, eps);
@@ -223,7 +224,7 @@ Tensor _chain_grow_backward(Tensor input, Tensor parameters, Tensor table, Tenso
   Tensor grad_hidden = chain.call.empty(chain.hidden_shape(), chain.state.math);
   for (int layer = chain.layers - 1; layer >= 0; --layer) {
     void* to_layer = chain.hidden_of(layer, grad_hidden.data_ptr());
-    run(SpreadTaps{chain.taps_of(layer, to_taps, to_grown)}, chain.call);
+    run(TapsBackward{chain.taps_of(layer, to_taps, to_grown)}, chain.call);
     run(Backward{chain.dilated_stage(layer, bottlenecks), to_taps, to_layer, false, to_parameters}, chain.call);
     if (layer > 0)
       run(Backward{chain.narrow_stage(layer, channels), to_layer, to_grown, true, to_parameters}, chain.call);

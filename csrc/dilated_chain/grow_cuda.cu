@@ -1,6 +1,7 @@
-// A layer's dilated 3×3 in one launch, with the steps after it that need no other pixel. A block owns 32 pixels, or
-// 8 if that would leave SMs idle. Each of its nine warps takes one tap, so that a single image still has the threads to
-// hide its loads. The order of the sums is the same for both sizes.
+// A layer's dilated 3×3 in one launch, with the steps after it that need no other pixel. A block owns 32 pixels, or 8
+// if that would leave SMs idle. Each of its nine warps takes one tap, so that a single image still has the threads to
+// hide its loads. The taps are then added in shared memory. The order of the sums is fixed, and the same for both
+// sizes, so the result is deterministic.
 #include "dilated_chain/tile_cuda.h"
 
 namespace fastdet::dilated_chain {
@@ -33,12 +34,6 @@ __device__ __forceinline__ Quad<M> read_quad(const M* values, int count, bool al
   return patch.at[0];
 }
 
-// Through the read-only cache, which is the only L1 that Pascal gives to global memory by default.
-__device__ __forceinline__ Quad<float> load_constant(const float* values) {
-  const uint4 bits = __ldg(reinterpret_cast<const uint4*>(values));
-  return {{__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z), __uint_as_float(bits.w)}};
-}
-
 // A warp's tap of one group of outputs, for the pixel of its lane. Four lanes share four pixels or one, and split the
 // depth so that they read whole sectors.
 template <class M, bool Default, int Pixels>
@@ -55,7 +50,7 @@ __device__ __forceinline__ void multiply_tap(const Grow& p, int neighbour, int f
   for (int k = 0; k < depth; k += 16) {
     const auto read = [&](const M* row, bool exists = true) {
       if constexpr (Default) {
-        return load_constant(row + k);
+        return load_read_only<4>(row + k);
       } else {
         return read_quad(row + k, exists ? depth - part - k : 0, is_packed(stage));
       }
@@ -84,7 +79,7 @@ __device__ __forceinline__ void multiply_tap(const Grow& p, int neighbour, int f
   });
 }
 
-// Adds the grown channels' share to the next bottleneck. A thread owns one output of every sixth pixel.
+// Adds the grown channels' contribution to the next bottleneck. A thread owns one output of every sixth pixel.
 template <int Pixels, class M>
 __device__ __forceinline__ void add_narrow(const Forward& p, int first, int count, GrowShared<M>& shared) {
   constexpr int kThreadLines = kThreads / kColumns, kOwn = ceil_div(Pixels, kThreadLines);

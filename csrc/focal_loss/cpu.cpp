@@ -13,7 +13,7 @@ namespace {
 
 using simd::lanes, simd::Vec;
 
-// Sums are formed chunk by chunk, so they do not depend on how threads share the chunks.
+// Sums are formed chunk by chunk, so they do not depend on how threads divide the chunks.
 constexpr int kChunk = 1024;
 constexpr int kChunksPerThread = 32;
 
@@ -21,7 +21,7 @@ template <class T>
 struct Cpu {
   using V = Vec<T>;
 
-  static FASTDET_INLINE V abs(V x) { return simd::max(x, -x); }
+  static FASTDET_INLINE V abs(V x) { return greater(x, -x); }
   static FASTDET_INLINE V fma(V a, V b, V c) { return simd::fma(a, b, c); }
   static FASTDET_INLINE V exp(V x) { return simd::exp_to_one(x); }
 

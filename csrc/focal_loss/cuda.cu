@@ -1,5 +1,9 @@
-// The logits are one flat list, and a thread takes four neighbours at a time, whatever the number of classes. It
-// divides once to find its row, and then steps. Bound by bandwidth.
+// The sigmoid focal loss on the GPU. The logits are one flat list, and a thread takes four neighbours at a time in a
+// grid-stride loop, whatever the number of classes. It divides once to find its row, and then steps. Bound by
+// bandwidth.
+//
+// To reduce the loss, each block writes its sum and a second launch adds those (common/sum_cuda.h). There are no
+// atomics, so the result repeats exactly on a given GPU. Backward is one launch with no sums.
 #include "common/cuda.h"
 
 #include <algorithm>
@@ -13,7 +17,7 @@ namespace {
 
 constexpr int kThreads = kSumThreads;
 constexpr int kGroup = 4;
-constexpr int kBlocksPerSm = 12;  // whole waves, whether 2, 3, 4 or 6 blocks are resident
+constexpr int kBlocksPerMultiprocessor = 12;  // whole waves, whether 2, 3, 4 or 6 blocks are resident
 
 // Left to itself, ptxas spills a register of the float64 kernels on sm_90.
 template <class T>
@@ -186,7 +190,8 @@ struct Grid {
   Place step;
 
   Grid(const Inputs& in, const Context& context)
-      : blocks(std::min<int64_t>(ceil_div(in.count, kThreads * kGroup), kBlocksPerSm * context.multiprocessors)),
+      : blocks(std::min<int64_t>(ceil_div(in.count, kThreads * kGroup),
+                                 kBlocksPerMultiprocessor * context.multiprocessors)),
         step(Place::of(int64_t{blocks} * kThreads * kGroup, in.classes)) {}
 };
 

@@ -1,4 +1,6 @@
-// One list of boxes on a GPU: in strips for hard suppression, and in one block for soft.
+// NMS of one list of boxes on the GPU. Hard NMS uses the whole GPU, through strips.h. Soft-NMS is one launch of one
+// block, whose threads rank the boxes and then run soft.h. Those files describe the phases, and why each is
+// deterministic. The CPU waits once, to read how many boxes were kept.
 #include "nms/soft.h"
 #include "nms/strips.h"
 
@@ -29,10 +31,10 @@ struct KeptIndices {
   __device__ void finish(int, int, int&) const {}
 };
 
-// `ranks` has room for a whole number of blocks.
+// `ranks` must hold the count rounded up to a multiple of the block size.
 template <class T, class S>
 __global__ void __launch_bounds__(kSelectThreads, 1)
-    soft_list_kernel(ListParams params, List<T, S> list, Reach<T> reach, Rank<S>* ranks, int* kept_count) {
+    soft_list_kernel(ListParams params, List<T, S> list, OverlapFilter<T> filter, Rank<S>* ranks, int* kept_count) {
   const int places = round_up(params.count, kSelectThreads);
   for (int place = threadIdx.x; place < places; place += kSelectThreads) {
     const int row = soft::spread_row(place);
@@ -43,8 +45,9 @@ __global__ void __launch_bounds__(kSelectThreads, 1)
     params.keep[number] = index_of(rank);
     static_cast<S*>(params.kept_scores)[number] = score_of<S>(rank);
   };
-  soft::Pool<T, S, 2> pool(list.rows(), ranks, places, 1);
-  const int kept = soft::suppress(pool, params.limit, list.rule, reach, emit, shared_memory<soft::Shared<T, S>>());
+  soft::RemainingBoxes<T, S, 2> remaining(list.rows(), ranks, places, 1);
+  const int kept =
+      soft::suppress(remaining, params.limit, list.rule, filter, emit, shared_memory<soft::Shared<T, S>>());
   if (threadIdx.x == 0) *kept_count = kept;
 }
 
@@ -61,8 +64,8 @@ const int* suppress_list(const ListParams& params, const Rule<T, S>& rule, Conte
     return strips::suppress(list, KeptIndices{params.keep}, shape, rule, context);
   }
   int* kept = context.scratch<int>(1);
-  launch(context, soft_list_kernel<T, S>, 1, kSelectThreads, sizeof(soft::Shared<T, S>), params, list, Reach<T>(rule),
-         context.scratch<Rank<S>>(round_up(params.count, kSelectThreads)), kept);
+  launch(context, soft_list_kernel<T, S>, 1, kSelectThreads, sizeof(soft::Shared<T, S>), params, list,
+         OverlapFilter<T>(rule), context.scratch<Rank<S>>(round_up(params.count, kSelectThreads)), kept);
   return kept;
 }
 

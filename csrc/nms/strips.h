@@ -1,14 +1,23 @@
-// Hard suppression of a few long lists, on the whole GPU.
-// The lists are sorted and taken in strips. For each strip, the whole GPU tests its boxes against those kept so far and
-// against each other, and then a block for each list settles them. Only a strip's pairs are ever stored, and a box that
-// was suppressed is never tested against a later strip.
+// Hard NMS of a few long lists, on the whole GPU. A strip is a few thousand consecutive boxes of a sorted list. The
+// first two phases run once, and the last two once for each strip:
+//
+// 1. `sort_runs_kernel` sorts runs of 1,024 boxes. For each box, 16 lanes count the boxes that outrank it.
+// 2. `merge_runs_kernel` merges the runs. A thread places one box by binary searches.
+// 3. `test_pairs_kernel` tests the strip against itself and against the boxes kept so far. A block owns 64 of its
+//    boxes.
+// 4. `resolve_strip_kernel` finds the strip's kept boxes (block.h). A block owns a list, and a thread one box at a
+//    time.
+//
+// Only one strip's overlap masks are ever stored, and a suppressed box is never tested against a later strip. Ranks are
+// unique, each mask has one writer, and the only atomic is an OR, so the result is deterministic. docs/design/nms.md
+// has a diagram.
 //
 // An `Input` has `rows(list)` and `admits(box, score)`. An `Output` has `start(list)` and `keep(list, number, rank)`,
 // which one thread calls, and `finish(list, count, shared_int)`, which a whole block calls.
 #pragma once
 
 #include "nms/block.h"
-#include "nms/cores.h"
+#include "nms/overlap_filter.h"
 
 namespace fastdet::suppression::strips {
 
@@ -21,13 +30,13 @@ inline constexpr int kMergeThreads = 128;
 inline constexpr int kTile = 64;  // boxes on each side of one block's pairs; 1,000 boxes then make 136 blocks
 inline constexpr int kTileWords = kTile / kWarpSize;
 inline constexpr int kMaxKeptTiles = 128;
-inline constexpr int kChunk = 1024;  // boxes that are settled together
+inline constexpr int kChunk = 1024;  // boxes that are resolved together
 inline constexpr int kChunkWords = kChunk / kWarpSize;
 inline constexpr int kMaxChunks = 4;  // in a strip
 
 struct Shape {
   int lists, rows;
-  int best;   // how many of each list's take part
+  int best;   // how many of each list's best boxes take part
   int strip;  // a multiple of kChunk
   bool has_labels;
 };
@@ -70,9 +79,9 @@ struct Strip {
 };
 
 // Writes sorted runs, or the lists themselves if `runs` is null. A box's place in its run is the number of ranks that
-// beat it, so a run spreads over many blocks that never wait for each other.
-// A box that is out from the start gets a rank with no score bits. That is still unique, and sorts last. Where the
-// whole list takes part, a box that is not finite may keep its place, which saves every block from reading every box.
+// beat it, so a run spreads over many blocks that never wait for each other. A box that is not admitted gets a rank
+// with no score bits. That is still unique, and sorts last. Where the whole list takes part, a box that is not finite
+// may keep its place, which saves every block from reading every box.
 template <class T, class S, class Input, class Output>
 __global__ void __launch_bounds__(kSortThreads)
     sort_runs_kernel(Input input, Output output, int count, Rank<S>* runs, SortedLists<T, S> sorted) {
@@ -141,7 +150,7 @@ __global__ void __launch_bounds__(kMergeThreads)
 template <class T>
 struct TileShared {
   Box<T> boxes[kTile];
-  Core cores[kTile];
+  ShrunkBox shrunk_boxes[kTile];
   int64_t labels[kTile];
 };
 
@@ -149,7 +158,7 @@ struct TileShared {
 // those from the strip, and the others from the kept list.
 template <class T, class S>
 __global__ void __launch_bounds__(kTile* kTileWords, 1)
-    test_pairs_kernel(SortedLists<T, S> sorted, Strip strip, Reach<T> reach, T threshold) {
+    test_pairs_kernel(SortedLists<T, S> sorted, Strip strip, OverlapFilter<T> filter, T threshold) {
   auto& shared = shared_memory<TileShared<T>>();
   const int list = blockIdx.z, strip_tiles = gridDim.y, tile = blockIdx.x, own = threadIdx.x % kTile;
   const int row = blockIdx.y * kTile + own, part = threadIdx.x / kTile;
@@ -163,14 +172,14 @@ __global__ void __launch_bounds__(kTile* kTileWords, 1)
       const Box<T> staged = sorted.boxes[sorted.at(list, other)];
       if (sorted.labels) shared.labels[own] = sorted.labels[sorted.at(list, other)];
       shared.boxes[own] = staged;
-      shared.cores[own] = reach.core(staged);
+      shared.shrunk_boxes[own] = filter.shrink(staged);
     }
     __syncthreads();
   };
   // Those bits of `among` whose box, of this thread's 32, would suppress its own.
   const auto suppressors = [&](unsigned among) {
     const int first = part * kWarpSize;
-    unsigned bits = among & cores_meeting<kWarpSize>(reach.core(box), shared.cores + first);
+    unsigned bits = among & intersection_mask<kWarpSize>(filter.shrink(box), shared.shrunk_boxes + first);
     for (unsigned left = bits; left; left &= left - 1) {
       const int i = first + lowest_bit(left);
       const bool same_class = !sorted.labels || shared.labels[i] == label;
@@ -199,7 +208,7 @@ __global__ void __launch_bounds__(kTile* kTileWords, 1)
   if (out && row < strip.size) sorted.ranks[sorted.at(list, place)] = 0;
 }
 
-struct SettleShared {
+struct ResolveShared {
   BlockBits<kChunkWords> kept[kMaxChunks], rounds[2];
   int for_output;
 };
@@ -212,10 +221,11 @@ __device__ __forceinline__ BlockBits<kChunkWords> load_words(const unsigned* wor
   return bits;
 }
 
-// A block for each list, which takes the strip a chunk at a time, with each box's rivals in its thread's registers.
+// A block for each list, which takes the strip a chunk at a time, with each box's overlap masks in its thread's
+// registers.
 template <class T, class S, class Output>
-__global__ void __launch_bounds__(kChunk) settle_strip_kernel(SortedLists<T, S> sorted, Strip strip, Output output) {
-  auto& shared = shared_memory<SettleShared>();
+__global__ void __launch_bounds__(kChunk) resolve_strip_kernel(SortedLists<T, S> sorted, Strip strip, Output output) {
+  auto& shared = shared_memory<ResolveShared>();
   const int list = blockIdx.x;
   int kept = sorted.kept_counts[list];
   for (int chunk = 0; chunk * kChunk < strip.size; ++chunk) {
@@ -226,18 +236,19 @@ __global__ void __launch_bounds__(kChunk) settle_strip_kernel(SortedLists<T, S> 
     const unsigned* words = strip.words_of(list, place - strip.first);
     for (int earlier = 0; earlier < chunk; ++earlier, words += kChunkWords * strip.size) {
       const unsigned next = sorted.written_words(list, earlier + 1, place);
-      if (alive && written) alive = !load_words(words, strip.size, written).meets(shared.kept[earlier]);
+      if (alive && written) alive = !load_words(words, strip.size, written).intersects(shared.kept[earlier]);
       written = next;
     }
     if (!alive) written = 0;
-    const unsigned own = 1u << warp_index(), rivals = written & own ? words[warp_index() * strip.size] : 0;
-    const Verdict verdict = settle_block(alive, rivals, load_words(words, strip.size, written & ~own), shared.rounds);
-    if (lane_index() == 0) shared.kept[chunk].words[warp_index()] = verdict.warp_bits;
-    if (verdict.is_kept()) {
-      sorted.kept[sorted.at(list, kept + verdict.before)] = place;
-      output.keep(list, kept + verdict.before, rank);
+    const unsigned own = 1u << warp_index(), overlap_mask = written & own ? words[warp_index() * strip.size] : 0;
+    const KeepMask keep_mask =
+        resolve_block(alive, overlap_mask, load_words(words, strip.size, written & ~own), shared.rounds);
+    if (lane_index() == 0) shared.kept[chunk].words[warp_index()] = keep_mask.warp_bits;
+    if (keep_mask.is_kept()) {
+      sorted.kept[sorted.at(list, kept + keep_mask.before)] = place;
+      output.keep(list, kept + keep_mask.before, rank);
     }
-    kept += verdict.total;
+    kept += keep_mask.total;
     __syncthreads();
   }
   if (threadIdx.x == 0) sorted.kept_counts[list] = kept;
@@ -269,7 +280,7 @@ SortedLists<T, S> sort(const Input& input, const Output& output, const Shape& sh
   return sorted;
 }
 
-// Settles each strip, after `test_pairs(strip)` has launched what finds its overlaps.
+// Resolves each strip, after `test_pairs(strip)` has launched what finds its overlaps.
 template <class T, class S, class Output, class TestPairs>
 void for_each_strip(const SortedLists<T, S>& sorted, const Output& output, const Shape& shape, Context& context,
                     const TestPairs& test_pairs) {
@@ -278,7 +289,7 @@ void for_each_strip(const SortedLists<T, S>& sorted, const Output& output, const
   for (strip.first = 0; strip.first < shape.best; strip.first += shape.strip) {
     strip.size = std::min(shape.strip, shape.best - strip.first);
     test_pairs(strip);
-    launch(context, settle_strip_kernel<T, S, Output>, shape.lists, kChunk, sizeof(SettleShared), sorted, strip,
+    launch(context, resolve_strip_kernel<T, S, Output>, shape.lists, kChunk, sizeof(ResolveShared), sorted, strip,
            output);
   }
 }
@@ -291,7 +302,7 @@ const int* suppress(const Input& input, const Output& output, const Shape& shape
   for_each_strip(sorted, output, shape, context, [&](const Strip& strip) {
     const unsigned tiles = ceil_div(strip.size, kTile), kept_tiles = std::min(strip.first / kTile, kMaxKeptTiles);
     launch(context, test_pairs_kernel<T, S>, dim3(tiles + kept_tiles, tiles, shape.lists), kTile * kTileWords,
-           sizeof(TileShared<T>), sorted, strip, Reach<T>(rule), rule.iou_threshold);
+           sizeof(TileShared<T>), sorted, strip, OverlapFilter<T>(rule), rule.iou_threshold);
   });
   return sorted.kept_counts;
 }

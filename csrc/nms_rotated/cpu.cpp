@@ -1,7 +1,7 @@
 // Each class's boxes go into an R-tree, by the upright bounds that two boxes must share to pass the threshold. The
 // boxes are then taken best first. One that may suppress searches the tree for the worse boxes that are still
-// undecided, and meets a leaf of them a vector at a time. Memory is proportional to the boxes. Threads share out
-// images, then classes.
+// undecided, and tests a leaf of them a vector at a time. Memory is proportional to the boxes. Threads divide the
+// images, and then the classes. Each class is one thread's work, so the result does not depend on their number.
 #include "common/cpu.h"
 
 #include "common/box_tree.h"
@@ -114,13 +114,13 @@ void suppress_class(const Overlap& overlap, const SuppressParams& params, const 
     }
     const auto own = in_every_lane(shapes[place / lanes<T>], place % lanes<T>);
     undecided.search(tree.top(), 0, bounds[place], [&](int64_t leaf, uint32_t slots) {
-      uint32_t beaten = 0;
+      uint32_t suppressed = 0;
       for (int slot = 0; slot < Tree::kFanOut; slot += lanes<T>) {
         if (!(slots >> slot & ((1u << lanes<T>)-1))) continue;
-        beaten |= simd::bits(value_of(overlap, own, shapes[(leaf * Tree::kFanOut + slot) / lanes<T>]) > threshold)
-                  << slot;
+        suppressed |= simd::bits(value_of(overlap, own, shapes[(leaf * Tree::kFanOut + slot) / lanes<T>]) > threshold)
+                      << slot;
       }
-      undecided.remove(leaf, beaten & slots);
+      undecided.remove(leaf, suppressed & slots);
     });
   }
 }

@@ -1,10 +1,14 @@
-// One launch for all levels. A block serves one RoI in a slice of the channels, and merges each bin's samples into taps
-// in shared memory. All RoIs take their turn at one slice before the next, so that those that overlap meet in L2.
+// RoIAlign's forward on the GPU, in one launch for all levels. A block owns up to 16 × 16 bins of one RoI in a slice of
+// the channels. Its first warp merges each bin's samples into taps (a pixel and its weight) in shared memory. A thread
+// then sums one bin in a group of channels. For NCHW, the block usually sums along y first and then along x, so that
+// its reads are coalesced. Each sum has one owner and a fixed order, so the result is deterministic.
 //
-// Bound by DRAM. In the simulated `roi-forward` cases it reads each pixel about once, and is busy three quarters of
-// the time. The rest is the table's 3,600 cycles and the last blocks.
+// The grid takes all RoIs through one slice before the next, so that RoIs that overlap find their pixels in L2. Bound
+// by DRAM: in the simulated `roi-forward` cases it reads each pixel about once, and is busy three quarters of the time.
+// The rest is the table's 3,600 simulated cycles and the last blocks.
 #include <algorithm>
 
+#include "common/divisor.h"
 #include "roi_align/groups.h"
 #include "roi_align/tap_table.h"
 
@@ -42,16 +46,6 @@ struct Shared {
 struct Reads {
   bool small;            // whether 32 bits reach across a slice of each
   unsigned pixel_packs;  // a bit for each whose rows are whole, aligned packs of pixels
-};
-
-// Exact while the dividend is under 4,096 and its product with the divisor is under 2²⁰.
-struct Divisor {
-  unsigned value, reciprocal;
-
-  __device__ __forceinline__ explicit Divisor(unsigned value)
-      : value(value), reciprocal(static_cast<unsigned>(0x1p20f / value) + 1) {}
-  __device__ __forceinline__ unsigned quotient(unsigned number) const { return number * reciprocal >> 20; }
-  __device__ __forceinline__ unsigned remainder(unsigned number) const { return number - quotient(number) * value; }
 };
 
 // What a block pools. Offsets within it have 32 bits, because a 64-bit product takes Pascal 15 instructions.
@@ -94,12 +88,12 @@ __device__ __forceinline__ void add_terms(Pack<Math<T>, N>& sums, Math<T> scale,
   for (int i = 0; i < kTapsTogether; ++i) add_weighted(sums, scale * terms[i].weight, values[i]);
 }
 
-// A thread sums a bin with `add(sums, group, y, x)`. Neighbouring threads write neighbouring elements.
+// A thread sums a bin with `add(sums, group, y, x)`. Stores are coalesced in either layout.
 template <class T, bool Packed, class Add>
 __device__ __forceinline__ void pool_bins(const Slice<T, Packed>& slice, bool channels_last, Status status,
                                           const Add& add) {
   const unsigned bins = slice.window.down * slice.window.across;
-  const Divisor inner(channels_last ? slice.groups : bins), across(slice.window.across);
+  const SmallDivisor inner(channels_last ? slice.groups : bins), across(slice.window.across);
   for (unsigned item = threadIdx.x; item < slice.groups * bins; item += kThreads) {
     const unsigned fast = inner.remainder(item), slow = inner.quotient(item);
     const unsigned bin = channels_last ? slow : fast, group = channels_last ? fast : slow;
@@ -153,7 +147,7 @@ __device__ __forceinline__ void pool_walked(const Slice<T, Packed>& slice, bool 
 // range. These are lines [first, first + count) of a slice. They are staged as a plane for each channel of the group.
 struct Lines {
   unsigned first, count, left;
-  Divisor width, down;
+  SmallDivisor width, down;
 
   __device__ __forceinline__ unsigned plane() const { return count * width.value; }
   __device__ __forceinline__ unsigned group(unsigned index) const { return down.quotient(first + index); }
@@ -177,7 +171,7 @@ __device__ __forceinline__ Pack<Math<T>, N> sum_down(const Group<T, N, Packed>& 
 template <class T>
 __device__ __forceinline__ void stage_pixel_packs(const Slice<T, false>& slice, const Lines& lines, Shared<T>& shared) {
   constexpr int kSize = kGroup<T, false>;
-  const Divisor packs(lines.plane() / kSize);
+  const SmallDivisor packs(lines.plane() / kSize);
   const unsigned last_channel = slice.map.channels - 1 - slice.first_channel;
   for (unsigned item = threadIdx.x; item < lines.plane(); item += kThreads) {
     const unsigned place = packs.remainder(item) * kSize, line = lines.width.quotient(place);
@@ -203,7 +197,7 @@ __device__ __forceinline__ void stage_pixels(const Slice<T, false>& slice, const
 
 template <class T>
 __device__ __forceinline__ void sum_across(const Slice<T, false>& slice, const Lines& lines, const Shared<T>& shared) {
-  const Divisor across(slice.window.across);
+  const SmallDivisor across(slice.window.across);
   for (unsigned item = threadIdx.x; item < lines.count * across.value; item += kThreads) {
     const unsigned line = across.quotient(item), x = across.remainder(item);
     const TapList<Math<T>> columns = shared.table.columns(slice.window, x);
@@ -224,7 +218,7 @@ template <class T>
 __device__ __forceinline__ void pool_lines(const Slice<T, false>& slice, bool pixel_packs, Shared<T>& shared) {
   const Range pixels = shared.table.pixels;
   const unsigned spare = pixel_packs ? slice.kSize - 1 : 0, left = pixels.begin & ~spare;
-  Lines lines{0, 0, left, Divisor((pixels.end - left + spare) & ~spare), Divisor(slice.window.down)};
+  Lines lines{0, 0, left, SmallDivisor((pixels.end - left + spare) & ~spare), SmallDivisor(slice.window.down)};
   for (const unsigned end = slice.groups * slice.window.down; lines.first < end; lines.first += lines.count) {
     lines.count = min(lines.width.quotient(kStagedSums), end - lines.first);
     if (lines.first > 0) __syncthreads();

@@ -1,5 +1,5 @@
 // RoIAlign. A bin averages a grid of bilinear samples, which is separable: along each axis its samples merge into one
-// weight for each pixel they touch, and a pixel's share of the bin is the product of its two weights.
+// weight for each pixel they touch, and a pixel's weight in the bin is the product of its two weights.
 //
 // Pixel i lies at coordinate i. A sample outside [-1, size] counts as zero, and one inside is clamped to the map.
 #pragma once
@@ -55,7 +55,7 @@ struct Axis {
   Real samples;  // in each bin. A huge RoI has more than an integer holds
   int size;
 
-  FASTDET_HOST_DEVICE Real start_of(int bin) const { return start + unfused_product(static_cast<Real>(bin), bin_size); }
+  FASTDET_HOST_DEVICE Real start_of(int bin) const { return start + product(static_cast<Real>(bin), bin_size); }
 
   FASTDET_HOST_DEVICE Real position_of(Real bin_start, Real sample) const {
     return bin_start + (sample + Real{0.5}) * bin_size / samples;
@@ -83,9 +83,9 @@ struct Axis {
   // Calls `visit(tap)` in pixel order for each pixel that has a weight in `bin`.
   template <class Visit>
   FASTDET_HOST_DEVICE void for_each_tap(int bin, Visit&& visit) const {
-    const Real share = 1 / samples;
+    const Real sample_weight = 1 / samples;
     const auto emit = [&](int pixel, Real weight) {
-      if (weight > 0) visit(Tap<Real>{pixel, weight * share});
+      if (weight > 0) visit(Tap<Real>{pixel, weight * sample_weight});
     };
     int pixel = -2;
     Real here = 0, next = 0;  // the weights so far of `pixel` and of its neighbour
@@ -106,7 +106,7 @@ struct Axis {
   }
 
   // Covers every pixel that has a weight in bins [begin, end).
-  FASTDET_HOST_DEVICE Range reach(int begin, int end) const {
+  FASTDET_HOST_DEVICE Range pixel_range(int begin, int end) const {
     if (samples == 0) return {0, 0};
     const Real from = position_of(start_of(begin), 0), to = position_of(start_of(end - 1), samples - 1);
     const auto clamp = [&](Real position) {
@@ -148,7 +148,7 @@ FASTDET_HOST_DEVICE int level_of(const Params& params, const Real* roi) {
 template <class Real>
 FASTDET_HOST_DEVICE Axis<Real> axis_of(const Params& params, Real from, Real to, Real scale, int bins, int size) {
   const Real offset = params.aligned ? Real{0.5} : Real{0};
-  const Real start = unfused_product(from, scale) - offset, length = (unfused_product(to, scale) - offset) - start;
+  const Real start = product(from, scale) - offset, length = (product(to, scale) - offset) - start;
   const Real bin_size = (!params.aligned && length < 1 ? 1 : length) / static_cast<Real>(bins);
   const Real samples = params.sampling_ratio > 0 ? static_cast<Real>(params.sampling_ratio) : std::ceil(bin_size);
   return {start, bin_size, size > 0 && samples > 0 && is_finite(bin_size) ? samples : 0, size};

@@ -170,7 +170,7 @@ def test_opcheck(pool, residuals):
 
 
 @pytest.mark.parametrize(
-    "name", ["finish_kernel", "exchange_kernel", "unfinish_kernel", "pool_kernel", "unpool_kernel"]
+    "name", ["forward_kernel", "upsample_add_kernel", "backward_kernel", "pool_kernel", "unpool_kernel"]
 )
 def test_kernels_move_maps_16_bytes_at_a_time(name):
     packed = [

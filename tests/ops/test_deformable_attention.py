@@ -300,7 +300,7 @@ def test_shapes_follow_from_shapes_alone():
         "attend_kernel<float, 4, true>",
         "attend_kernel<float, 4, false>",
         "differentiate_kernel<float, 4>",
-        "spread_kernel<float, 4>",
+        "value_gradient_kernel<float, 4>",
     ],
 )
 def test_machine_code_reads_16_bytes_at_a_time_and_its_only_atomic_sets_bits(name):

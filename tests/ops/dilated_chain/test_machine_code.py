@@ -8,7 +8,7 @@ from tests.toolchain.cuda import disassembly
     [
         ("measure_kernel<float, true", ["LDG.E.128"]),
         ("correct_kernel<float, true", ["LDG.E.128", "STG.E.128"]),
-        ("spread_kernel<float, 4", ["LDG.E.128", "STG.E.128"]),
+        ("taps_backward_kernel<float, 4", ["LDG.E.128", "STG.E.128"]),
         ("forward_kernel<float", ["LDG.E.128", "LDS.128", "STG.E.128"]),
         ("input_gradient_kernel<float, true", ["LDG.E.128", "STS.128", "LDS.128", "STG.E.128"]),
         ("weight_gradient_kernel<float", ["LDG.E.128", "STS.128", "LDS.128"]),

@@ -38,7 +38,7 @@ def test_nchw_upsampling_copies_16_bytes_at_a_time(dtype, pack):
 @pytest.mark.parametrize(("dtype", "pack"), PACKS.items())
 def test_roi_align_moves_features_in_packs_with_no_float_atomics(dtype, pack):
     packed, nchw = (kernel("roi_align", f"pool_kernel<{dtype}, {flag}>") for flag in ("true", "false"))
-    backward = kernel("roi_align", f"spread_kernel<{dtype}>")
+    backward = kernel("roi_align", f"backward_kernel<{dtype}>")
     assert 16 in widths(packed, "LDG") and widths(packed, "STG") == {16}
     assert 16 in widths(backward, "LDG") & widths(backward, "STG")
     assert (8 if pack == 8 else 16) in widths(nchw, "LDG")  # four pixels, since few maps' widths are multiples of 8
