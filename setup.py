@@ -10,8 +10,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))
 
 from tools import cuda_plan, extensions, toolchain
 
-CUDA = Extension("fastdet.ops._cuda", [])
-CPU = [Extension(f"fastdet.ops._cpu_{name}", []) for name in extensions.instruction_sets()]
+CUDA = Extension("fastdet.ops._cuda", [], py_limited_api=True)
+CPU = [Extension(f"fastdet.ops._cpu_{name}", [], py_limited_api=True) for name in extensions.instruction_sets()]
 
 
 class BuildKernels(build_ext):
@@ -22,8 +22,9 @@ class BuildKernels(build_ext):
             self.warn("fastdet is built for the CPU only. See docs/install.md.")
             self.extensions = CPU
         super().run()
-        if self.plan is None:  # an earlier build's module would no longer match the rest
-            Path(self.get_ext_fullpath(CUDA.name)).unlink(missing_ok=True)
+        built = {Path(self.get_ext_fullpath(extension.name)) for extension in self.extensions}
+        for earlier in set(next(iter(built)).parent.glob("_c*.so")) - built:  # Python could load it with the new ones
+            earlier.unlink()
 
     def build_extensions(self) -> None:
         torch = toolchain.find_torch()
@@ -37,4 +38,8 @@ class BuildKernels(build_ext):
             self.copy_file(str(file), str(target))
 
 
-setup(ext_modules=[CUDA, *CPU], cmdclass={"build_ext": BuildKernels})
+setup(
+    ext_modules=[CUDA, *CPU],
+    cmdclass={"build_ext": BuildKernels},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)

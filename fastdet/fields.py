@@ -1,23 +1,29 @@
-"""Checks options, settings and headers against their annotations. pydantic judges; this words the verdict."""
+"""Checks options, settings and headers against their annotations. msgspec validates, and this writes the errors."""
 
 import difflib
-import functools
 import json
+import math
+import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import fields
+from itertools import cycle
+from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from annotated_types import Interval, MinLen
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+import msgspec
+from msgspec import Meta
 
 from fastdet.errors import FastdetError
 
-Count = Annotated[int, Interval(ge=1, le=1_000_000)]
-Fraction = Annotated[float, Interval(ge=0, le=1)]
-Positive = Annotated[float, Interval(ge=1e-6, le=1e6)]
-Positives = Annotated[tuple[Positive, ...], MinLen(1)]
+Count = Annotated[int, Meta(ge=1, le=1_000_000)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Positive = Annotated[float, Meta(ge=1e-6, le=1e6)]
+Positives = Annotated[tuple[Positive, ...], Meta(min_length=1)]
 
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}
+_BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True)
+_BOOLEANS |= dict.fromkeys(("false", "f", "no", "n", "off", "0"), False)
 
 
 def field_types(dataclass: type) -> dict[str, Any]:
@@ -53,21 +59,19 @@ def convert_all(values: Mapping[str, Any], kinds: Mapping[str, Any]) -> dict[str
 
 
 def _checked(name: str, value: Any, kind: Any, typed: bool = False) -> Any:
+    """Returns `value` as `kind`, or raises an error that says what is wanted. `typed` marks text that a user typed."""
+    given = _parse(value.strip(), _bare(kind)) if typed else value
     try:
-        if typed:
-            return _adapter(kind).validate_python(_split(value.strip(), _bare(kind)))
-        # By way of JSON, which takes lists for tuples and NumPy's numbers for Python's, but no bool for a number.
-        return _adapter(kind).validate_json(json.dumps(value, default=_plain), strict=True)
-    except ValidationError as error:
-        first = error.errors()[0]
-    if first["loc"] and first["type"] != "missing" and get_origin(_bare(kind)) in (tuple, list):
-        name, value, kind = f"each of {name}", first["input"], get_args(_bare(kind))[0]
-    raise FastdetError(f"{name} must be {_wanted(kind, first['type'], typed) or first['msg']}, got {value!r}")
-
-
-@functools.cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False))
+        # JSON takes lists for tuples and NumPy's numbers for Python's, but neither a bool for a number nor a NaN.
+        return msgspec.json.decode(json.dumps(given, default=_plain), type=kind)
+    except msgspec.DecodeError as error:
+        fault = str(error)
+    given, arguments = _plain(given) if hasattr(given, "tolist") else given, get_args(_bare(kind))
+    if get_origin(_bare(kind)) in (tuple, list) and isinstance(given, tuple | list):
+        kinds = arguments if _has_fixed_length(_bare(kind)) else arguments[:1] * len(given)
+        for item, item_kind in zip(given, kinds, strict=False):
+            _checked(f"each of {name}", str(item) if typed else item, item_kind, typed)
+    raise FastdetError(f"{name} must be {_wanted(kind, given, typed) or f'valid ({fault})'}, got {value!r}")
 
 
 def _plain(value: Any) -> Any:
@@ -78,26 +82,46 @@ def _bare(kind: Any) -> Any:
     return get_args(kind)[0] if get_origin(kind) is Annotated else kind
 
 
-def _split(text: str, kind: Any) -> Any:
-    if get_origin(kind) is Union:  # of words and numbers
-        return _split(text, get_args(kind)[not text.isalpha()])
-    if get_origin(kind) is Literal:
-        return {str(choice).lower(): choice for choice in get_args(kind)}.get(text.lower(), text)
-    return text.strip("()[]").replace(",", " ").split() if get_origin(kind) is tuple else text
+def _has_fixed_length(kind: Any) -> bool:
+    return get_origin(kind) is tuple and ... not in get_args(kind)
 
 
-def _wanted(kind: Any, fault: str, typed: bool) -> str | None:
-    bounds = next((note for note in get_args(kind) if isinstance(note, Interval)), None)
-    if bounds and fault.startswith(("greater_than", "less_than")):
+def _parse(text: str, kind: Any) -> Any:
+    """Returns the value that `text` spells. Text that spells no value of `kind` is returned as it is."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType) and arguments[-1] is NoneType:
+        return _parse(text, _bare(arguments[0]))
+    if origin is Union:  # of words and numbers
+        return _parse(text, arguments[not text.isalpha()])
+    if origin is Literal:
+        return {str(choice).lower(): choice for choice in arguments}.get(text.lower(), text)
+    if origin is tuple:
+        words = text.strip("()[]").replace(",", " ").split()
+        kinds = cycle(_bare(argument) for argument in arguments if argument is not ...)
+        return [_parse(word, item_kind) for word, item_kind in zip(words, kinds, strict=False)]
+    if kind is bool:
+        return _BOOLEANS.get(text.lower(), text)
+    with suppress(ValueError):
+        if kind in (int, float):
+            return int(re.sub(r"\.0*$", "", text)) if kind is int else float(text)
+    return text
+
+
+def _wanted(kind: Any, given: Any, typed: bool) -> str | None:
+    """Describes the values of `kind`. It gives their range if `given` is a number of the right type."""
+    origin, arguments = get_origin(_bare(kind)), get_args(_bare(kind))
+    bounds = next((note for note in get_args(kind) if isinstance(note, Meta)), None)
+    if isinstance(given, float) and _bare(kind) is float and not math.isfinite(given):
+        return "a finite number"
+    if bounds and bounds.le is not None and type(given) in (int, _bare(kind)):
         low = f"from {bounds.ge:g} to" if bounds.gt is None else f"above {bounds.gt:g} and at most"
         return f"{low} {bounds.le:g}"
-    origin, arguments = get_origin(_bare(kind)), get_args(_bare(kind))
-    if origin is Union:
-        return ", or ".join(str(_wanted(choice, "", typed)) for choice in arguments)
+    if origin in (Union, UnionType):
+        return ", or ".join(str(_wanted(choice, None, typed)) for choice in arguments)
     if origin is Literal:
         return f"one of {', '.join(map(str if typed else repr, arguments))}"
     if origin in (tuple, list):
-        count = len(arguments) if origin is tuple and ... not in arguments else "one or more"
+        count = len(arguments) if _has_fixed_length(_bare(kind)) else "one or more"
         values = f"{count} values with commas between" if typed else f"a list of {count} values"
-        return f"{values}, each {_wanted(arguments[0], '', typed)}"
-    return "a finite number" if typed and fault == "finite_number" else _KINDS.get(origin or _bare(kind))
+        return f"{values}, each {_wanted(arguments[0], None, typed)}"
+    return _KINDS.get(origin or _bare(kind))

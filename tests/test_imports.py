@@ -13,7 +13,7 @@ assert "torch" not in sys.modules, "fastdet --help would wait for torch"
 sys.modules["numpy"] = None  # torch does without it, and so must the ops
 import torch, fastdet.ops
 fastdet.ops.soft_nms(torch.ones(2, 4), torch.ones(2))
-heavy = {"torchvision", "timm", "triton", "pydantic", "PIL"} & set(sys.modules)
+heavy = {"torchvision", "timm", "triton", "msgspec", "PIL"} & set(sys.modules)
 assert not heavy, heavy
 """
 REST = """

@@ -6,7 +6,6 @@ import platform
 import re
 import shlex
 import subprocess
-import sys
 import sysconfig
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,13 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import ninja
-import pybind11
 
 from tools.toolchain import Torch, host_compiler, nvcc_host_flags
 
 ROOT = Path(__file__).resolve().parent.parent
 CSRC = ROOT / "csrc"
-BUILD = ROOT / "build" / f"native-{sys.implementation.cache_tag}"
+BUILD = ROOT / "build" / "native"
 PRECOMPILED = "common/precompiled.h"
 CXX = host_compiler()
 
@@ -57,7 +55,7 @@ class Module:
 
     @property
     def path(self) -> str:
-        return self.name + sysconfig.get_config_var("EXT_SUFFIX")
+        return f"{self.name}.abi3.so"
 
 
 def sources(pattern: str) -> list[Path]:
@@ -72,7 +70,7 @@ def host_objects(torch: Torch, files: Iterable[Path], variant: str, flags: Seque
 
 def _python_includes() -> list[str]:
     headers = Path(sysconfig.get_path("include"))
-    flags = [f"-I{pybind11.get_include()}", f"-I{headers}"]
+    flags = [f"-I{headers}"]
     # Debian keeps pyconfig.h among the system's headers, where a compiler with its own sysroot does not look.
     if any(headers.parent.glob(f"*/{headers.name}/pyconfig.h")):
         flags += ["-idirafter", str(headers.parent)]

@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import msgspec
 import torch
-from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 
 from fastdet._version import __version__
@@ -66,9 +66,9 @@ def size_class(shape: Shape) -> int:
 
 def tuning_for(model: Network, device: torch.device, dtype: torch.dtype, shape: Shape) -> Tuning:
     """The remembered tuning of this GPU, model and size of batch, or else a new one."""
-    file, codec = _file_for(model, device, dtype, shape), TypeAdapter(Tuning)
-    with suppress(OSError, ValidationError):
-        return codec.validate_json(file.read_bytes())
+    file = _file_for(model, device, dtype, shape)
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode(file.read_bytes(), type=Tuning)
     # cuDNN keeps the first algorithm that it uses for a shape, so the search covers the checks too.
     with CAPTURING, changed(torch.backends.cudnn, benchmark=True), torch.cuda.device(device):
         tuning = _Tuner(model, device, dtype, shape).run()
@@ -77,7 +77,7 @@ def tuning_for(model: Network, device: torch.device, dtype: torch.dtype, shape: 
     elif not any("OutOfMemory" in str(trial) for trial in tuning.trials):  # which another process may not meet
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(file, codec.dump_json(tuning))
+            write_atomically(file, msgspec.json.encode(tuning))
         except OSError as error:
             warnings.warn(f"the next process will tune {model.name} again: {error}", stacklevel=2)
     return tuning

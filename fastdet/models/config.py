@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from annotated_types import Interval
+from msgspec import Meta
 
 from fastdet.errors import FastdetError
 from fastdet.fields import Count, Fraction, Positive, check_fields
@@ -61,8 +61,8 @@ class DetectorConfig:
     nms_min_score: Fraction = 1e-3
     class_agnostic: bool = False
     max_detections: Count = 200
-    tile: Annotated[int, Interval(ge=0, le=1_000_000)] = 0
-    tile_overlap: Annotated[float, Interval(ge=0.05, le=0.5)] = 0.2
+    tile: Annotated[int, Meta(ge=0, le=1_000_000)] = 0
+    tile_overlap: Annotated[float, Meta(ge=0.05, le=0.5)] = 0.2
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from filelock import FileLock, Timeout
-from pydantic import TypeAdapter, ValidationError
 
 from fastdet.errors import FastdetError
 from fastdet.files import write_json
@@ -116,13 +116,10 @@ class RunFolder:
 def _read_json(path: Path, kind: Any) -> Any:
     """The file's content, which has at least the fields of `kind`."""
     try:
-        content = json.loads(path.read_bytes())
-        # pydantic takes no text with a lone surrogate, which is how Python holds a file name that is not UTF-8.
-        TypeAdapter(kind).validate_json(json.dumps(content, ensure_ascii=False).encode(errors="replace"), strict=True)
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = "/".join(map(str, first["loc"])) or "its top"
-        raise FastdetError(f"{path} is not as fastdet wrote it: at {place}, {first['msg'].lower()}") from None
+        content = json.loads(path.read_bytes())  # unlike msgspec, this takes file names that are not UTF-8
+        msgspec.convert(content, kind)
+    except msgspec.ValidationError as error:
+        raise FastdetError(f"{path} is not as fastdet wrote it: {error}") from None
     except (ValueError, RecursionError) as error:
         raise FastdetError(f"{path} is damaged: {error}") from None
     return content

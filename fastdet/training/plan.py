@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Annotated, Any
 
 import torch
-from annotated_types import Interval
+from msgspec import Meta
 
 from fastdet import models
 from fastdet.data import Dataset
@@ -28,7 +28,7 @@ from fastdet.training.survey import large_size, passes_for, survey_of
 _EPOCHS_PER_VIEW = 3  # in a quick run, which makes a view worth caching
 _FEWEST_VAL_IMAGES = 5
 _FITTED = ("quick", "full")  # the recipes that fit the model to the data
-_Epochs = Annotated[float, Interval(gt=0, le=1e9)]
+_Epochs = Annotated[float, Meta(gt=0, le=1e9)]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from annotated_types import Interval
+from msgspec import Meta
 
 from fastdet.data import AugmentationName
 from fastdet.errors import FastdetError
@@ -14,10 +14,10 @@ from fastdet.fields import Fraction, check_fields
 FREE_ON_RESUME = frozenset({"workers", "save_seconds", "cache_gb", "scratch_gb"})
 MAX_WORKERS = 256
 
-_Steps = Annotated[int, Interval(ge=0, le=10**9)]
-_Images = Annotated[int, Interval(ge=1, le=65536)]
-_Factor = Annotated[float, Interval(ge=0, le=1000)]
-_Amount = Annotated[float, Interval(ge=0, le=1e30)]
+_Steps = Annotated[int, Meta(ge=0, le=10**9)]
+_Images = Annotated[int, Meta(ge=1, le=65536)]
+_Factor = Annotated[float, Meta(ge=0, le=1000)]
+_Amount = Annotated[float, Meta(ge=0, le=1e30)]
 
 
 @dataclass(frozen=True)
@@ -56,13 +56,13 @@ class Settings:
         best_by: The validation score that picks the best checkpoint: `ap50` or `ap`.
     """
 
-    steps: Annotated[int, Interval(ge=1, le=10**9)]
+    steps: Annotated[int, Meta(ge=1, le=10**9)]
     batch_size: _Images
-    lr: Annotated[float, Interval(gt=0, le=1e30)]
+    lr: Annotated[float, Meta(gt=0, le=1e30)]
     accumulate: _Images = 1
     optimizer: Literal["sgd", "adamw"] = "sgd"
     backbone_lr_factor: _Factor = 1.0
-    momentum: Annotated[float, Interval(ge=0, le=0.9999)] = 0.9
+    momentum: Annotated[float, Meta(ge=0, le=0.9999)] = 0.9
     weight_decay: _Factor = 5e-4
     clip_norm: _Amount = 0.0
     schedule: Literal["steps", "cosine"] = "steps"
@@ -74,14 +74,14 @@ class Settings:
     views: _Steps = 0
     fog: Fraction = 0.0
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    seed: Annotated[int, Interval(ge=0, le=2**63 - 1)] = 0
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     validations: _Steps = 10
     val_images: _Steps = 0
-    workers: Annotated[int, Interval(ge=0, le=MAX_WORKERS)] = 1
+    workers: Annotated[int, Meta(ge=0, le=MAX_WORKERS)] = 1
     save_seconds: _Amount = 300.0
     cache_gb: _Amount = 3.0
     scratch_gb: _Amount = 20.0
-    average_decay: Annotated[float, Interval(ge=0, le=0.99999)] = 0.0
+    average_decay: Annotated[float, Meta(ge=0, le=0.99999)] = 0.0
     best_by: Literal["ap50", "ap"] = "ap50"
 
     def __post_init__(self) -> None:

@@ -77,13 +77,28 @@ def test_a_full_disk_is_an_error_that_names_the_results(cli, untrained, tmp_path
     assert json.loads(file.read_text()) if room > 1 else not file.exists()
 
 
+ALTERED = "is not as fastdet wrote it"
+
+
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("validation.json", [{}], "is not as fastdet wrote it: at 0/step"),
-        ("validation.json", [{"step": 2, "ap": 0, "ap50": "high"}], "is not as fastdet wrote it: at 0/ap50"),
-        ("images.json", {"train": [1], "validation": [], "inherited": []}, "is not as fastdet wrote it: at train/0"),
-        ("run.json", lambda old: json.loads(old) | {"origin": 1}, "is not as fastdet wrote it: at origin"),
+        ("validation.json", [{}], f"{ALTERED}: Object missing required field `step`"),
+        (
+            "validation.json",
+            [{"step": 2, "ap": 0, "ap50": "high"}],
+            f"{ALTERED}: Expected `float`, got `str` - at `$[0].ap50`",
+        ),
+        (
+            "images.json",
+            {"train": [1], "validation": [], "inherited": []},
+            f"{ALTERED}: Expected `array`, got `int` - at `$.train[0]`",
+        ),
+        (
+            "run.json",
+            lambda old: json.loads(old) | {"origin": 1},
+            f"{ALTERED}: Expected `object`, got `int` - at `$.origin`",
+        ),
         ("run.json", lambda old: json.loads(old) | {"format": 99}, "has format 99, newer"),
         ("last.safetensors", lambda old: old[:-9000] + bytes(8192) + old[-808:], "is damaged: its checksum"),
     ],

@@ -29,6 +29,10 @@ def test_a_setting_out_of_range_is_named(bad):
     ("given", "kind", "value"),
     [
         ("False", bool, False),
+        ("no", bool, False),
+        (".5", float, 0.5),
+        ("8.0", int, 8),
+        ("4", int | None, 4),
         (" 1e-3", float, 0.001),
         ("512", Literal[300, 512], 512),
         ("None", Literal["dense", "none"], "none"),

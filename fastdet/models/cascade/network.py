@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import torch.nn.functional as F
-from annotated_types import Interval
+from msgspec import Meta
 from torch import Tensor
 
 from fastdet.errors import FastdetError
@@ -36,7 +36,7 @@ class CascadeConfig(DetectorConfig):
     num_classes: Count = 80
     backbone: str = "hrnet_w40"  # or any timm model. All but the papers' three HRNets get an FPN
     upsampling: Literal["nearest", "bilinear"] = "nearest"  # between HRNet's branches
-    frozen_stages: Annotated[int, Interval(ge=0, le=4)] = 0
+    frozen_stages: Annotated[int, Meta(ge=0, le=4)] = 0
     frozen_bn: bool = True  # keeps the backbone's running statistics; its scales and shifts still train
     short_side: Count = 800
     long_side: Count = 1333
@@ -48,9 +48,7 @@ class CascadeConfig(DetectorConfig):
     rpn_samples: Count = 256
     train_proposals: Count = 2000
     test_proposals: Count = 1000
-    level_proposals: Annotated[int, Interval(ge=0, le=1_000_000)] = (
-        0  # in detection, from each level; 0: test_proposals
-    )
+    level_proposals: Annotated[int, Meta(ge=0, le=1_000_000)] = 0  # in detection, from each level; 0: test_proposals
     proposal_iou: Fraction = 0.7  # of the proposals' NMS in detection
     roi_samples: Count = 512
     box_loss: Literal["ciou", "smooth_l1"] = "ciou"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from annotated_types import Interval
+from msgspec import Meta
 from torch import Tensor, nn
 
 from fastdet.fields import Count
@@ -17,7 +17,7 @@ from fastdet.nn.streams import parallel_map, run_each
 class RMFESSDConfig(SSDConfig):
     priors_per_cell: tuple[Count, ...] = (6, 6, 6, 6, 4, 4)
     efb: bool = True
-    efb_split: Annotated[float, Interval(ge=0.125, le=1)] = 0.75  # the share of the channels that is convolved
+    efb_split: Annotated[float, Meta(ge=0.125, le=1)] = 0.75  # the share of the channels that is convolved
     fusion: Literal["sum", "concat", "none"] = "sum"  # "none" leaves the CFBs out too
     cfb: Literal["stacked", "5x5", "none"] = "stacked"  # its widest branch: two 3×3, or one 5×5
     attention: Attention = "dab"

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import torch
 import torch.nn.functional as F
-from annotated_types import Interval
+from msgspec import Meta
 from torch import Tensor, nn
 
 from fastdet.errors import FastdetError
@@ -32,7 +32,7 @@ class SSDConfig(DetectorConfig):
     detection_options = (*DetectorConfig.detection_options, "top_k")
 
     size: Literal[300, 512] = 300
-    frozen_stages: Annotated[int, Interval(ge=0, le=6)] = 0  # 4 reaches conv4_3, 6 conv7
+    frozen_stages: Annotated[int, Meta(ge=0, le=6)] = 0  # 4 reaches conv4_3, 6 conv7
     prior_sizes: Positives = (30, 60, 111, 162, 213, 264, 315)  # one per map, and one to close the range
     prior_ratios: Positives = (2, 3)
     priors_per_cell: tuple[Count, ...] = (4, 6, 6, 6, 4, 4)  # two squares, and two boxes for each ratio used
