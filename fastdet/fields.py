@@ -111,9 +111,9 @@ def _wanted(kind: Any, given: Any, typed: bool) -> str | None:
     """Describes the values of `kind`. It gives their range if `given` is a number of the right type."""
     origin, arguments = get_origin(_bare(kind)), get_args(_bare(kind))
     bounds = next((note for note in get_args(kind) if isinstance(note, Meta)), None)
-    if isinstance(given, float) and _bare(kind) is float and not math.isfinite(given):
+    if isinstance(given, float) and typed and _bare(kind) is float and not math.isfinite(given):
         return "a finite number"
-    if bounds and bounds.le is not None and type(given) in (int, _bare(kind)):
+    if bounds and bounds.le is not None and type(given) in (int, _bare(kind)) and abs(given) < math.inf:
         low = f"from {bounds.ge:g} to" if bounds.gt is None else f"above {bounds.gt:g} and at most"
         return f"{low} {bounds.le:g}"
     if origin in (Union, UnionType):

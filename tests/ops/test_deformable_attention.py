@@ -297,8 +297,7 @@ def test_shapes_follow_from_shapes_alone():
 @pytest.mark.parametrize(
     "name",
     [
-        "attend_kernel<float, 4, true>",
-        "attend_kernel<float, 4, false>",
+        "attend_kernel<float, 4>",
         "differentiate_kernel<float, 4>",
         "value_gradient_kernel<float, 4>",
     ],

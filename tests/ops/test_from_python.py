@@ -9,7 +9,7 @@ from fastdet import ops
 from fastdet.diagnostics.cases import BOX_CASES, FEATURE_CASES, Inputs
 
 CASES = {name: case for name, case in (BOX_CASES | FEATURE_CASES).items() if "batch statistics" not in name}
-NO_GRADIENT = ("nms", "match_priors", "hard_negative_mask", "prepare_images", "sample_matches", "assign")
+NO_GRADIENT = ("nms", "match_priors", "hard_negative_mask", "prepare_images", "sample_matches", "assign", "polygon")
 
 
 class Scaled(Inputs):

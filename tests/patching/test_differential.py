@@ -47,7 +47,7 @@ def test_a_route_has_the_originals_outcome(library, route):
 )
 def test_a_planted_fault_is_found(fault, message):
     (real,) = (route for route in differential.routes_of("torchvision") if route.name == "torchvision.ops.box_iou")
-    faulty = differential.replaced(real, run=lambda **arguments: fault(fastdet.ops.box_iou(**arguments)))
+    faulty = differential.replaced(real, run=lambda **arguments: fault(real.run(**arguments)))
     with faulty as route, pytest.raises(AssertionError, match=message):
         differential.compare("torchvision", route, 30)
 
