@@ -15,7 +15,10 @@ from tests.patching.watching import both_ways, calls, gradients, require_library
 transformers = require_library("transformers")
 from transformers.loss.loss_deformable_detr import DeformableDetrHungarianMatcher  # noqa: E402
 from transformers.loss.loss_for_object_detection import HungarianMatcher  # noqa: E402
+from transformers.loss.loss_grounding_dino import GroundingDinoHungarianMatcher  # noqa: E402
+from transformers.loss.loss_lw_detr import LwDetrHungarianMatcher  # noqa: E402
 from transformers.loss.loss_rt_detr import RTDetrHungarianMatcher  # noqa: E402
+from transformers.models.mask2former.modeling_mask2former import Mask2FormerHungarianMatcher  # noqa: E402
 
 import kernels  # noqa: E402
 from libraries.transformers import small_model  # noqa: E402
@@ -105,6 +108,27 @@ def test_matchers(backend, matcher, counts):
     outputs = {"logits": 3 * torch.randn(len(counts), 30, 3), "pred_boxes": torch.rand(len(counts), 30, 4)}
     outputs, *truth = ({key: x.to(backend.device) for key, x in each.items()} for each in [outputs, *targets(counts)])
     assert_close(*both_ways("transformers", lambda: matcher(outputs, truth), ["box_iou", "linear_assignment"]))
+
+
+@pytest.mark.parametrize("counts", [[5, 0, 40, 1], [0, 0]])
+@pytest.mark.parametrize("kind", ["groups", "phrases", "masks"])
+def test_the_matchers_of_other_models_use_the_solver(backend, kind, counts):
+    outputs = {"logits": 3 * torch.randn(len(counts), 30, 3), "pred_boxes": torch.rand(len(counts), 30, 4)}
+    outputs |= {"label_maps": torch.eye(3).roll(1, 0).add(torch.eye(3)).long().expand(len(counts), 3, 3)}
+    outputs, *truth = ({key: x.to(backend.device) for key, x in each.items()} for each in [outputs, *targets(counts)])
+    masks, true_masks = torch.randn(len(counts), 30, 8, 8), [torch.rand(n, 16, 16).round() for n in counts]
+    masks, *true_masks = (each.to(backend.device) for each in (masks, *true_masks))
+
+    def work():
+        torch.manual_seed(0)
+        if kind == "masks":
+            labels = [own["class_labels"] for own in truth]
+            return Mask2FormerHungarianMatcher(2, 5, 5, 100)(masks, outputs["logits"], true_masks, labels)
+        if kind == "groups":
+            return LwDetrHungarianMatcher(2, 5, 2)(outputs, truth, 3)
+        return GroundingDinoHungarianMatcher(2, 5, 2)(outputs, truth)
+
+    assert_close(*both_ways("transformers", work, ["box_iou"] * (kind != "masks") + ["linear_assignment"]))
 
 
 def test_a_diverged_run_still_gets_the_librarys_error():

@@ -6,6 +6,7 @@ from tests.patching.differential import Call
 from tests.patching.draws import owner_of, target_of
 
 SAMPLES = ("value", "sampling_locations", "attention_weights")
+MASK_MODELS = ("MaskFormer", "Mask2Former", "OneFormer", "Eomt", "EomtDinov3", "Videomt")
 
 
 def giou(draw, route):
@@ -35,7 +36,29 @@ def matcher(draw, route):
             ]
         )
         spoilt[:1] = value
-    return Call(model.forward, {"outputs": outputs, "targets": targets})
+    arguments = {"outputs": outputs, "targets": targets}
+    if "LwDetr" in route.name:
+        arguments["group_detr"] = draw.choice([1, 2, 2, 3])
+    if "GroundingDino" in route.name:
+        phrases = torch.tensor([[1, 0, 0], [0, 1, 1], [1, 1, 0]])
+        outputs["label_maps"] = tuple(phrases[torch.randperm(3)] for _ in range(images))
+    return Call(model.forward, arguments)
+
+
+def mask_matcher(draw, route):
+    model = owner_of(route)(2, 5, 3, **{} if "MaskFormer" in route.name else {"num_points": 40})
+    images, queries = draw.size(3), draw.size(8)
+    counts = [draw.size(10) for _ in range(images)]
+    arguments = {
+        "masks_queries_logits": 3 * draw.values(images, queries, 6, 8),
+        "class_queries_logits": 3 * draw.values(images, queries, 4),
+        "mask_labels": [(torch.rand(n, 12, 16) < 0.4).float() for n in counts],
+        "class_labels": [torch.randint(3, (n,)) for n in counts],
+    }
+    if images and draw.random() < 0.25:
+        name, value = draw.choice([("masks_queries_logits", torch.nan), ("class_labels", -1), ("class_labels", 4)])
+        arguments[name][0][:1] = value
+    return Call(model.forward, arguments)
 
 
 def _layer(draw, images, queries, columns):
@@ -108,7 +131,8 @@ def function(draw, route):
 
 DRAWS = {
     "generalized_box_iou": giou,
-    **{f"{kind}HungarianMatcher": matcher for kind in ("", "DeformableDetr", "RTDetr")},
+    **{f"{kind}HungarianMatcher": matcher for kind in ("", "DeformableDetr", "RTDetr", "LwDetr", "GroundingDino")},
+    **{f"{kind}HungarianMatcher": mask_matcher for kind in MASK_MODELS},
     "ImageLoss": whole_loss,
     "RTDetrLoss": whole_loss,
     "MultiScaleDeformableAttention": layer,
