@@ -41,8 +41,8 @@ def load(module):
 
 @functools.cache
 def kernels(name):
-    if name == "cpu-portable":
-        return importlib.import_module("fastdet.ops._cpu_portable")
+    if name in ("cpu-portable", "cpu-avx2"):
+        return importlib.import_module(f"fastdet.ops._{name.replace('-', '_')}")
     return load(describe(name))
 
 

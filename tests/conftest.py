@@ -22,9 +22,16 @@ MULTIPROCESSORS = (1, 20, 132)  # besides the emulator's usual 4: the fewest, a 
 def pytest_addoption(parser):
     parser.addoption(
         "--backends",
-        help="run only the tests that take a back end, on these: cpu, emulated, cuda, cpu-portable, cpu-wide, "
-        "cpu-sanitized, emulated-sanitized (comma-separated)",
+        help="run only the tests that take a back end, on these: cpu, emulated, cuda, cpu-portable, cpu-avx2, "
+        "cpu-wide, cpu-sanitized, emulated-sanitized (comma-separated)",
     )
+
+
+def pytest_configure(config):
+    """Shares the cores among xdist's workers and the processes that their tests start."""
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        threads = max(1, len(os.sched_getaffinity(0)) // int(workers))
+        torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", str(threads))))
 
 
 def pytest_generate_tests(metafunc):

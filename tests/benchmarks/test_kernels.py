@@ -39,6 +39,7 @@ def gpgpu_sim(tmp_path):
     return tmp_path / "sim", str(tmp_path / "bin/nvcc")
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.stem)
 def test_a_program_links_without_torch_and_knows_its_cases(nvcc, source):
     program = build.build([source], nvcc, 61, shared_runtime=False)[source]

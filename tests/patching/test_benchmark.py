@@ -16,7 +16,7 @@ SCRIPT = Path(__file__).parents[2] / "benchmarks/run.py"
 @pytest.mark.parametrize("library", ["ultralytics", "transformers"])
 def test_a_librarys_call_is_checked_and_timed_both_ways(library, tmp_path):
     require_library(library)
-    command = [sys.executable, SCRIPT, "hosts", "*alone*", "--peers", library, "--seconds", "0", "--json"]
+    command = [sys.executable, SCRIPT, "hosts", "*-alone-*", "--peers", library, "--seconds", "0", "--json"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     (result,) = json.loads(done.stdout)

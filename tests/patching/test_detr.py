@@ -84,7 +84,7 @@ def test_detection_and_fine_tuning_agree(shared_data):
     with fastdet.patch("transformers") as patch:
         found = work()
     (detections, losses), curve, (_, tuned_losses) = found
-    assert calls(patch, "ImageLoss.forward") == 50 + STEPS + 4
+    assert calls(patch, "ImageLoss.forward") == 48 + STEPS + 4  # two of the 50 images have no objects
     assert_close(found[0], expected[0], rtol=1e-5, atol=1e-5)
     assert_close(curve, expected[1], rtol=1e-3, atol=0)
     assert_close(found[2], expected[2], rtol=1e-3, atol=1e-2)

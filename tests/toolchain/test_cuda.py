@@ -13,6 +13,7 @@ __global__ void __launch_bounds__(1024, 2) spill(volatile float* data) {
 """
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("architecture", [61, 75, 90])
 def test_kernels_compile_without_spills(architecture):
     files = cuda.compiled(architecture)
@@ -22,6 +23,7 @@ def test_kernels_compile_without_spills(architecture):
     assert {name: size for name, size in stacks.items() if size} == {}
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("architecture", [61, 90])
 def test_a_spill_is_seen(tmp_path, architecture):
     (tmp_path / "spill.cu").write_text(SPILLING_KERNEL)

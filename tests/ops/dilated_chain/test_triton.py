@@ -177,9 +177,9 @@ def compiled(kernel, arguments, architecture):
         (80, 0, torch.float32, "channels_last", "tf32"),
         (90, 1, torch.bfloat16, "channels_last", "tf32"),
         (80, 2, torch.float16, "nchw", "tf32"),
-        pytest.param(90, 3, torch.float32, "channels_last", "tf32", marks=pytest.mark.slow),
-        pytest.param(90, 0, torch.float32, "nchw", "tf32", marks=pytest.mark.slow),
-        pytest.param(90, 0, torch.float32, "nchw", "ieee", marks=pytest.mark.slow),
+        pytest.param(90, 3, torch.float32, "channels_last", "tf32", marks=pytest.mark.compiles),
+        pytest.param(90, 0, torch.float32, "nchw", "tf32", marks=pytest.mark.compiles),
+        pytest.param(90, 0, torch.float32, "nchw", "ieee", marks=pytest.mark.compiles),
     ],
 )
 def test_compiles_to_tensor_core_code_without_spills(architecture, tile, dtype, layout, precision, tmp_path):
