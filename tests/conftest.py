@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,6 +49,10 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--backends"):
         config.hook.pytest_deselected(items=[item for item in items if "backend" not in item.fixturenames])
         items[:] = [item for item in items if "backend" in item.fixturenames]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all the modules and tests again
 
 
 @dataclass(frozen=True)

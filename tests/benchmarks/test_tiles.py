@@ -1,4 +1,3 @@
-import pytest
 import torch
 
 import mosaics
@@ -7,6 +6,7 @@ from fastdet.data import open_dataset
 from fastdet.inference.windows import grid
 from fastdet.models import registry
 from suites import tiles
+from tests.patching.watching import require_library
 from tests.training import toy
 
 
@@ -22,7 +22,7 @@ def test_a_written_mosaic_holds_each_image_under_its_boxes(tmp_path):
 
 
 def test_sahi_gets_the_same_tiles_and_its_boxes_come_back_in_the_images_pixels():
-    pytest.importorskip("sahi")
+    require_library("sahi")
     box = {"boxes": torch.tensor([[1.0, 2, 9, 8]]), "scores": torch.tensor([0.5]), "labels": torch.tensor([1])}
     config, image = models.configure("ssd300", tile=64), torch.zeros(150, 200, 3, dtype=torch.uint8).numpy()
     found = tiles.with_sahi(lambda x: [box] * len(x), config, image, batch_size=5, postprocess_type="NMS")
@@ -31,7 +31,7 @@ def test_sahi_gets_the_same_tiles_and_its_boxes_come_back_in_the_images_pixels()
 
 
 def test_an_untrained_model_gets_its_tables_and_verdicts(script, tmp_path, monkeypatch):
-    pytest.importorskip("sahi")
+    require_library("sahi")
     monkeypatch.setitem(registry.MODELS, toy.NAME, registry.Entry(toy.Toy, toy.ToyConfig(), models.Recipes()))
     models.save_model(models.create(toy.NAME, class_names=["circle"], max_detections=2), tmp_path / "a.safetensors")
     arguments = ["--weights", tmp_path / "a.safetensors", "--data", "demo", "--tile", 700, "--across", 4]
