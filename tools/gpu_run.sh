@@ -25,8 +25,8 @@ gpu=$(python -c 'import torch; print(torch.cuda.get_device_name())' 2>/dev/null)
   echo "torch finds no GPU on this machine." >&2
   exit 1
 }
-python -c 'import msgspec' 2>/dev/null || {
-  echo "msgspec is missing. docs/benchmarks.md has the command that fetches wheels for a machine with no network." >&2
+python -c 'import imagecodecs, msgspec' 2>/dev/null || {
+  echo "imagecodecs or msgspec is missing. docs/benchmarks.md has the command that fetches wheels for a machine with no network." >&2
   exit 1
 }
 mkdir -p "$results"

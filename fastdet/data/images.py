@@ -22,6 +22,7 @@ IMAGE_SUFFIXES = frozenset(
 )
 
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_JPEG_END = b"\xff\xd9"
 _SIDEWAYS, _ROWS_REVERSED, _COLUMNS_REVERSED = (5, 6, 7, 8), (3, 4, 7, 8), (2, 3, 6, 7)  # EXIF's orientations
 
 
@@ -73,6 +74,11 @@ def open_bytes(path: Path) -> BinaryIO:
     return io.BytesIO(base64.b64decode(json.loads(path.read_bytes())["imageData"]))
 
 
+def _bytes_of(path: Path) -> bytes:
+    with open_bytes(path) as file:
+        return file.read()
+
+
 @contextmanager
 def open_pages(path: Path) -> Iterator[Iterator[Any]]:
     """tifffile's pages of a TIFF, or else Pillow's one image. Every failure becomes an error that names the file."""
@@ -105,10 +111,14 @@ def values_of(page: Any, path: Path | None = None) -> np.ndarray:
     if path and _loses_depth(page):
         from imagecodecs import jpeg2k_decode, png_decode
 
-        with open_bytes(path) as file:
-            values = np.atleast_3d((png_decode if page.format == "PNG" else jpeg2k_decode)(file.read()))
+        values = np.atleast_3d((png_decode if page.format == "PNG" else jpeg2k_decode)(_bytes_of(path)))
         if values.dtype != np.uint8:
             return _upright(values[..., : 3 if values.shape[2] > 2 else 1], page)
+    if path and (page.format, page.mode) == ("JPEG", "RGB") and (content := _bytes_of(path)).endswith(_JPEG_END):
+        from imagecodecs import jpeg8_decode
+
+        # The same pixels as Pillow's, without its two copies. Only Pillow reports a file that was cut short.
+        return _upright(jpeg8_decode(content, outcolorspace="RGB"), page)
     if page.mode == "RGB" or page.mode[0] in "IF":  # Pillow's own conversion clips the deep modes at 255
         return _upright(np.atleast_3d(np.array(page)), page)
     # Going straight from a palette to RGB warns about its transparency.

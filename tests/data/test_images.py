@@ -87,6 +87,19 @@ def test_the_check_names_every_image_that_cannot_be_used(tmp_path):
     error.match(r"(?s)a\.jpg.*truncated.*c\.jpg: not an image.*d\.jpg: the image is missing.*e\.png.*truncated")
 
 
+@pytest.mark.parametrize("tail", [b"", b"a camera's trailer"])
+@pytest.mark.parametrize(
+    "options", [{}, {"progressive": True}, {"subsampling": 0}, {"subsampling": 1, "quality": 30}, {"keep_rgb": True}]
+)
+def test_a_jpeg_has_pillows_pixels(tmp_path, options, tail):
+    Image.fromarray(torch.randint(256, (37, 53, 3), dtype=torch.uint8).numpy()).save(
+        file := tmp_path / "a.jpg", **options
+    )
+    file.write_bytes(file.read_bytes() + tail)
+    with Image.open(file) as image:
+        assert np.array_equal(read_image(file).permute(1, 2, 0), image)
+
+
 def test_a_decompression_bomb_is_refused_from_its_header(tmp_path):
     content = bytearray(picture(tmp_path / "bomb.png").read_bytes())
     content[16:24] = struct.pack(">II", 60_000, 60_000)
