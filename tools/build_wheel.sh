@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Builds dist/fastdet-*.whl for the active Python, with kernels for sm_61 to sm_120. Needs micromamba; no GPU or compiler.
+# Builds one manylinux wheel in dist/, for every Python from 3.10 and every GPU from sm_61 to sm_120.
+# Needs micromamba; no GPU or compiler. Arguments go to `pip wheel`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -10,4 +11,11 @@ export CXX=$CUDA_HOME/bin/g++
 # This GCC would write its own folder into each module's search path for libraries.
 sed -i 's/%{!static:-rpath [^}]*}//' "$CUDA_HOME"/lib/gcc/*/*/specs
 
-TORCH_CUDA_ARCH_LIST="6.1;7.0;7.5;8.0;9.0;10.0;12.0" pip wheel --no-deps --wheel-dir dist "$@" .
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+TORCH_CUDA_ARCH_LIST="6.1;7.0;7.5;8.0;9.0;10.0;12.0" pip wheel --no-deps --wheel-dir "$scratch" "$@" .
+
+# auditwheel checks the symbols that the modules need, and gives the wheel the oldest manylinux tag that has them all.
+python -m venv "$scratch/audit"
+"$scratch/audit/bin/pip" install -q auditwheel patchelf
+PATH=$scratch/audit/bin:$PATH auditwheel repair --exclude 'libtorch*' --wheel-dir dist "$scratch"/fastdet-*.whl
