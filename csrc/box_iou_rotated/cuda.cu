@@ -1,7 +1,8 @@
 // Pairwise overlaps of rotated boxes on the GPU. A first launch computes each box's shape and upright bounds. In the
-// second, a thread owns one column of 32 rows, so that stores are coalesced. For polygons it writes zeros, and queues
-// the pairs whose bounds intersect for its block to clip. That is bound by bandwidth where few boxes intersect. ProbIoU
-// needs the full formula for every pair, and is bound by arithmetic. Aligned pairs take a thread each, in one launch.
+// second, a thread owns one column of a band of rows, so that stores are coalesced. For polygons it writes zeros, and
+// queues the pairs whose bounds intersect for its block to clip. That is bound by bandwidth where few boxes intersect.
+// ProbIoU needs the full formula for every pair, and is bound by arithmetic. Aligned pairs take a thread each, in one
+// launch.
 //
 // A pair's value does not depend on which thread computes it. In backward, a warp owns one box and adds up its pairs in
 // a fixed order. So both directions are deterministic.
@@ -13,9 +14,12 @@
 namespace fastdet::rotated {
 namespace {
 
+// A band has 32 rows, or 8 if that would leave SMs without a block.
+constexpr int kTallBand = kWarpSize, kShortBand = 8;
+
 __device__ __forceinline__ int64_t thread_index() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 
-// Of the boxes of two lists, one after the other. The bounds have 32 spare entries, so that any 32 can be read at once.
+// Of the boxes of two lists, one after the other. The bounds have spare entries, so that any 8 can be read at once.
 template <class Overlap>
 struct Prepared {
   typename Overlap::Shape* shapes;
@@ -26,7 +30,7 @@ template <class Overlap>
 __global__ void __launch_bounds__(kThreads) prepare_kernel(Overlap overlap, const void* first, int64_t first_count,
                                                            const void* second, int64_t count, Prepared<Overlap> out) {
   const int64_t i = thread_index(), row = min(i, count - 1);
-  if (i >= count + kWarpSize) return;
+  if (i >= count + kShortBand) return;
   const bool is_first = row < first_count;
   const auto shape =
       overlap.shape(box_at<typename Overlap::T>(is_first ? first : second, is_first ? row : row - first_count));
@@ -40,9 +44,9 @@ Prepared<Overlap> prepare(const Overlap& overlap, const void* first, int64_t fir
   const int64_t count = first_count + second_count;
   const Prepared<Overlap> out{
       context.scratch<typename Overlap::Shape>(count),
-      Overlap::kKind == Kind::kPolygon ? context.scratch<Box<float>>(count + kWarpSize) : nullptr};
+      Overlap::kKind == Kind::kPolygon ? context.scratch<Box<float>>(count + kShortBand) : nullptr};
   if (count == 0) return out;
-  launch(context, prepare_kernel<Overlap>, blocks_for(count + kWarpSize, kThreads), kThreads, 0, overlap, first,
+  launch(context, prepare_kernel<Overlap>, blocks_for(count + kShortBand, kThreads), kThreads, 0, overlap, first,
          first_count, second, count, out);
   return out;
 }
@@ -59,11 +63,12 @@ struct PolygonShared {
 
 template <class Overlap, class T>
 __global__ void __launch_bounds__(kThreads, 1)
-    pairwise_kernel(Overlap overlap, Lists lists, Prepared<Overlap> boxes, T* __restrict__ overlaps) {
+    pairwise_kernel(Overlap overlap, Lists lists, int band_height, int64_t bands, Prepared<Overlap> boxes,
+                    T* __restrict__ overlaps) {
   using Shape = typename Overlap::Shape;
-  const int64_t bands = ceil_div(lists.rows, kWarpSize), band = thread_index() / lists.columns, image = band / bands;
-  const int64_t column = thread_index() - band * lists.columns, top = (band - image * bands) * kWarpSize;
-  const int height = image < lists.batch ? min(lists.rows - top, int64_t{kWarpSize}) : 0;
+  const int64_t band = thread_index() / lists.columns, image = band / bands;
+  const int64_t column = thread_index() - band * lists.columns, top = (band - image * bands) * band_height;
+  const int height = image < lists.batch ? min(lists.rows - top, int64_t{band_height}) : 0;
   const int64_t row = image * lists.rows + top;
   const Pairs own{row, lists.batch * lists.rows + image * lists.columns + column, row * lists.columns + column};
   T* target = overlaps + own.target;
@@ -77,8 +82,12 @@ __global__ void __launch_bounds__(kThreads, 1)
     auto& shared = shared_memory<PolygonShared>();
     shared.of_thread[threadIdx.x] = own;
     unsigned near = 0;
-    if (height > 0)
-      near = suppression::intersection_mask<kWarpSize>(Box<float>(boxes.bounds[own.column]), boxes.bounds + row);
+    if (height > 0) {
+      const Box<float> bounds = boxes.bounds[own.column];
+#pragma unroll 1
+      for (int i = 0; i < height; i += kShortBand)
+        near |= suppression::intersection_mask<kShortBand>(bounds, boxes.bounds + row + i) << i;
+    }
     for (int i = 0; i < height; ++i, target += lists.columns) *target = 0;
     for_each_pair(near & lowest_bits(height), shared.queue, [&](int thread, int i) {
       const Pairs pairs = shared.of_thread[thread];
@@ -135,9 +144,13 @@ void run(const ForwardParams& params, Context& context) {
     }
     const Prepared<Overlap> boxes =
         prepare(overlap, lists.boxes1, lists.batch * lists.rows, lists.boxes2, lists.batch * lists.columns, context);
-    launch(context, pairwise_kernel<Overlap, T>,
-           blocks_for(lists.batch * ceil_div(lists.rows, kWarpSize) * lists.columns, kThreads), kThreads,
-           Overlap::kKind == Kind::kPolygon ? sizeof(PolygonShared) : 0, overlap, lists, boxes, overlaps);
+    const auto blocks = [&](int height) {
+      return blocks_for(lists.batch * ceil_div(lists.rows, height) * lists.columns, kThreads);
+    };
+    const int height = blocks(kTallBand) < unsigned(context.multiprocessors) ? kShortBand : kTallBand;
+    launch(context, pairwise_kernel<Overlap, T>, blocks(height), kThreads,
+           Overlap::kKind == Kind::kPolygon ? sizeof(PolygonShared) : 0, overlap, lists, height,
+           ceil_div(lists.rows, height), boxes, overlaps);
   });
 }
 

@@ -46,6 +46,7 @@ def test_the_angle_turns_x_towards_y(backend):
 
 
 @kinds
+@pytest.mark.multiprocessors
 @pytest.mark.parametrize(("rows", "columns"), [(0, 3), (3, 0), (1, 1), (1, 40), (33, 1), (129, 17), (31, 530)])
 def test_fp32_has_the_bits_of_the_reference(backend, kind, rows, columns):
     first, second = clustered(2, rows + columns).split([rows, columns], 1)
