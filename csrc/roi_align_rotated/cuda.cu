@@ -1,12 +1,12 @@
 // RoIAlign of rotated boxes on the GPU. Every read is a 16-byte pack of channels, so an NCHW tensor is first
-// transposed. A small launch places each RoI on the map. A thread has eight channels, so it locates a sample once for
-// all eight.
+// transposed, in the launch that places each RoI on the map. A thread has eight channels, so it locates a sample once
+// for all eight.
 //
 // In forward, a block owns up to 64 bins of one RoI in 64 channels, and writes them through shared memory, coalesced in
 // either layout. In backward, a warp owns one pixel in 256 channels, and gathers with no atomics. A bit mask names the
-// RoIs near the pixel's tile. For each of them in order, the lanes compute the weights of the few samples near the
-// pixel, and the warp adds those that are not zero. Each sum has one owner and a fixed order, so both are
-// deterministic.
+// RoIs near the pixel's tile. For each of them in order, the lanes compute the weights of the samples near the pixel,
+// and merge those of one bin. Bins with any weight go into a queue, from which the warp loads four at a time. Each sum
+// has one owner and a fixed order, so both directions are deterministic.
 #include "common/cuda.h"
 
 #include "roi_align_rotated/roi_align_rotated.h"
@@ -17,8 +17,10 @@ namespace {
 constexpr int kThreads = 256, kWarps = kThreads / kWarpSize;
 constexpr int kChannelsPerThread = 8;
 constexpr int kBinLanes = 8, kSlab = kBinLanes * kChannelsPerThread, kBinsAtOnce = 64;
+constexpr int kForwardThreads = kBinsAtOnce * kBinLanes;
 constexpr int kTile = 8;                                      // pixels on a side
 constexpr int kPatchWidth = 8, kPatchHeight = kWarpSize / 8;  // samples that a warp tests at once
+constexpr int kQueue = 2 * kWarpSize, kTermsAtOnce = 4;       // bins that a warp holds, and that it loads at once
 
 template <class T>
 constexpr int kPack = 16 / sizeof(T);
@@ -42,15 +44,29 @@ struct Strided {
   }
 };
 
-// A block moves 32 pixels of 32 channels. Channels from `channels` to `padded` become 0.
+// A copy between layouts, in tiles of 32 pixels by 32 channels. Channels from `channels` to `padded` become 0.
+struct Copy {
+  Strided source, target;
+  int64_t pixels;
+  int channels, padded;
+  int64_t tiles;
+};
+
+template <class T>
+using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
+
 template <class Word>
-__global__ void __launch_bounds__(kThreads)
-    copy_kernel(Strided source, Strided target, int64_t pixels, int channels, int padded) {
-  auto& tile = shared_memory<Word[kWarpSize][kWarpSize + 1]>();
-  const unsigned across = ceil_div(padded, kWarpSize), down = ceil_div(pixels, kWarpSize), band = blockIdx.x / across;
+using CopyTile = Word[kWarpSize][kWarpSize + 1];
+
+template <class Word>
+__device__ __forceinline__ void copy_tile(const Copy& copy, unsigned index) {
+  auto& tile = shared_memory<CopyTile<Word>>();
+  const int64_t pixels = copy.pixels;
+  const int channels = copy.channels, padded = copy.padded;
+  const unsigned across = ceil_div(padded, kWarpSize), down = ceil_div(pixels, kWarpSize), band = index / across;
   const unsigned image = band / down;
   const int64_t top = int64_t{band - image * down} * kWarpSize;
-  const int left = (blockIdx.x - band * across) * kWarpSize, lane = threadIdx.x % kWarpSize;
+  const int left = (index - band * across) * kWarpSize, lane = threadIdx.x % kWarpSize;
   const auto for_each = [&](const Strided& side, const auto& visit) {
     const bool lanes_are_channels = side.channel_stride == 1;
     int pixel = lanes_are_channels ? threadIdx.x / kWarpSize : lane,
@@ -62,9 +78,14 @@ __global__ void __launch_bounds__(kThreads)
       if (top + pixel < pixels && left + channel < padded) visit(tile[pixel][channel], at, left + channel);
     }
   };
-  for_each(source, [&](Word& held, const Word* at, int channel) { held = channel < channels ? *at : 0; });
+  for_each(copy.source, [&](Word& held, const Word* at, int channel) { held = channel < channels ? *at : 0; });
   __syncthreads();
-  for_each(target, [&](Word& held, Word* at, int) { *at = held; });
+  for_each(copy.target, [&](Word& held, Word* at, int) { *at = held; });
+}
+
+template <class Word>
+__global__ void __launch_bounds__(kThreads) copy_kernel(Copy copy) {
+  copy_tile<Word>(copy, blockIdx.x);
 }
 
 // A map with whole packs of channels inside. Unless the map is so already, this is scratch memory of the same shape.
@@ -80,23 +101,26 @@ class Packed {
                 true) {}
 
   const Strided& view() const { return packed_; }
-  void read(Context& context) const { copy(original_, packed_, padded_, context); }
-  void write(Context& context) const { copy(packed_, original_, map_.channels, context); }
+  Copy packing() const { return copy(original_, packed_, padded_); }
+  Copy unpacking() const { return copy(packed_, original_, map_.channels); }
 
  private:
-  using Word = std::conditional_t<sizeof(T) == 2, uint16_t, std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
-
-  void copy(const Strided& source, const Strided& target, int written, Context& context) const {
-    if (!is_copy_) return;
+  Copy copy(const Strided& source, const Strided& target, int written) const {
     const int64_t tiles = map_.batch * ceil_div(map_.pixels(), kWarpSize) * ceil_div(written, kWarpSize);
-    launch(context, copy_kernel<Word>, blocks_for(tiles, 1), kThreads, sizeof(Word) * kWarpSize * (kWarpSize + 1),
-           source, target, map_.pixels(), map_.channels, written);
+    return {source, target, map_.pixels(), map_.channels, written, is_copy_ ? tiles : 0};
   }
 
   FeatureMap map_;
   int padded_;
   bool is_copy_;
   Strided original_, packed_;
+};
+
+// A pixel of a map or a bin of a gradient, and its weight in a sum.
+template <class T>
+struct alignas(16) Term {
+  const T* pixel;  // its first channel
+  Math<T> weight;
 };
 
 // A thread's eight sums, of which `Lanes` neighbouring threads have neighbouring packs.
@@ -113,28 +137,43 @@ struct Sums {
     for (int i = 0; i < kChannelsPerThread; ++i) values[i / kPack<T>][i % kPack<T>] = start;
   }
 
-  // `source` is this thread's first channel of a pixel.
-  __device__ __forceinline__ void add(const T* source, Math<T> weight) {
+  // Adds `Count` pixels, of which `term(i)` gives one. All their loads are in flight at once. Past the last channel a
+  // thread reads channel 0, so that no load is behind a branch.
+  template <int Count, class Terms>
+  __device__ __forceinline__ void add(const Terms& term) {
+    Pack<T> packs[Count][kPacks];
 #pragma unroll
-    for (int k = 0; k < kPacks; ++k) {
-      if (first + k * kStep >= channels) break;
-      const Pack<T> pack = load_pack<kPack<T>>(source + k * kStep);
+    for (int i = 0; i < Count * kPacks; ++i) {
+      const int channel = first + i % kPacks * kStep;
+      packs[i / kPacks][i % kPacks] = load_pack<kPack<T>>(term(i / kPacks).pixel + (channel < channels ? channel : 0));
+    }
 #pragma unroll
-      for (int i = 0; i < kPack<T>; ++i) values[k][i] += weight * static_cast<Math<T>>(pack[i]);
+    for (int i = 0; i < Count * kPacks; ++i) {
+      const Math<T> weight = term(i / kPacks).weight;
+#pragma unroll
+      for (int k = 0; k < kPack<T>; ++k)
+        values[i % kPacks][k] += weight * static_cast<Math<T>>(packs[i / kPacks][i % kPacks][k]);
     }
   }
 };
 
-template <class Real>
-__global__ void __launch_bounds__(kThreads, 1) place_kernel(Params params, Region<Real>* __restrict__ regions) {
+// The first blocks place the RoIs on the map, and any others pack the input.
+template <class Word, class Real>
+__global__ void __launch_bounds__(kThreads, 4)
+    prepare_kernel(Params params, Region<Real>* __restrict__ regions, Copy packing) {
+  const unsigned placing = gridDim.x - packing.tiles;
+  if (blockIdx.x >= placing) return copy_tile<Word>(packing, blockIdx.x - placing);
   const int64_t row = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (row < params.pooled.batch) regions[row] = region_of<Real>(params, row);
 }
 
-template <class Real>
-const Region<Real>* place(const Params& params, Context& context) {
-  auto* regions = context.scratch<Region<Real>>(params.pooled.batch);
-  launch(context, place_kernel<Real>, blocks_for(params.pooled.batch, kThreads), kThreads, 0, params, regions);
+template <class T>
+const Region<Math<T>>* prepare(const Params& params, const Packed<T>& input, Context& context) {
+  auto* regions = context.scratch<Region<Math<T>>>(params.pooled.batch);
+  const Copy packing = input.packing();
+  launch(context, prepare_kernel<Bits<T>, Math<T>>,
+         blocks_for(ceil_div(params.pooled.batch, kThreads) + packing.tiles, 1), kThreads, sizeof(CopyTile<Bits<T>>),
+         params, regions, packing);
   return regions;
 }
 
@@ -142,19 +181,18 @@ template <class Real>
 using BinTile = Real[kSlab][kBinsAtOnce + 1];
 
 template <class T, class Real = Math<T>>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kForwardThreads, sizeof(T) == 8 ? 1 : 2)
     forward_kernel(Params params, const Region<Real>* __restrict__ regions, Strided map, Strided pooled) {
   auto& tile = shared_memory<BinTile<Real>>();
   const unsigned slabs = ceil_div(params.map.channels, kSlab), row = blockIdx.x / slabs,
                  slab = blockIdx.x - row * slabs;
   const int first = blockIdx.y * kBinsAtOnce, bins = min(kBinsAtOnce, params.bins() - first);
   const Region<Real> region = regions[row];
-  for (int bin = threadIdx.x / kBinLanes; bin < bins; bin += kThreads / kBinLanes) {
+  if (const int bin = threadIdx.x / kBinLanes; bin < bins) {
     Sums<T, kBinLanes> sums(slab, params.map.channels, roi::filler<Real>(region.status));
-    const T* image = map.at<T>(max(region.image, 0), 0, sums.first);
+    const T* image = map.at<T>(max(region.image, 0), 0, 0);
     region.for_each_sample(params, first + bin, [&](const Taps<Real>& taps) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums.add(image + taps.pixels[i] * map.pixel_stride, taps.weights[i]);
+      sums.template add<4>([&](int i) { return Term<T>{image + taps.pixels[i] * map.pixel_stride, taps.weights[i]}; });
     });
 #pragma unroll
     for (int i = 0; i < kChannelsPerThread; ++i) {
@@ -171,7 +209,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (inner >= (is_last ? channels : bins)) return;
   const int64_t stride = is_last ? pooled.pixel_stride : pooled.channel_stride;
   T* target = pooled.at<T>(row, first, slab * kSlab) + inner;
-  for (int outer = threadIdx.x / kSlab; outer < outers; outer += kThreads / kSlab) {
+  for (int outer = threadIdx.x / kSlab; outer < outers; outer += kForwardThreads / kSlab) {
     target[outer * stride] = static_cast<T>(is_last ? tile[inner][outer] : tile[outer][inner]);
   }
 }
@@ -205,6 +243,24 @@ __device__ __forceinline__ void for_each_lane(bool vote, const Visit& visit) {
   for (unsigned lanes = __ballot_sync(kFullWarp, vote); lanes; lanes &= lanes - 1) visit(__ffs(lanes) - 1);
 }
 
+// Along one axis of a patch, `Count` lanes that are `Stride` apart have successive samples. This moves the weights of a
+// bin's samples to the first of their lanes, and returns the bin.
+template <int Count, int Stride, class Real>
+__device__ __forceinline__ int merge_bins(unsigned sample, unsigned per_bin, Real& weight) {
+  const unsigned bin = sample / per_bin, in_bin = sample - bin * per_bin, in_patch = threadIdx.x / Stride % Count;
+  const unsigned lanes_left = min(per_bin - in_bin, Count - in_patch);
+#pragma unroll
+  for (unsigned distance = 1; distance < Count && distance < per_bin; distance *= 2) {
+    const Real further = __shfl_down_sync(kFullWarp, weight, distance * Stride);
+    if (distance < lanes_left) weight += further;
+  }
+  if (in_bin > 0 && in_patch > 0) weight = 0;
+  return bin;
+}
+
+template <class T>
+using Queues = Term<T>[kWarps][kQueue];
+
 template <class T, class Real = Math<T>>
 __global__ void __launch_bounds__(kThreads, 1) backward_kernel(Params params, const Region<Real>* __restrict__ regions,
                                                                TileMasks masks, Strided grad, Strided map) {
@@ -214,9 +270,23 @@ __global__ void __launch_bounds__(kThreads, 1) backward_kernel(Params params, co
   const int x = pixel - line * params.map.width, y = line - image * params.map.height;
   Sums<T, kWarpSize> sums(warp_in_grid() - pixel * slabs, params.map.channels, 0);
 
+  Term<T>* queue = shared_memory<Queues<T>>()[threadIdx.x / kWarpSize];
+  int queued = 0;
+
+  const auto add_queued = [&] {
+    __syncwarp();
+    int i = 0;
+#pragma unroll 1
+    for (; i + kTermsAtOnce <= queued; i += kTermsAtOnce)
+      sums.template add<kTermsAtOnce>([&](int k) { return queue[i + k]; });
+#pragma unroll 1
+    for (; i < queued; ++i) sums.template add<1>([&](int) { return queue[i]; });
+    __syncwarp();
+    queued = 0;
+  };
+
   const auto add_roi = [&](int row, const Samples& near) {
     const Region<Real> region = regions[row];
-    const T* bins = grad.at<T>(row, 0, sums.first);
     for (int top = near.y.begin; top < near.y.end; top += kPatchHeight) {
       for (int left = near.x.begin; left < near.x.end; left += kPatchWidth) {
         const int column = left + lane % kPatchWidth, sample_row = top + lane / kPatchWidth;
@@ -226,12 +296,15 @@ __global__ void __launch_bounds__(kThreads, 1) backward_kernel(Params params, co
             weight = down.weight_of(y) * region.sample_weight * across.weight_of(x);
           });
         }
-        const int bin =
-            unsigned(sample_row) / region.down.per_bin * params.pooled.width + unsigned(column) / region.across.per_bin;
-        for_each_lane(weight > 0, [&](int source) {
-          const T* given = bins + __shfl_sync(kFullWarp, bin, source) * grad.pixel_stride;
-          sums.add(given, __shfl_sync(kFullWarp, weight, source));
-        });
+        const int bin_column = merge_bins<kPatchWidth, 1>(column, region.across.per_bin, weight);
+        const int bin_row = merge_bins<kPatchHeight, kPatchWidth>(sample_row, region.down.per_bin, weight);
+        const unsigned lanes = __ballot_sync(kFullWarp, weight > 0);
+        if (weight > 0) {
+          queue[queued + __popc(lanes & ((1u << lane) - 1))] = {
+              grad.at<T>(row, bin_row * params.pooled.width + bin_column, 0), weight};
+        }
+        queued += __popc(lanes);
+        if (queued > kQueue - kWarpSize) add_queued();
       }
     }
   };
@@ -251,6 +324,7 @@ __global__ void __launch_bounds__(kThreads, 1) backward_kernel(Params params, co
       });
     });
   }
+  add_queued();
 
 #pragma unroll
   for (int k = 0; k < sums.kPacks; ++k) {
@@ -268,11 +342,10 @@ void run(const Forward& params, Context& context) {
   dispatch_floating(params.dtype, [&]<class T>(T) {
     const FeatureMap& pooled = params.pooled;
     const Packed<T> map(params.map, params.map_is_channels_last, context);
-    map.read(context);
     const dim3 grid(blocks_for(pooled.batch * ceil_div(pooled.channels, kSlab), 1),
                     blocks_for(params.bins(), kBinsAtOnce));
-    launch(context, forward_kernel<T>, grid, kThreads, sizeof(BinTile<Math<T>>), Params(params),
-           place<Math<T>>(params, context), map.view(),
+    launch(context, forward_kernel<T>, grid, kForwardThreads, sizeof(BinTile<Math<T>>), Params(params),
+           prepare(params, map, context), map.view(),
            Strided(pooled.data, pooled.pixels(), pooled.channels, params.pooled_is_channels_last));
   });
 }
@@ -282,19 +355,19 @@ void run(const Backward& params, Context& context) {
     const FeatureMap& map = params.map;
     if (params.pooled.batch == 0)
       return fill_bytes(context, map.data, 0, map.batch * map.pixels() * map.channels * sizeof(T));
-    const auto* regions = place<Math<T>>(params, context);
+    const Packed<T> grad(params.pooled, params.pooled_is_channels_last, context);
+    const auto* regions = prepare(params, grad, context);
     TileMasks masks{nullptr, ceil_div(map.height, kTile), ceil_div(map.width, kTile),
                     static_cast<int>(ceil_div(params.pooled.batch, kWarpSize))};
     masks.bits = context.scratch<unsigned>(masks.size(map.batch));
     launch(context, mark_tiles_kernel<Math<T>>, blocks_for(masks.size(map.batch), kWarps), kThreads, 0, Params(params),
            regions, masks);
-    const Packed<T> grad(params.pooled, params.pooled_is_channels_last, context);
     const Packed<T> gradient(map, params.map_is_channels_last, context);
-    grad.read(context);
     const int64_t warps = map.batch * map.pixels() * ceil_div(map.channels, kWarpSize * kChannelsPerThread);
-    launch(context, backward_kernel<T>, blocks_for(warps, kWarps), kThreads, 0, Params(params), regions, masks,
-           grad.view(), gradient.view());
-    gradient.write(context);
+    launch(context, backward_kernel<T>, blocks_for(warps, kWarps), kThreads, sizeof(Queues<T>), Params(params), regions,
+           masks, grad.view(), gradient.view());
+    if (const Copy copy = gradient.unpacking(); copy.tiles > 0)
+      launch(context, copy_kernel<Bits<T>>, blocks_for(copy.tiles, 1), kThreads, sizeof(CopyTile<Bits<T>>), copy);
   });
 }
 

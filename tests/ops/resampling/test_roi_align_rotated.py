@@ -46,6 +46,7 @@ def assert_as_reference(backend, features, rois, *options, tolerance=2e-5):
         (72, 5, (2, 5), -1, False),
         (264, 2, 4, 1, True),
         (16, 3, 1, 11, False),
+        (4, 12, (5, 7), 3, True),  # bins that straddle the patches of samples in backward
     ],
 )
 def test_both_passes_agree_with_the_reference(backend, layout, channels, count, bins, ratio, aligned):
@@ -124,7 +125,7 @@ def test_the_gradient_repeats_bit_for_bit(emulator):
         emulator.reset(seed)
         results.append(both_ways(ops.roi_align_rotated, *arguments))
     assert_close(*results, rtol=0, atol=0)
-    assert (emulator.launches, emulator.reads) == (8, 0)
+    assert (emulator.launches, emulator.reads) == (6, 0)
 
 
 def test_the_gradient_does_not_depend_on_the_threads():
