@@ -100,21 +100,21 @@ def test_detections_losses_and_gradients(backend, monkeypatch, build, ran):
 
 
 @pytest.mark.parametrize(
-    ("build", "route"),
+    ("build", "route", "rate"),
     [
-        (lambda: small_rcnn_at(SIDE), "select_training_samples"),
-        pytest.param(lambda: dense(detection.RetinaNet, [0.5, 1, 2]), "compute_loss", marks=pytest.mark.slow),
-        pytest.param(lambda: dense(detection.FCOS, [1]), "compute_loss", marks=pytest.mark.slow),
-        pytest.param(small_ssd, "compute_loss", marks=pytest.mark.slow),
+        (lambda: small_rcnn_at(SIDE), "select_training_samples", 0.02),
+        pytest.param(lambda: dense(detection.RetinaNet, [0.5, 1, 2]), "compute_loss", 0.002, marks=pytest.mark.slow),
+        pytest.param(lambda: dense(detection.FCOS, [1]), "compute_loss", 0.02, marks=pytest.mark.slow),
+        pytest.param(small_ssd, "compute_loss", 0.02, marks=pytest.mark.slow),
     ],
     ids=["faster", "retinanet", "fcos", "ssd"],
 )
-def test_training_on_real_images_follows_the_same_curve(shared_data, build, route):
+def test_training_on_real_images_follows_the_same_curve(shared_data, build, route, rate):
     def loss(model, images, truth):
         return sum(model(list(images), [own | {"labels": own["labels"] + 1} for own in truth]).values())
 
     with first_draws():
-        assert_same_training("torchvision", route, build(), loss, batches(shared_data))
+        assert_same_training("torchvision", route, build(), loss, batches(shared_data), rate)
 
 
 def test_ssds_detections_keep_their_gradient():
