@@ -22,7 +22,7 @@ class Usage:
 
 def track(call: Callable[[], Result], device: torch.device) -> tuple[Result, Usage]:
     """The result of `call`, and the memory it used on `device`."""
-    gc.collect()  # or garbage from earlier work, freed during the call, is taken off its usage
+    gc.collect()  # older garbage that was freed during the call would make its usage look smaller
     if device.type == "cuda":
         before = torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)

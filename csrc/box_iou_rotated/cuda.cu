@@ -14,12 +14,13 @@
 namespace fastdet::rotated {
 namespace {
 
-// A band has 32 rows, or 8 if that would leave SMs without a block.
+// The rows in a band. Short bands are used when tall ones would give fewer blocks than the GPU has SMs.
 constexpr int kTallBand = kWarpSize, kShortBand = 8;
 
 __device__ __forceinline__ int64_t thread_index() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 
-// Of the boxes of two lists, one after the other. The bounds have spare entries, so that any 8 can be read at once.
+// The shapes and upright bounds of the first list's boxes, followed by the second list's. The bounds are read
+// `kShortBand` at a time, so they end with that many spare entries.
 template <class Overlap>
 struct Prepared {
   typename Overlap::Shape* shapes;

@@ -1,12 +1,12 @@
-// RoIAlign of rotated boxes on the GPU. Every read is a 16-byte pack of channels, so an NCHW tensor is first
-// transposed, in the launch that places each RoI on the map. A thread has eight channels, so it locates a sample once
-// for all eight.
+// RoIAlign of rotated boxes on the GPU. A first launch computes where each RoI lies on the map. It also transposes an
+// NCHW input, because every later read is a 16-byte pack of channels. A thread has eight channels, so it locates a
+// sample once for all eight.
 //
 // In forward, a block owns up to 64 bins of one RoI in 64 channels, and writes them through shared memory, coalesced in
 // either layout. In backward, a warp owns one pixel in 256 channels, and gathers with no atomics. A bit mask names the
-// RoIs near the pixel's tile. For each of them in order, the lanes compute the weights of the samples near the pixel,
-// and merge those of one bin. Bins with any weight go into a queue, from which the warp loads four at a time. Each sum
-// has one owner and a fixed order, so both directions are deterministic.
+// RoIs near the pixel's tile. For each such RoI in order, the lanes compute the weights of the samples near the pixel,
+// and add up the weights that belong to the same bin. Bins with a weight above 0 go into a queue, from which the warp
+// loads four at a time. Each sum has one owner and a fixed order, so both directions are deterministic.
 #include "common/cuda.h"
 
 #include "roi_align_rotated/roi_align_rotated.h"
@@ -88,7 +88,8 @@ __global__ void __launch_bounds__(kThreads) copy_kernel(Copy copy) {
   copy_tile<Word>(copy, blockIdx.x);
 }
 
-// A map with whole packs of channels inside. Unless the map is so already, this is scratch memory of the same shape.
+// A map in channels_last, with its channels padded to whole packs. It uses the map's own memory if that already has
+// this layout, and scratch memory otherwise.
 template <class T>
 class Packed {
  public:
@@ -123,7 +124,7 @@ struct alignas(16) Term {
   Math<T> weight;
 };
 
-// A thread's eight sums, of which `Lanes` neighbouring threads have neighbouring packs.
+// The sums of a thread's eight channels. `Lanes` neighbouring threads own adjacent packs, so their loads are coalesced.
 template <class T, int Lanes>
 struct Sums {
   static constexpr int kPacks = kChannelsPerThread / kPack<T>, kStep = Lanes * kPack<T>;
@@ -137,8 +138,8 @@ struct Sums {
     for (int i = 0; i < kChannelsPerThread; ++i) values[i / kPack<T>][i % kPack<T>] = start;
   }
 
-  // Adds `Count` pixels, of which `term(i)` gives one. All their loads are in flight at once. Past the last channel a
-  // thread reads channel 0, so that no load is behind a branch.
+  // Adds `term(0)` to `term(Count - 1)`, with all their loads in flight at once. In place of a channel past the end, a
+  // thread reads channel 0, so that no load needs a branch.
   template <int Count, class Terms>
   __device__ __forceinline__ void add(const Terms& term) {
     Pack<T> packs[Count][kPacks];
@@ -157,7 +158,7 @@ struct Sums {
   }
 };
 
-// The first blocks place the RoIs on the map, and any others pack the input.
+// The first blocks compute where each RoI lies on the map. Any further blocks copy the input into its packed layout.
 template <class Word, class Real>
 __global__ void __launch_bounds__(kThreads, 4)
     prepare_kernel(Params params, Region<Real>* __restrict__ regions, Copy packing) {
@@ -243,8 +244,8 @@ __device__ __forceinline__ void for_each_lane(bool vote, const Visit& visit) {
   for (unsigned lanes = __ballot_sync(kFullWarp, vote); lanes; lanes &= lanes - 1) visit(__ffs(lanes) - 1);
 }
 
-// Along one axis of a patch, `Count` lanes that are `Stride` apart have successive samples. This moves the weights of a
-// bin's samples to the first of their lanes, and returns the bin.
+// Adds up the weights of each bin's samples along one axis of a patch, and returns the bin of this lane's sample. The
+// bin's first lane gets the sum, and its other lanes get 0. The axis has `Count` samples, in lanes `Stride` apart.
 template <int Count, int Stride, class Real>
 __device__ __forceinline__ int merge_bins(unsigned sample, unsigned per_bin, Real& weight) {
   const unsigned bin = sample / per_bin, in_bin = sample - bin * per_bin, in_patch = threadIdx.x / Stride % Count;

@@ -54,7 +54,7 @@ def dense(kind, ratios):
     anchors = AnchorGenerator(SIZES, [ratios] * 4)
     model = kind(Pyramid(32, 32), CLASSES, 96, 128, anchor_generator=anchors, score_thresh=0.001, detections_per_img=20)
     for weight in model.head.classification_head.parameters():
-        if weight.dim() == 4:  # the usual small weights give scores so alike that some are tied
+        if weight.dim() == 4:  # with torchvision's small initial weights, some scores would be tied
             torch.nn.init.kaiming_normal_(weight)
     return model
 
