@@ -109,6 +109,9 @@ class Route:
             if not reason and self.verifies and compiling:
                 reason = "a compiled call cannot be verified"
             if not reason and self.verifies and self.session and not verification.side.get():
+                if name.endswith(".backward"):
+                    arguments[positional[0]] = context = verification.SharedContext(args[0])
+                    args = context, *args[1:]
                 sides = functools.partial(run, **arguments), functools.partial(original, *args, **kwargs)
                 result = verification.verify(name, self.session.ledger, tensors_in(arguments), *sides)
                 if not isinstance(result, Uncovered):

@@ -17,6 +17,16 @@ from fastdet.patching.usage import Ledger, Row
 side: ContextVar[str | None] = ContextVar("side", default=None)
 
 
+class SharedContext:
+    """An autograd context for both sides of a backward pass. Checkpointing lets saved tensors be read only once."""
+
+    def __init__(self, ctx: Any) -> None:
+        self._ctx, self.saved_tensors = ctx, ctx.saved_tensors
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ctx, name)
+
+
 def verify(
     name: str, ledger: Ledger, tensors: Sequence[Tensor], ours: Callable[[], Any], original: Callable[[], Any]
 ) -> Any:

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import fastdet
 from baselines.mmdetection import import_mmdet
@@ -283,3 +284,16 @@ def test_a_subclass_of_a_function_keeps_its_forward(mmcv_ops):
             return input * 2
 
     same(lambda: Doubled.apply(torch.ones(1)))
+
+
+def test_verification_compares_a_backward_pass_under_activation_checkpointing(mmcv_ops):
+    maps, rois = torch.randn(1, 4, 8, 8), torch.tensor([[0.0, 1, 1, 6, 6]])
+
+    def pool(maps):
+        return checkpoint(lambda maps: mmcv_ops.roi_align(maps, rois, 2).sin(), maps, use_reentrant=False)
+
+    expected = with_gradients(pool, maps)
+    with fastdet.patch("mmdet", verify=True) as patch:
+        torch.testing.assert_close(with_gradients(pool, maps), expected, rtol=0, atol=0)
+    (row,) = [row for row in patch.usage if row.name.endswith("RoIAlignFunction.backward") and row.calls]
+    assert row.kind == "compared" and row.difference < 1e-5
