@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from fastdet.inference.convolutions import PLAIN, _kernels
+from fastdet.nn.conv import Conv
 from fastdet.ops import reference
 
 triton = pytest.importorskip("triton")
@@ -56,9 +58,27 @@ def compare(device, dtype):
             assert_close(found.cpu().double(), wanted, atol=1e-4, rtol=torch.finfo(dtype).eps, equal_nan=True)
 
 
-def test_interpreted():
+@torch.no_grad()
+def compare_layers(device, dtype):
+    """The Triton kernels that `optimize` would try for a layer, against that layer's plain kernel."""
+
+    def placed(value):
+        return value.to(device, dtype, memory_format=torch.channels_last)
+
+    input, residual = placed(torch.randn(1, 8, 9, 11)), placed(torch.randn(1, 16, 9, 11))
+    pools = torch.nn.MaxPool2d(2), torch.nn.MaxPool2d(2, ceil_mode=True)
+    for stride, residuals, pool in [(2, [], None), (1, [residual], None), *((1, [], pool) for pool in pools)]:
+        kernels = _kernels(placed(Conv(8, 16, 3, stride, padding=1)), input, True, residuals, pool)
+        offered = [kernel for name, kernel in kernels.items() if name.startswith("Triton")]
+        assert offered
+        for kernel in offered:
+            assert_close(kernel(), kernels[PLAIN](), atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("check", ["compare", "compare_layers"])
+def test_interpreted(check):
     # Triton reads the variable as it is imported. Its interpreter has no working bfloat16 product.
-    code = f"import torch, {__name__} as test; torch.manual_seed(0); test.compare('cpu', torch.float16)"
+    code = f"import torch, {__name__} as test; torch.manual_seed(0); test.{check}('cpu', torch.float16)"
     subprocess.run([sys.executable, "-c", code], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
 
 
